@@ -17,7 +17,7 @@ from mtgrpo_jax.model.source import find_model
 
 _ENGINES = {"ours": {}, "vllm": {"rollout.engine": "vllm"}}
 _STEPS = 3
-_OUR_STEPS = {"short": 9, "long": 5}  # more, since a shape that the warm-up missed is compiled inside a timed step
+_OUR_STEPS = {"short": 9}  # more, since a shape that the warm-up missed is compiled inside a timed step
 
 
 def add_arguments(parser: argparse.ArgumentParser, sides: Sequence[str]) -> None:

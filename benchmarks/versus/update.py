@@ -43,9 +43,9 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "short_rows": Case(8, 304, 48, LORA_RANK, 2432),
+    "short_rows": Case(8, 304, 48, LORA_RANK, 2560),
     "long_rows": Case(2, 1792, 224, LORA_RANK, 3584),
-    "all_weights": Case(8, 304, 48, 0, 2432),
+    "all_weights": Case(8, 304, 48, 0, 2560),
 }
 
 

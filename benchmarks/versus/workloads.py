@@ -212,7 +212,7 @@ def _call(name: str, arguments: dict[str, str], result: str) -> list[Message]:
 _FULL = [
     Lookups("short", 2, 8, turn_tokens=48, episode_tokens=640, temperature=1.0, micro_batch_tokens=1024),
     # With four episodes in a step, one that ends early would decide its time. The lower temperature makes that rare.
-    Reports("long", 1, 4, turn_tokens=160, episode_tokens=2048, temperature=0.7, micro_batch_tokens=6144),
+    Reports("long", 1, 4, turn_tokens=160, episode_tokens=2048, temperature=0.7, micro_batch_tokens=6656),
 ]
 _SMALL = [
     dataclasses.replace(each, name=f"{each.name}-small", turn_tokens=24, micro_batch_tokens=512, small=True)

@@ -1,6 +1,7 @@
 """Holds the weights on the devices and drives the step over a batch's micro-batches."""
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Episode
-from mtgrpo_jax.learn import gae, offload, step
+from mtgrpo_jax.learn import gae, offload, pairs, step
 from mtgrpo_jax.learn.losses import Objective, Predictions, Targets
 from mtgrpo_jax.learn.trees import MicroBatch, pack
 from mtgrpo_jax.learn.updates import Update, loss_weights, plan_updates
@@ -127,20 +128,28 @@ class Learner:
         self, update: Update, batches: list[MicroBatch], objective: Objective, temperature: float, number: int
     ) -> tuple[Weights, Metrics]:
         """An update's gradient and loss, and the token means of its figures."""
-        gradient = step.zero_gradient(self.spec)
-        sums: collections.Counter[str] = collections.Counter()
-        for n, batch in enumerate(batches):
-            self.pause()
+        rounds = list(pairs.rounds(batches, self._pair_room))
+        gradients = [step.zero_gradient(self.spec) for _ in range(max(map(len, rounds), default=1))]
+
+        def accumulate(n: int) -> Metrics:
+            batch, own = batches[n], n % len(gradients)
             columns = {
                 name: np.where(batch.places >= 0, column[batch.places], 0).astype(np.float32)
                 for name, column in update.columns.items()
             }
             trees, targets = self.spec.layout.put((batch.trees, Targets(**columns)), "trees")  # type: ignore[arg-type]
             key = np.random.SeedSequence([self.config.seed, number, n]).generate_state(2)
-            gradient, figures = step.accumulate(
-                self.spec, objective, gradient, self.state.trained, self.frozen, trees, targets, temperature, key
+            gradients[own], figures = step.accumulate(
+                self.spec, objective, gradients[own], self.state.trained, self.frozen, trees, targets, temperature, key
             )
-            sums.update({name: float(value) for name, value in jax.device_get(figures).items()})
+            return {name: float(value) for name, value in jax.device_get(figures).items()}
+
+        sums: collections.Counter[str] = collections.Counter()
+        for numbers in rounds:
+            self.pause()
+            for figures in pairs.together(accumulate, numbers):
+                sums.update(figures)
+        gradient = functools.reduce(step.add_gradients, gradients)
         tokens = len(update.columns["weight"])
         return gradient, {name: total if name == "loss" else total / tokens for name, total in sums.items()}
 
@@ -182,16 +191,28 @@ class Learner:
 
     def _predict(self, batches: list[MicroBatch], weights: Weights, temperature: float) -> Predictions:
         flat = np.zeros((3, sum(np.count_nonzero(batch.places >= 0) for batch in batches)), np.float32)
-        for batch in batches:
+
+        def predict(n: int) -> None:
+            trees, places = self.spec.layout.put(batches[n].trees, "trees"), batches[n].places
+            predictions = step.predict(self.spec, weights, trees, temperature)
+            flat[:, places[places >= 0]] = [self.spec.layout.fetch(column)[places >= 0] for column in predictions]
+
+        for numbers in pairs.rounds(batches, self._pair_room):
             self.pause()
-            predictions = step.predict(self.spec, weights, self.spec.layout.put(batch.trees, "trees"), temperature)
-            live = batch.places >= 0
-            flat[:, batch.places[live]] = [self.spec.layout.fetch(column)[live] for column in predictions]
+            pairs.together(predict, numbers)
         return Predictions(*flat)
 
     def pack(self, episodes: Sequence[Episode]) -> list[MicroBatch]:
         budget, rows = self.config.train.micro_batch_tokens, self.spec.attention != "blockwise"
-        return pack(episodes, budget=budget, trees=self.spec.layout.trees, rows=rows)
+        whole = pack(episodes, budget=budget, trees=self.spec.layout.trees, rows=rows)
+        if not (room := self._pair_room):
+            return whole
+        halves = pack(episodes, budget=room, trees=1, rows=rows)
+        return halves if pairs.cost(halves, room) < pairs.cost(whole, room) else whole
+
+    @property
+    def _pair_room(self) -> int:
+        return pairs.room(self.spec.layout, self.config.train.micro_batch_tokens)
 
     def _move_reference(self, number: int) -> None:
         algo = self.config.algo

@@ -76,6 +76,11 @@ def accumulate(
     return _like_weights(spec, jax.tree.map(jnp.add, gradient, own)), sums | {"loss": share}
 
 
+@functools.partial(jax.jit, donate_argnames="gradient")
+def add_gradients(gradient: Weights, other: Weights) -> Weights:
+    return jax.tree.map(jnp.add, gradient, other)
+
+
 @functools.partial(jax.jit, static_argnames=("spec", "config"), donate_argnames="state")
 def apply(
     spec: ModelSpec, config: OptimConfig, state: TrainState, gradient: Weights, rate: Array, value_rate: Array

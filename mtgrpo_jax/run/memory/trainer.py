@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from mtgrpo_jax.config import Config
+from mtgrpo_jax.learn import pairs
 from mtgrpo_jax.learn.step import state_shapes
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.spec import ModelSpec
@@ -33,9 +34,10 @@ def trainer_bytes(config: Config, spec: ModelSpec) -> tuple[TrainerBytes, int]:
     reference = trained if algo.reference == "average" else in_compute_type(spec, trained)
     if not (algo.kl_coef and config.train.runs):
         reference = 0
+    at_once = 2 if pairs.room(spec.layout, config.train.micro_batch_tokens) else 1
     held = TrainerBytes(
         weights=shard_bytes(weight_shapes(spec)),
-        gradients=2 * trained,  # the sum so far, and the micro-batch's own
+        gradients=2 * trained * at_once,  # the sum so far, and the micro-batch's own
         optimiser=0 if config.optim.offload else moments,
         reference=0 if algo.offload_reference else reference,
         activations=activation_bytes(spec, largest_shape(config, spec)),
