@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import queue
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -20,6 +21,8 @@ from mtgrpo_jax.rollout import decoding
 from mtgrpo_jax.rollout.drafts import Drafts
 from mtgrpo_jax.rollout.prefix_cache import PrefixCache, Run
 from mtgrpo_jax.rollout.sampler import EpisodeKey, Generation, Sampling
+from mtgrpo_jax.rollout.shapes import Shapes
+from mtgrpo_jax.rollout.tiles import NewTokens, new_tokens
 
 FEWEST_TOKENS = 4  # a smaller pass is no faster: it waits for the weights to be read
 LONGEST_DRAFT = 15
@@ -58,6 +61,7 @@ class EmbeddedSampler:
         self._clock = itertools.count()
         self._waiting: list[_Request] = []
         self._running: list[_Request] = []
+        self._extend_shapes, self._sample_shapes = Shapes[NewTokens](), Shapes[decoding.Draws]()
         self.computed_tokens = 0
 
     async def generate(self, key: EpisodeKey, ids: list[int], sampling: Sampling) -> Generation:
@@ -87,8 +91,7 @@ class EmbeddedSampler:
         if not self._running:
             return False
         if runs := self._plan():
-            new = decoding.new_tokens(runs, _rung(sum(run.size for run in runs)), self._index, self._read_block)
-            self._cache = decoding.extend(self._spec, self._weights, self._cache, new)
+            self._extend(runs)
         if ready := [request for request in self._running if self._missing(request) <= 0]:
             self._sample(ready)
         return True
@@ -150,6 +153,22 @@ class EmbeddedSampler:
         self.computed_tokens += self._most_tokens - room
         return runs
 
+    def _extend(self, runs: list[Run]) -> None:
+        tokens, where = sum(run.size for run in runs), (self._index, self._read_block)
+        new = self._extend_shapes.choose(
+            new_tokens(runs, _rung(tokens), *where),
+            lambda: (new_tokens(runs, size, *where, any_width=False) for size in _rungs(tokens, self._most_tokens)),
+            divisible=tokens > self._most_tokens // 8,
+        )
+        if new is not None:
+            self._cache = decoding.extend(self._spec, self._weights, self._cache, new)
+        elif half := len(runs) // 2:
+            self._extend(runs[:half])
+            self._extend(runs[half:])
+        else:
+            for part in runs[0].split(tokens // 2):
+                self._extend([part])
+
     def _sample(self, requests: list[_Request]) -> None:
         """Draws after each request's last id, and after each id of its draft."""
         rows: dict[tuple[int, float, float], int] = {}
@@ -163,19 +182,28 @@ class EmbeddedSampler:
                 keys[n] = request.key.entropy(position)
                 n += 1
             spans.append(slice(first, n))
-        slots, temperature, top_p = np.array([*rows, *[(0, 1, 1)] * (max(8, _rung(len(rows))) - len(rows))]).T
-        usual = DRAWS_PER_ROW * len(slots)
-        size = usual if n <= usual else self._draws
-        distribution, keys = distribution[:size], keys[:size]
-        draws = decoding.Draws(
-            slots.astype(np.int32),
-            temperature.astype(np.float32),
-            top_p.astype(np.float32) if top_p.min() < 1 else None,
-            distribution,  # type: ignore[arg-type]
-            keys.view(np.uint32).reshape(-1, 2),  # type: ignore[arg-type]
+
+        def padded(count: int) -> decoding.Draws:
+            slots, temperature, top_p = np.array([*rows, *[(0, 1, 1)] * (count - len(rows))]).T
+            size = DRAWS_PER_ROW * count if n <= DRAWS_PER_ROW * count else self._draws
+            return decoding.Draws(
+                slots.astype(np.int32),
+                temperature.astype(np.float32),
+                top_p.astype(np.float32) if top_p.min() < 1 else None,
+                distribution[:size],  # type: ignore[arg-type]
+                keys[:size].view(np.uint32).reshape(-1, 2),  # type: ignore[arg-type]
+            )
+
+        fewest, half = max(8, _rung(len(rows))), len(requests) // 2
+        draws = self._sample_shapes.choose(
+            padded(fewest), lambda: map(padded, _rungs(fewest, self._draws)), divisible=half > 0
         )
+        if draws is None:
+            self._sample(requests[:half])
+            self._sample(requests[half:])
+            return
         ids, logprobs = jax.device_get(decoding.sample(self._spec, self._weights, self._cache.hidden, draws))
-        drawn = list(zip(distribution.tolist(), ids.tolist(), logprobs.tolist(), strict=True))
+        drawn = list(zip(draws.distribution.tolist(), ids.tolist(), logprobs.tolist(), strict=True))
         observed: set[tuple[int, int]] = set()  # a group that writes as one is one observation
         for request, span in zip(requests, spans, strict=True):
             self._accept(request, drawn[span], observed)
@@ -205,6 +233,12 @@ def _rung(tokens: int) -> int:
     """Powers of two, and from 48 on the sizes halfway between them."""
     size = max(FEWEST_TOKENS, 1 << (tokens - 1).bit_length())
     return size * 3 // 4 if size >= 64 and tokens <= size * 3 // 4 else size
+
+
+def _rungs(tokens: int, most: int) -> Iterator[int]:
+    while tokens <= most:
+        yield (tokens := _rung(tokens))
+        tokens += 1
 
 
 def cache_tokens(spec: ModelSpec, config: RolloutConfig, limit: int = 0) -> int:

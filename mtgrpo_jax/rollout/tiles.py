@@ -27,12 +27,12 @@ class NewTokens(NamedTuple):
     blocks: Int[Array, ""]  # that are in use
 
 
-def new_tokens(runs: list[Run], size: int, index: PrefixCache, block: int) -> NewTokens:
-    """`runs`, padded to `size` tokens."""
-    width, tiles, reads = _cheapest(runs, size, index.size, block)
+def new_tokens(runs: list[Run], size: int, index: PrefixCache, block: int, *, any_width: bool = True) -> NewTokens:
+    """`runs`, padded to `size` tokens. Without `any_width` the tiles have the width that is usual for that size."""
+    width, tiles, reads = _cheapest(runs, size, index.size, block) if any_width else _usual(runs, size, index.size)
     fewest = _FEWEST_BLOCKS
     if width <= 2:  # all of these many tiles gather a block at once, and each has its own room
-        block, fewest = min(2 * block, 8 * block * width // size), _FEWEST_BLOCKS // 4
+        block, fewest = min(block, 8 * block * width // size), _FEWEST_BLOCKS // 4
     blocks = -(-max(map(len, reads)) // block)
     room = min(-(-index.size // block), max(fewest, 4 ** math.ceil(math.log(blocks, 4))))
     tokens, positions, slots = (np.full((size // width, width), fill, np.int32) for fill in (0, 0, index.size))
@@ -53,6 +53,12 @@ def new_tokens(runs: list[Run], size: int, index: PrefixCache, block: int) -> Ne
     return NewTokens._make([*arrays, np.int32(blocks)])
 
 
+def _usual(runs: list[Run], size: int, slots: int) -> tuple[int, list[Tile], list[np.ndarray]]:
+    width = max(width for width in range(1, TILE + 1) if size % width == 0)
+    tiles = _filled(runs, width, apart=False)
+    return width, tiles, [_read(tile, slots) for tile in tiles]
+
+
 def _cheapest(runs: list[Run], size: int, slots: int, block: int) -> tuple[int, list[Tile], list[np.ndarray]]:
     """One wide tile suits tokens that see the same slots, and a narrow one for each run those that share little."""
 
@@ -60,9 +66,7 @@ def _cheapest(runs: list[Run], size: int, slots: int, block: int) -> tuple[int, 
         """All tiles run as long as the longest. The root is measured: a wider tile gets more from what it reads."""
         return size // width * -(-longest_read // block) * math.sqrt(width)
 
-    usual = max(width for width in range(1, TILE + 1) if size % width == 0)
-    tiles = _filled(runs, usual, apart=False)
-    reads = [_read(tile, slots) for tile in tiles]
+    usual, tiles, reads = _usual(runs, size, slots)
     if (longest := max(map(len, reads))) <= _SHORT_READ * block:
         return usual, tiles, reads
     narrow = 2 if size % 2 == 0 and sum(run.size + run.size % 2 for run in runs) <= size else 1

@@ -8,7 +8,7 @@ import torch
 from tiny_models import VOCAB, make_learner, perturb, torch_logprobs, torch_model
 
 from mtgrpo_jax import Episode, Task, Turn
-from mtgrpo_jax.rollout import decoding
+from mtgrpo_jax.rollout import decoding, shapes
 from mtgrpo_jax.rollout.embedded import EmbeddedSampler
 from mtgrpo_jax.rollout.prefix_cache import PrefixCache
 from mtgrpo_jax.rollout.sampler import EpisodeKey, Sampling
@@ -209,3 +209,28 @@ def test_in_any_tiling_a_token_sees_its_own_path_and_no_more():
             seen[new.slots[place]] = sorted(new.read_slots[: new.blocks, tile][sees]), new.positions[place]
         assert seen == {r.path[n]: (sorted(r.path[: n + 1]), n) for r in runs for n in range(r.start, len(r.path))}
     assert widths >= {1, 2, 32, 96}
+
+
+def test_after_many_passes_rare_shapes_take_compiled_ones_and_give_the_same_episodes(tiny_model, plain, monkeypatch):
+    sampler, _ = make_sampler(tiny_model("qwen3"))
+    key = EpisodeKey(0, "", 0, 0, 0)
+    drive(sampler, [sampler.generate(key, SYSTEM[:60], Sampling(400, 0.7, 1.0, frozenset()))])
+    sampler.release(key)
+    monkeypatch.setattr(shapes, "_RARE", 0.5)  # as if that had been many more
+    sizes, extend, sample = set(), decoding.extend, decoding.sample
+    monkeypatch.setattr(decoding, "extend", lambda *a: sizes.add(("new", len(a[-1].tokens))) or extend(*a))
+    monkeypatch.setattr(decoding, "sample", lambda *a: sizes.add(("rows", len(a[-1].slots))) or sample(*a))
+
+    episodes = twelve_episodes(sampler)
+    assert sizes <= {("new", 4), ("new", 64), ("rows", 8)}  # twelve episodes need both smaller and larger ones
+    for episode, wanted in zip(episodes, plain[0], strict=True):
+        assert episode.token_ids == wanted.token_ids
+        np.testing.assert_allclose(episode.logprobs, wanted.logprobs, atol=1e-5)
+
+
+def test_a_shape_is_compiled_once_it_is_no_longer_rare():
+    chooser, small, large = shapes.Shapes(), np.zeros(4), np.zeros(8)
+    for _ in range(1000):
+        chooser.choose(large, list, divisible=False)
+    chosen = [len(chooser.choose(small, lambda: [large], divisible=False)) for _ in range(30)]
+    assert chosen == [8] * 20 + [4] * 10  # 21 is the first that reaches a fiftieth of all
