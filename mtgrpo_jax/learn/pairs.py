@@ -15,7 +15,7 @@ from mtgrpo_jax.model.sharding import Layout
 T = TypeVar("T")
 
 _FEWEST_NODES = 512  # a smaller tree waits for the weights to be read, and a pair reads them twice
-_PAIRED_TIME = 0.85  # measured: of a pair, against the same nodes in one tree
+_PAIRED_TIME = 0.8  # measured: of a pair, against the same nodes in one tree
 
 
 def room(layout: Layout, budget: int) -> int:
@@ -37,9 +37,9 @@ def rounds(batches: Sequence[MicroBatch], room: int) -> Iterator[range]:
 
 
 def cost(batches: Sequence[MicroBatch], room: int) -> float:
-    """In the time of a node that runs alone."""
+    """In the time of a node that runs alone, as the rest of a pair's larger tree does."""
     sizes = ([_nodes(batches[n]) for n in numbers] for numbers in rounds(batches, room))
-    return sum(2 * _PAIRED_TIME * max(each) if each[1:] else each[0] for each in sizes)
+    return sum(sum(each) - 2 * (1 - _PAIRED_TIME) * min(each) * (len(each) - 1) for each in sizes)
 
 
 def _nodes(batch: MicroBatch) -> int:

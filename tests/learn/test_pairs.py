@@ -38,6 +38,12 @@ def test_only_episodes_that_share_little_and_fit_half_the_budget_are_paired(lear
     assert together(learner, group(10, 700, 2)) == [[768], [768]]
 
 
+def test_an_uneven_pair_is_chosen_over_one_tree_of_as_many_nodes(tiny_model, monkeypatch):
+    monkeypatch.setattr(pairs, "_cores", lambda: 2)
+    learner = make_learner(tiny_model("qwen3"), {"train.micro_batch_tokens": 2048})
+    assert [batch.trees.tokens.size for batch in learner.pack(group(10, 490, 3))] == [1024, 512]
+
+
 def test_a_pair_runs_at_once_and_gives_the_gradient_and_logprobs_of_one_tree(learner, monkeypatch):
     (update,) = plan_updates([group(10, 490, 4)], learner.config.algo, learner.config.rollout)
 
