@@ -24,8 +24,8 @@ class Visibility(NamedTuple):
 
 
 def block_size(spec: ModelSpec, nodes: int) -> int:
-    """A CPU runs the products of a block of 128 on one core, but a small tree would waste much of a larger one."""
-    return math.gcd(nodes, 512 if spec.layout.on_gpu else 256 if nodes >= 1536 else 128)
+    """On a CPU a block of 128 wastes less, but uses one core. That suits small trees and those that run in pairs."""
+    return math.gcd(nodes, 512 if spec.layout.on_gpu else 256 if nodes >= 4096 else 128)
 
 
 def training_attention(spec: ModelSpec, visibility: Visibility, depths: Array | None = None) -> Attend:

@@ -4,20 +4,22 @@ The shapes that it meets depend on when tool results arrive, so a rare one can f
 """
 
 import collections
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 import jax
 
 T = TypeVar("T")
+_Shape = tuple[tuple[int, ...], ...]  # of each array in an argument; the first has a row for each token or draw
 
-_RARE = 1 / 50  # of all passes so far
+_RARE = 1 / 50  # of the work of all passes so far
+_PASS_ROWS = 16  # a pass reads the weights whatever its size, which costs about as much as these rows
 
 
 class Shapes(Generic[T]):
     def __init__(self) -> None:
-        self._wanted: collections.Counter[Hashable] = collections.Counter()
-        self._compiled: set[Hashable] = set()
+        self._work: collections.Counter[_Shape] = collections.Counter()
+        self._compiled: set[_Shape] = set()
 
     def choose(self, best: T, padded: Callable[[], Iterable[T]], *, divisible: bool) -> T | None:
         """A program's argument: `best`, unless its shape is new and rare and one of `padded` is compiled already.
@@ -25,14 +27,15 @@ class Shapes(Generic[T]):
         Where none is, None asks a `divisible` pass to come again in halves.
         """
         shape = _shape(best)
-        self._wanted[shape] += 1
-        if shape not in self._compiled and self._wanted[shape] < _RARE * self._wanted.total():
-            other = next((each for each in padded() if _shape(each) in self._compiled), None)
-            if other is not None or divisible:
-                return other
+        other = None if shape in self._compiled else next((x for x in padded() if _shape(x) in self._compiled), None)
+        # A shape counts with the work that is done in its place, so one that would be padded far is soon compiled.
+        self._work[shape] += _PASS_ROWS + _shape(best if other is None else other)[0][0]
+        rare = shape not in self._compiled and self._work[shape] < _RARE * self._work.total()
+        if rare and (other is not None or divisible):
+            return other
         self._compiled.add(shape)
         return best
 
 
-def _shape(argument: object) -> Hashable:
+def _shape(argument: object) -> _Shape:
     return tuple(leaf.shape for leaf in jax.tree.leaves(argument))

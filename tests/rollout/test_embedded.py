@@ -234,3 +234,11 @@ def test_a_shape_is_compiled_once_it_is_no_longer_rare():
         chooser.choose(large, list, divisible=False)
     chosen = [len(chooser.choose(small, lambda: [large], divisible=False)) for _ in range(30)]
     assert chosen == [8] * 20 + [4] * 10  # 21 is the first that reaches a fiftieth of all
+
+
+def test_a_shape_that_would_be_padded_far_is_compiled_sooner():
+    chooser, decode, tail, prefill = shapes.Shapes(), np.zeros(4), np.zeros(16), np.zeros(256)
+    for each in [prefill] + [decode] * 1000:
+        chooser.choose(each, list, divisible=False)
+    chosen = [len(chooser.choose(tail, lambda: [prefill], divisible=False)) for _ in range(3)]
+    assert chosen == [256, 16, 16]  # two prefills are a fiftieth of the work, though only a 500th of the passes
