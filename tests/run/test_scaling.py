@@ -132,11 +132,12 @@ def test_the_host_loop_keeps_up_with_1024_episodes_in_flight(tmp_path, timed):
 def test_a_run_of_200_steps_stops_compiling_and_its_memory_stays_flat(drawers, tmp_path):
     settings = {"train.steps": 201, "algo.kl_coef": 0.01, "optim.learning_rate": 1e-5, "eval.enabled": False}
     process, mib = start(tmp_path, drawers | settings, TWO_TURNS), []
-    for reached in (70, 190):  # each well after a checkpoint
+    for reached in range(65, 190, 10):
         wait_until(lambda reached=reached: time.sleep(0.2) or len(metrics(tmp_path)) >= reached, process, seconds=900)
         mib.append(psutil.Process(process.pid).memory_info().rss / 2**20)
     finish(process)
     compiling = [line["step"] for line in metrics(tmp_path) if line["compile/programs"]]
-    print(f"\nSteps that compiled: {compiling}. MiB at steps 70 and 190: {np.round(mib)}")
+    risen = np.diff(mib).clip(0).sum()  # memory left from compiling may be returned late, which would hide a leak
+    print(f"\nSteps that compiled: {compiling}. MiB: {np.round(mib)}, with rises of {risen:.0f} in all")
     assert max(compiling) <= 51  # the first checkpoint has programs of its own
-    assert mib[1] < 1.05 * mib[0]
+    assert risen < 0.05 * min(mib)
