@@ -3,6 +3,7 @@
 import errno
 import logging
 import shutil
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -128,12 +129,25 @@ def read_part(folder: Path, part: str, like: dict[str, Any]) -> Weights:
         arrays = ocp.PyTreeCheckpointHandler().restore(epath.Path(folder.resolve() / part), args=request)
     except Exception as error:
         failure = error
+        _silence_abandoned_reads()
     if multihost_utils.process_allgather(jnp.asarray(failure is not None)).any():  # each reads only its own shards
         raise failure or UserError(f"another host cannot read its share of {part}")
     for name, about in _describe(arrays).items():
         if about != saved[name]:
             raise UserError(f"{part}/{name} does not match its checksum")
     return arrays
+
+
+def _silence_abandoned_reads() -> None:
+    """When one read fails, Orbax leaves the others waiting, and each raises whenever it is collected."""
+    report = sys.unraisablehook
+
+    def hook(lost: Any) -> None:
+        module = lost.exc_traceback.tb_frame.f_globals.get("__name__", "") if lost.exc_traceback else ""
+        if not module.startswith("orbax."):
+            report(lost)
+
+    sys.unraisablehook = hook
 
 
 def _restore(folder: Path, learner: Learner) -> Progress:
