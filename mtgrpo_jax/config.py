@@ -30,9 +30,13 @@ class ModelConfig:
     lora_targets: tuple[str, ...] = setting(PROJECTIONS, "Projections that get an adapter; experts do only if named.",
                                             choices=(*PROJECTIONS, "experts"))  # fmt: skip
     recompute: bool = setting(True, "Recompute each layer in the backward pass instead of keeping its activations.")
-    attention: str = setting("auto", "auto is cudnn for bfloat16 on a GPU, else blockwise.",
-                             choices=("auto", "blockwise", "cudnn"))  # fmt: skip
+    attention: str = setting("auto", "In training; auto takes the first of triton, cudnn and blockwise that works.",
+                             choices=("auto", "blockwise", "cudnn", "triton"))  # fmt: skip
     quantise: str = setting("none", "How the frozen matrices under LoRA are stored.", choices=("none", "nf4", "int8"))
+    kernels: bool = setting(True, "Use the Triton kernels on a GPU: for attention, decoding and experts.")
+    keep_attention: bool | None = setting(
+        None, "Keep the tree kernel's output when recomputing a layer; unset does so where memory allows."
+    )
 
     @property
     def alpha(self) -> float:
@@ -428,5 +432,7 @@ def _contradictions(config: Config) -> Iterator[str]:
         yield "algo.advantage=outcome ignores turn rewards, and env.rewards is empty."
     if config.model.attention == "cudnn" and config.model.dtype == "float32":
         yield "model.attention=cudnn needs model.dtype=bfloat16."
+    if config.model.attention == "triton" and not config.model.kernels:
+        yield "model.attention=triton needs model.kernels=true."
     if config.vllm.urls and rollout.engine != "vllm":
         yield "vllm.urls is set, but rollout.engine is jax. Set rollout.engine=vllm."

@@ -30,6 +30,7 @@ class ModelSpec:
     attention: str  # "blockwise" on the tree, or the kernel for rows: "cudnn", or "xla" to test that route anywhere
     value_head: bool = False
     quantise: str = "none"
+    keep_attention: bool = False  # the tree kernel's output, so that recomputing a layer does not run it again
 
     @classmethod
     def from_config(
@@ -55,6 +56,7 @@ class ModelSpec:
             attention="cudnn" if cudnn_fits and config.attention != "blockwise" else "blockwise",
             value_head=value_head,
             quantise=config.quantise,
+            keep_attention=config.keep_attention is not False,
         )
 
     @property
