@@ -117,6 +117,11 @@ class RolloutConfig:
     def longest_prompt(self) -> int:
         return min(self.max_prompt_tokens, self.max_episode_tokens - 1)
 
+    @property
+    def rows(self) -> int:
+        """`max_rows`, or the CPU's value where no memory plan has settled it."""
+        return self.max_rows or 64
+
 
 @dataclass(frozen=True)
 class VllmConfig:
@@ -226,6 +231,11 @@ class TrainConfig:
     @property
     def runs(self) -> bool:
         return 0 not in (self.steps, self.epochs)
+
+    @property
+    def budget(self) -> int:
+        """`micro_batch_tokens`, or the CPU's value where no memory plan has settled it."""
+        return self.micro_batch_tokens or 4096
 
 
 @dataclass(frozen=True)
