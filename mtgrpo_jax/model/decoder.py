@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from flax import nnx, traverse_util
 
 from mtgrpo_jax.model.experts import Mixture
+from mtgrpo_jax.model.kernels.products import column_dot, row_dot
 from mtgrpo_jax.model.linear import Dropout, Hidden, Linear, parameter
-from mtgrpo_jax.model.products import column_dot, row_dot
 from mtgrpo_jax.model.shapes import Array, Float, Int
 from mtgrpo_jax.model.spec import COSTLY, ModelSpec, Weights
 

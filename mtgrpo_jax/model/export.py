@@ -16,8 +16,8 @@ from safetensors.numpy import save_file
 
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.hf_names import EXPERT_PARAMETERS, Tensors, to_files
+from mtgrpo_jax.model.kernels.products import product
 from mtgrpo_jax.model.load import Reader
-from mtgrpo_jax.model.products import product
 from mtgrpo_jax.model.quantised import unpack
 from mtgrpo_jax.model.spec import ModelSpec, Weights, is_adapter, is_expert, is_value_head
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from mtgrpo_jax.model.products import product
+from mtgrpo_jax.model.kernels.products import product
 from mtgrpo_jax.model.quantised import packed_shapes, unpack
 from mtgrpo_jax.model.shapes import Array, Float
 from mtgrpo_jax.model.sharding import Axes

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from mtgrpo_jax.config import ModelConfig
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.architecture import Architecture
-from mtgrpo_jax.model.products import product as product
+from mtgrpo_jax.model.kernels import COSTLY as COSTLY
+from mtgrpo_jax.model.kernels.products import product as product
 from mtgrpo_jax.model.sharding import Layout
 
 # By dotted path in the decoder, such as "layers.mlp.up_proj.weight". Layers are stacked along a first axis.
 Weights = dict[str, jax.Array]
-
-COSTLY = "costly"  # marks what the backward pass keeps when recomputation is off
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mtgrpo_jax.model.blockwise import attend_blocks
 from mtgrpo_jax.model.decoder import Heads, bind
-from mtgrpo_jax.model.products import product
+from mtgrpo_jax.model.kernels.blockwise import attend_blocks
+from mtgrpo_jax.model.kernels.products import product
 from mtgrpo_jax.model.shapes import Array, Float, Int, UInt32
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.rollout.tiles import TILE, NewTokens

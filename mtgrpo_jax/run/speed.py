@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.learn.learner import Metrics
 from mtgrpo_jax.model.decoder import weight_shapes
-from mtgrpo_jax.model.products import product
+from mtgrpo_jax.model.kernels.products import product
 from mtgrpo_jax.model.spec import ModelSpec, is_adapter, is_expert
 
 logger = logging.getLogger(__name__)

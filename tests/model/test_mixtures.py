@@ -14,7 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from mtgrpo_jax import UserError
 from mtgrpo_jax.model import experts, export
-from mtgrpo_jax.model.blockwise import Window, tree_attention
+from mtgrpo_jax.model.kernels.blockwise import Window, tree_attention
 from mtgrpo_jax.model.load import load_adapter
 from mtgrpo_jax.model.source import find_model
 from mtgrpo_jax.run.exports import write_model
