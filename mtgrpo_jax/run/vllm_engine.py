@@ -27,7 +27,14 @@ from mtgrpo_jax.rollout.together import all_or_none
 from mtgrpo_jax.rollout.vllm.client import checked_url
 from mtgrpo_jax.rollout.vllm.forwarder import Forwarder, RemoteReplica, address_towards
 from mtgrpo_jax.rollout.vllm.gpus import SidecarGpus
-from mtgrpo_jax.rollout.vllm.launch import Serving, plan_serving, server_command, server_environment, write_blank_model
+from mtgrpo_jax.rollout.vllm.launch import (
+    Serving,
+    machine_obstacles,
+    plan_serving,
+    server_command,
+    server_environment,
+    write_blank_model,
+)
 from mtgrpo_jax.rollout.vllm.process import ServerProcess
 from mtgrpo_jax.rollout.vllm.replica import Replica, Request, Snapshot
 from mtgrpo_jax.rollout.vllm.sampler import Generate, VllmSampler
@@ -117,6 +124,8 @@ class VllmEngine:
             urls = dict.fromkeys(map(checked_url, settings.urls))
             self._replicas += [Replica(url, settings, serving) for url in urls if host == 0]
             return {"urls": []}
+        if problems := list(machine_obstacles(config, gpus)):
+            raise UserError("\n".join(problems))
         blank = write_blank_model(source, workdir / "vllm" / f"host{host}_model") if serving.unpacks_mxfp4 else None
         command = server_command(config, source, serving, gpus, blank)
         if gpus.names:  # JAX takes its pool at first use, and vLLM would count one that appears while it measures

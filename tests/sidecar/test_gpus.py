@@ -10,7 +10,7 @@ from mtgrpo_jax.config import resolve
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.vllm.gpus import SidecarGpus, divide_gpus
 from mtgrpo_jax.rollout.vllm.hardware import visible_gpus
-from mtgrpo_jax.rollout.vllm.launch import server_environment
+from mtgrpo_jax.rollout.vllm.launch import plan_serving, server_environment
 
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
@@ -53,6 +53,31 @@ def test_replicas_get_their_own_of_the_gpus_that_a_scheduler_gave(machine):
     gpus = divide_gpus(config.vllm)
     assert [server_environment(config, gpus, n)["CUDA_VISIBLE_DEVICES"] for n in range(2)] == ["4,5", "6,7"]
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "2,3"
+
+
+@pytest.mark.parametrize(
+    ("visible", "setting", "dtype"),
+    [
+        ("0", "auto", "float32"),
+        ("1", "auto", "bfloat16"),
+        ("1", "float32", "float32"),
+        ("0,1", "auto", "float32"),
+        ("GPU-aa", "auto", "float32"),
+        ("GPU-bb", "auto", "bfloat16"),
+        ("MIG-cc", "auto", "bfloat16"),
+    ],
+)
+def test_vllm_gets_bfloat16_only_where_all_its_gpus_have_it(machine, tmp_path, visible, setting, dtype):
+    settings = {"model.dtype": setting, "vllm.replicas": len(visible.split(","))}
+    config = machine(2, settings, CUDA_VISIBLE_DEVICES=visible)
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-aa11, 7.5'\necho '1, GPU-bb22, 8.0'\n")
+    assert plan_serving(config, divide_gpus(config.vllm)).dtype == dtype
+
+
+@pytest.mark.parametrize(("variables", "value"), [({}, "0"), ({"VLLM_USE_FLASHINFER_SAMPLER": "1"}, "1")])
+def test_the_sampler_that_needs_nvcc_is_off_unless_the_user_turns_it_on(machine, variables, value):
+    config = machine(2, {"rollout.top_p": 0.9}, **variables)
+    assert server_environment(config, divide_gpus(config.vllm), 0)["VLLM_USE_FLASHINFER_SAMPLER"] == value
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,14 @@ def test_what_vllm_cannot_do_is_refused_before_it_starts(models, family, setting
         command(models[family], settings, SidecarGpus(), **changes)
 
 
+def test_before_ampere_vllm_gets_float32_and_bfloat16_is_refused(models):
+    turing = dataclasses.replace(GPU, capability=7.5)
+    words = command(models["qwen3"], gpus=turing)
+    assert "--dtype=float32" in words and "--enable-lora" not in words
+    with pytest.raises(UserError, match=r"model\.dtype=bfloat16: .* capability 7\.5"):
+        command(models["qwen3"], {"model.dtype": "bfloat16"}, turing)
+
+
 def test_urls_are_taken_as_people_copy_them():
     for url in ("http://localhost:8000", "http://localhost:8000/", " http://localhost:8000/v1/ "):
         assert checked_url(url) == "http://localhost:8000"

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from mtgrpo_jax.config import VllmConfig
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.rollout.vllm.hardware import visible_gpus
+from mtgrpo_jax.model.dtype import AMPERE
+from mtgrpo_jax.rollout.vllm.hardware import lowest_capability, visible_gpus
 from mtgrpo_jax.rollout.vllm.install import find_python, is_cpu_build
 
 _log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ JAX_FRACTION = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # 
 class SidecarGpus:
     names: tuple[str, ...] = ()  # replica after replica; none on a CPU
     memory_share: float = 0.0
+    capability: float = AMPERE  # the compute capability of the oldest
 
 
 def divide_gpus(config: VllmConfig) -> SidecarGpus:
@@ -42,7 +44,7 @@ def divide_gpus(config: VllmConfig) -> SidecarGpus:
     trainers = visible if shared else [name for name in visible if name not in taken]
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(trainers)
     _log.info("vLLM takes %.0f%% of GPU %s; JAX trains on GPU %s.", 100 * share, ",".join(taken), ",".join(trainers))
-    return SidecarGpus(taken, share)
+    return SidecarGpus(taken, share, lowest_capability(taken))
 
 
 def sidecar_places(config: VllmConfig, count: int) -> list[int]:

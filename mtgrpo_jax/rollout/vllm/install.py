@@ -1,7 +1,9 @@
 """Installs vLLM in an environment of its own, where rollout.engine=vllm finds it."""
 
 import argparse
+import logging
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.rollout.vllm.hardware import visible_gpus
+from mtgrpo_jax.rollout.vllm.hardware import lowest_capability, visible_gpus
+from mtgrpo_jax.rollout.vllm.prerequisites import unmet_prerequisites
+
+_log = logging.getLogger(__name__)
 
 VERSION = "0.32.0"
 SERVER_MODULE = "vllm.entrypoints.launchers.api_server.entry"  # `vllm serve` fails in the CPU build
@@ -46,10 +51,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     builds = parser.add_mutually_exclusive_group()
     builds.add_argument("--cpu", action="store_true", help="the community's CPU build, for tests (default with no GPU)")
     builds.add_argument("--gpu", action="store_true", help="the official build, even where no NVIDIA GPU is seen")
+    parser.add_argument("--python", metavar="PROGRAM", help="make vLLM's environment anew, from this Python")
 
 
 def run(args: argparse.Namespace) -> None:
-    folder = home()
+    folder, chosen = home(), getattr(args, "python", None)
+    if chosen and not shutil.which(chosen):
+        raise UserError(f"--python: {chosen} is not a program.")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(folder.name + ".lock")):
         receipt = folder / _RECEIPT
@@ -58,15 +66,41 @@ def run(args: argparse.Namespace) -> None:
         # A login node sees no GPU, and must not replace the build that the compute nodes use.
         official = args.gpu or (not args.cpu and (present == _OFFICIAL or bool(visible_gpus())))
         package = _OFFICIAL if official else _CPU_BUILD
-        if present != package:
-            _install(folder, package)
+        stays = present == package and not chosen
+        python = chosen or (sys.executable if official else _python_for_cpu_torch())
+        if official:
+            _check_machine(folder / "bin" / "python" if stays else Path(python), installed=stays, insists=args.gpu)
+        if not stays:
+            _install(folder, package, python)
             receipt.write_text(package, encoding="utf-8")
     print(f"{package} is installed in {folder}.")
 
 
-def _install(folder: Path, package: str) -> None:
-    links = [f"--find-links={place}" for place in os.environ.get("PIP_FIND_LINKS", "").split()]
-    _uv("venv", "--clear", "--python", sys.executable, str(folder))
+def _check_machine(python: Path, *, installed: bool, insists: bool) -> None:
+    """Only warns with --gpu or without a GPU, since the servers may be meant for another machine."""
+    gpus = visible_gpus()
+    capability = max((lowest_capability([name]) for name in gpus), default=None)  # a run can choose the newest
+    problems = list(unmet_prerequisites(python, os.environ, capability, installed=installed))
+    if problems and gpus and not insists:
+        raise UserError("\n".join([*problems, "To install it for another machine all the same, add --gpu."]))
+    for problem in problems:
+        _log.warning("%s", problem)
+
+
+def _python_for_cpu_torch() -> str:
+    """This Python, unless PIP_FIND_LINKS has torch's CPU build for other versions only. PyPI does not have it."""
+    wheels = [wheel for place in _link_places() for wheel in Path(place).glob("torch-*+cpu-cp3*.whl")]
+    minors = {int(wheel.name.split("-")[2].removeprefix("cp3").rstrip("t")) for wheel in wheels}
+    return sys.executable if not minors or sys.version_info.minor in minors else f"python3.{max(minors)}"
+
+
+def _link_places() -> list[str]:
+    return os.environ.get("PIP_FIND_LINKS", "").split()
+
+
+def _install(folder: Path, package: str, python: str) -> None:
+    links = [f"--find-links={place}" for place in _link_places()]
+    _uv("venv", "--clear", "--python", python, str(folder))
     options = ["--python", str(folder), *links]
     if package == _CPU_BUILD:
         print(

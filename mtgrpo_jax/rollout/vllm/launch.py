@@ -11,9 +11,11 @@ from typing import Any
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.model.architecture import Architecture
+from mtgrpo_jax.model.dtype import AMPERE, compute_dtype
 from mtgrpo_jax.model.source import ModelSource
 from mtgrpo_jax.rollout.vllm.gpus import SidecarGpus
 from mtgrpo_jax.rollout.vllm.install import SERVER_MODULE, find_python
+from mtgrpo_jax.rollout.vllm.prerequisites import unmet_prerequisites
 
 _EXTENSION_FOLDER = Path(__file__).parent / "extension"
 _EXTENSION = "--worker-extension-cls=mtgrpo_worker.Mixtures"
@@ -49,7 +51,8 @@ class Serving:
 
 def plan_serving(config: Config, gpus: SidecarGpus, architecture: Architecture | None = None) -> Serving:
     rollout, rank = config.rollout, config.model.lora_rank
-    dtype = "bfloat16" if gpus.names and config.model.dtype != "float32" else "float32"
+    # On a CPU, vLLM is slower in bfloat16 as well as less exact.
+    dtype = compute_dtype(config.model.dtype, gpus.capability) if gpus.names else "float32"
     # vLLM's LoRA kernels take 16-bit types only on a GPU, and copy the adapter for each token on a CPU.
     adapters = rank and (config.vllm.urls or dtype == "bfloat16")
     folded = rollout.temperature if rollout.top_p < 1 else None
@@ -134,6 +137,11 @@ def obstacles(config: Config, source: ModelSource, serving: Serving, gpus: Sidec
             yield f"vllm.args may not hold {flag}. Set {_SET_ELSEWHERE[flag]} instead."
     if not config.vllm.host:
         yield "vllm.host is empty. Name an address, such as 127.0.0.1."
+    if serving.dtype == "bfloat16" and gpus.capability < AMPERE:
+        yield (
+            f"model.dtype=bfloat16: vLLM needs an A100 or later for it, and its GPU has compute capability "
+            f"{gpus.capability}. Use auto or float32."
+        )
     arch, hf_config = source.architecture, source.hf_config
     if arch.heads % config.vllm.tensor_parallel:
         yield f"vllm.tensor_parallel={config.vllm.tensor_parallel} does not divide the model's {arch.heads} heads."
@@ -153,6 +161,13 @@ def obstacles(config: Config, source: ModelSource, serving: Serving, gpus: Sidec
         yield f"vLLM has no CPU kernel for heads of {arch.head_dim} channels. Use rollout.engine=jax."
     if not gpus.names and arch.experts and (arch.hidden % 32 or arch.intermediate % 32):
         yield "vLLM on a CPU needs experts whose sizes are multiples of 32. Use rollout.engine=jax."
+
+
+def machine_obstacles(config: Config, gpus: SidecarGpus) -> Iterator[str]:
+    """What this host lacks to start a server. The server itself would say so only once the first sync waits for it."""
+    if gpus.names:
+        python, environment = find_python(config.vllm.python), server_environment(config, gpus, 0)
+        yield from unmet_prerequisites(python, environment, gpus.capability)
 
 
 def _broken_gpt_oss_assumptions(source: ModelSource, rope: dict[str, Any]) -> list[str]:
@@ -207,6 +222,7 @@ def server_environment(config: Config, gpus: SidecarGpus, replica: int) -> dict[
     width = config.vllm.tensor_parallel
     if gpus.names:
         fixed["CUDA_VISIBLE_DEVICES"] = ",".join(gpus.names[replica * width : (replica + 1) * width])
+        defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # with top_p below 1, that sampler is compiled with nvcc
     else:
         sharers = config.vllm.replicas * width * (2 if config.rollout.max_staleness else 1)
         defaults |= {

@@ -22,7 +22,7 @@ from mtgrpo_jax.rollout.vllm.client import Client, ServerFault, checked_url
 from mtgrpo_jax.rollout.vllm.gpus import SidecarGpus
 from mtgrpo_jax.rollout.vllm.hardware import visible_gpus
 from mtgrpo_jax.rollout.vllm.install import find_python
-from mtgrpo_jax.rollout.vllm.launch import obstacles, plan_serving
+from mtgrpo_jax.rollout.vllm.launch import machine_obstacles, obstacles, plan_serving
 from mtgrpo_jax.run.hosts import find_place
 from mtgrpo_jax.run.progress import checkpoint_folders
 from mtgrpo_jax.run.start import check_hosts, sidecar_gpus
@@ -99,6 +99,8 @@ def _check_sidecar(config: Config, source: ModelSource | None, gpus: SidecarGpus
     if config.vllm.urls:
         return f"asked the {len(config.vllm.urls)} server(s) of vllm.urls"
     for problem in obstacles(config, source, serving, gpus) if source else ():
+        report(problem)
+    for problem in machine_obstacles(config, gpus):
         report(problem)
     python = find_python(config.vllm.python)
     search = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
