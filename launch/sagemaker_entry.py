@@ -7,8 +7,10 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -21,6 +23,7 @@ from variables import NAMES, Refusal, Training, plan
 CHANNELS = {"train": "data.train", "eval": "data.eval", "sft": "sft.data", "model": "model.name"}
 SHARED = "shared"  # the channel of a file system that all hosts mount
 _JOIN_SECONDS = 600
+_CUDA_COMPAT = Path("/usr/local/cuda/compat")
 
 
 def main() -> int:
@@ -28,10 +31,11 @@ def main() -> int:
     parser.add_argument("mode", nargs="?", choices=["train"], help="the argument that SageMaker gives a container")
     parser.add_argument("--root", type=Path, default=Path("/opt/ml"), help="SageMaker's folder")
     parser.add_argument("--port", type=int, default=29400, help="where the first host listens")
+    parser.add_argument("--cuda-compat", type=Path, default=_CUDA_COMPAT, help="CUDA's forward-compatibility libraries")
     parser.add_argument("--dry-run", action="store_true", help="print what would be started, and start nothing")
     args = parser.parse_args()
     try:
-        status, cause = _train(args.root.resolve(), args.port, dry_run=args.dry_run)
+        status, cause = _train(args.root.resolve(), args.port, args.cuda_compat, dry_run=args.dry_run)
     except Refusal as refusal:
         print(refusal, file=sys.stderr)
         status, cause = 1, str(refusal).removeprefix("Error: ")
@@ -41,11 +45,11 @@ def main() -> int:
     return status
 
 
-def _train(root: Path, port: int, *, dry_run: bool) -> tuple[int, str]:
+def _train(root: Path, port: int, cuda_compat: Path, *, dry_run: bool) -> tuple[int, str]:
     resources = _read(root, "resourceconfig.json")
     names, name = resources["hosts"], resources["current_host"]
     training = _training(root, len(names))
-    variables = place(f"{names[0]}:{port}", len(names), names.index(name))
+    variables = place(f"{names[0]}:{port}", len(names), names.index(name)) | _cuda_variables(cuda_compat)
     if len(names) > 1:
         if interface := resources.get("network_interface_name"):
             variables["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME", interface)
@@ -55,6 +59,25 @@ def _train(root: Path, port: int, *, dry_run: bool) -> tuple[int, str]:
     if status == 0 and name == names[0] and not dry_run:
         shutil.copytree(Path(training.workdir) / "export", root / "model", dirs_exist_ok=True)
     return status, cause
+
+
+def _cuda_variables(compat: Path) -> dict[str, str]:
+    """Puts the image's forward-compatibility libraries first if the host's driver is older. With a newer one they fail.
+
+    An AWS image does this in its own entry point, which this script replaces.
+    """
+    library = compat / "libcuda.so.1"  # a link to libcuda.so.580.65.06 or the like
+    if not (library.is_file() and shutil.which("nvidia-smi")):
+        return {}
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    listed = subprocess.run(command, capture_output=True, text=True, check=False)
+    if listed.returncode or _version(listed.stdout.partition("\n")[0]) >= _version(library.resolve().name):
+        return {}
+    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(compat), os.environ.get("LD_LIBRARY_PATH")]))}
+
+
+def _version(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
 
 
 def _training(root: Path, count: int) -> Training:

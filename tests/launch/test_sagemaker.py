@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import os
 import shlex
 import subprocess
 import threading
@@ -77,6 +78,30 @@ def test_the_cause_of_a_failure_is_left_for_sagemaker(tmp_path, hyperparameters,
     with Started(container(tmp_path, hyperparameters, hosts), tmp_path) as run:
         run.finish(1)
     assert message in (tmp_path / "output" / "failure").read_text()
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_used"),
+    [
+        ("echo 535.216.01; echo 535.216.01", True),
+        ("echo 580.65.06", True),
+        ("echo 580.105.08; echo 580.105.08", False),
+        ("echo 595.45.04", False),
+        ("echo No devices were found; exit 6", False),
+    ],
+)
+def test_the_images_cuda_comes_first_where_the_hosts_driver_is_older(tmp_path, answer, is_used):
+    (compat := tmp_path / "compat").mkdir()
+    (compat / "libcuda.so.580.105.08").touch()
+    (compat / "libcuda.so.1").symlink_to("libcuda.so.580.105.08")
+    for name, text in {"nvidia-smi": answer, "trainer": 'echo "Error: $LD_LIBRARY_PATH"; exit 1'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    entry = [*container(tmp_path, {"config": "smoke"}), f"--cuda-compat={compat}"]
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": str(tmp_path / "trainer")}
+    with Started(entry, tmp_path, LD_LIBRARY_PATH="/image/lib", **variables) as run:
+        run.finish(1)
+    assert (tmp_path / "output" / "failure").read_text() == f"{compat}:" * is_used + "/image/lib"
 
 
 def test_boto3_accepts_the_request(tmp_path):
