@@ -1,43 +1,52 @@
-PYTHON ?= python3
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
+# The kernels need Python 3.12, so a new environment is made from the first of these that is so recent, unless PYTHON
+# names another. Each is tried, since a pyenv shim exists even for a version that is not selected.
+PYTHONS = python3 python3.12 python3.13 python3.14 $(sort $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.*/bin/python3))
+RECENT_PYTHON = $(shell for python in $(PYTHONS); do \
+	$$python -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$python && break; done)
 # Byte-compiling once makes every later start seconds shorter.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python $(addprefix --find-links ,$(PIP_FIND_LINKS))
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: quickstart test test-slow soak lint gpu-check vllm bubblewrap chromium bench bench-long
+.PHONY: quickstart test test-slow soak lint gpu-check bench-gpu vllm bubblewrap chromium bench bench-long
 
-quickstart: .venv/installed
+quickstart: $(VENV)/installed
 	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python -m mtgrpo_jax.train --config quickstart $(ARGS)
 
-test: .venv/installed-for-tests bubblewrap
+test: $(VENV)/installed-for-tests bubblewrap
 	$(PYTEST) $(ARGS)
 
-test-slow: .venv/installed-for-tests .venv-gpu/installed vllm bubblewrap chromium
+test-slow: $(VENV)/installed-for-tests .venv-gpu/installed vllm bubblewrap chromium
 	tests/tools/install_servers.sh
 	$(PYTEST) -m slow $(ARGS)
 
 # The launchers' drills need root, and Debian's openssh-server, slurm-wlm, munge and iproute2.
-soak: .venv/installed-for-tests vllm
+soak: $(VENV)/installed-for-tests vllm
 	$(BIN)/pytest -m soak -s $(ARGS)
 
-lint: .venv/installed-for-tests
+lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Builds no environment: it runs with whichever Python has JAX for the GPU.
+# These two build no environment: they run with whichever Python has JAX for the GPU.
+GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON) python3)
 gpu-check:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu_speed $(ARGS)
 
 # Both want an idle machine.
-bench: .venv/installed-for-tests .venv-trl/installed
+bench: $(VENV)/installed-for-tests .venv-trl/installed
 	$(BIN)/python -m benchmarks.versus.step --trl-python .venv-trl/bin/python $(ARGS)
 
-bench-long: .venv/installed-for-tests .venv-trl/installed
+bench-long: $(VENV)/installed-for-tests .venv-trl/installed
 	$(BIN)/python -m benchmarks.versus.step --long --trl-python .venv-trl/bin/python $(ARGS)
 
-vllm: .venv/installed
+vllm: $(VENV)/installed
 	$(BIN)/python -m mtgrpo_jax.cli install-vllm
 
 # The Python tool's sandbox, whose limits the tests try.
@@ -51,22 +60,22 @@ chromium:
 		|| { echo "The slow tests need Chromium: sudo apt-get install chromium" >&2; exit 1; }
 
 $(BIN)/uv:
-	$(PYTHON) -m venv .venv
+	$(or $(PYTHON),$(RECENT_PYTHON),python3) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 
 # The package itself is imported from the checkout, so only what it needs is installed.
-.venv/installed: pyproject.toml | $(BIN)/uv
+$(VENV)/installed: pyproject.toml | $(BIN)/uv
 	$(INSTALL) -r pyproject.toml $(if $(shell command -v nvidia-smi),--extra cuda)
 	touch $@
 
 # The tests need PyTorch on the CPU only. That build is taken if it is on offer: the usual one is several GB.
-.venv/installed-for-tests: .venv/installed
+$(VENV)/installed-for-tests: $(VENV)/installed
 	$(INSTALL) 'torch==2.13.0+cpu' 2>/dev/null || true
 	$(INSTALL) -r pyproject.toml --extra test
 	touch $@
 
 # XLA's GPU compiler, for tests only. It has a folder of its own, since JAX warns if it finds it without a GPU.
-.venv-gpu/installed: .venv/installed
+.venv-gpu/installed: $(VENV)/installed
 	$(INSTALL) --target .venv-gpu nvidia-cuda-nvcc-cu12 nvidia-cudnn-cu12 \
 		jax-cuda12-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
 	touch $@
