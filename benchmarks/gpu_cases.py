@@ -79,7 +79,11 @@ class Case(NamedTuple):
 _ALL_WEIGHTS = {"model.lora_rank": 0}
 CASES = {
     "dense": Case(
-        "Qwen3-0.6B, LoRA 16", QWEN3_0_6B, {}, ("step", "kernel", "routes", "sampler"), "13,340 tokens/s, 5.1 GiB"
+        "Qwen3-0.6B, LoRA 16",
+        QWEN3_0_6B,
+        {},
+        ("step", "kernel", "triton", "routes", "sampler"),
+        "13,340 tokens/s, 5.1 GiB",
     ),
     "all_weights": Case("Qwen3-0.6B, all weights", QWEN3_0_6B, _ALL_WEIGHTS, ("step",), "11,900 tokens/s, 12.5 GiB"),
     "qwen3_4b": Case("Qwen3-4B, LoRA 16", _QWEN3_4B, {}, ("step",), "6,230 tokens/s, 23.3 GiB"),
@@ -88,7 +92,7 @@ CASES = {
             f"Qwen3-0.6B in {kind}, LoRA 16",
             QWEN3_0_6B,
             {"model.quantise": kind},
-            ("shared_step", "packing", "routes", "sampler"),
+            ("shared_step", "packing", "triton", "routes", "sampler"),
         )
         for kind in ("nf4", "int8")
     },
@@ -108,13 +112,13 @@ CASES = {
         "Qwen3-30B-A3B cut short, LoRA 16 on attention and experts",
         _QWEN3_MOE,
         {"model.lora_targets": ("q_proj", "k_proj", "v_proj", "o_proj", "experts")},
-        ("shared_step", "routes", "sampler"),
+        ("shared_step", "triton", "routes", "sampler"),
     ),
     "gpt_oss": Case(
         "gpt-oss-20b cut short, experts in MXFP4, LoRA 16 on attention",
         _GPT_OSS,
         {},
-        ("shared_step", "routes", "sampler"),
+        ("shared_step", "triton", "routes", "sampler"),
     ),
 }
 

@@ -1,6 +1,7 @@
 """`make gpu-check`: is the GPU path right, and how fast is it? It needs no network, MCP or ml_collections.
 
 The weights are random, at real models' widths. `--small` runs the same checks on tiny models, on any device.
+With `--triton` they take the Triton kernels on a CPU too, which needs TRITON_INTERPRET=1.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from mtgrpo_jax.learn.offload import HOST
 from mtgrpo_jax.learn.updates import plan_updates
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.attention import causal_rows
+from mtgrpo_jax.model.kernels.checks import CHECKS, tolerance
 from mtgrpo_jax.model.quantised import pack, unpack
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec
@@ -38,16 +40,19 @@ _NO_GPU = 3  # an exit status
 
 
 class Check:
-    def __init__(self, *, small: bool, case: str = "dense") -> None:
+    def __init__(self, *, small: bool, case: str = "dense", triton: bool = False) -> None:
         _, model, own_settings, _, self.published = CASES[case]
         self.tokens = 256 if small else 16384
         settings = {"model.dtype": "bfloat16", "algo.kl_coef": 0, "train.micro_batch_tokens": self.tokens}
+        settings |= {"model.attention": "triton"} if triton else {}
+        settings |= {"model.dtype": "float32"} if triton and jax.default_backend() == "cpu" else {}
         self.config = resolve(settings | {"rollout.max_episode_tokens": self.tokens // 4} | own_settings)
         architecture = Architecture.from_hf(model | SHRUNK if small else model)
         layout = make_layout(self.config.mesh, architecture, jax.devices()[:1])
         # cuDNN exists only on a GPU. Elsewhere XLA's kernel takes its place on the same route.
         spec = ModelSpec.from_config(self.config.model, architecture, layout)
-        self.spec = spec if layout.on_gpu or architecture.sinks else dataclasses.replace(spec, attention="xla")
+        self.rows, self.has_kernels = "cudnn" if layout.on_gpu else "xla", layout.on_gpu or triton
+        self.spec = spec if self.has_kernels or architecture.sinks else dataclasses.replace(spec, attention="xla")
         self.learner = Learner(self.config, self.spec, random_weights(self.spec))
         self.learner.copy_reference()
         self.rng, self.failed = np.random.default_rng(0), False
@@ -123,7 +128,17 @@ class Check:
             changes.append(jax.tree.map(np.subtract, jax.device_get(self.learner.state.trained), before))
         self.expect("change of the weights against plain AdamW's", _relative(*changes), 0.15)
 
+    def triton(self) -> None:
+        """The checks that a run makes at its start. A run would go on without a kernel that fails; this does not."""
+        if not self.has_kernels:
+            return
+        taken = self.spec.attention == "triton", self.spec.cache_kernel, self.spec.product_kernel
+        self.expect("Triton kernels that a run would not take", taken.count(False), 1)
+        for name, check in CHECKS.items() if all(taken) else ():
+            self.expect(f"the {name} kernel against plain arithmetic", check(self.spec), tolerance(self.spec))
+
     def kernel(self) -> None:
+        """cuDNN's, which takes the tree kernel's place where that fails."""
         arch, length = self.spec.architecture, max(128, self.tokens // 16)
         lengths = jnp.array([length, length - 37, 1])
         live = (jnp.arange(length) < lengths[:, None])[..., None, None]
@@ -142,19 +157,18 @@ class Check:
             out, backward = jax.vjp(attend, *(x.astype(dtype) for x in (q, k, v)))
             return [jnp.where(live, x, 0) for x in (out, *backward(jnp.where(live, pull, 0).astype(dtype)))]
 
-        fast = jax.jit(
-            lambda: results(lambda q, k, v: causal_rows(q, k, v, lengths, self.spec.attention), jnp.bfloat16)
-        )()
+        fast = jax.jit(lambda: results(lambda q, k, v: causal_rows(q, k, v, lengths, self.rows), jnp.bfloat16))()
         exact = jax.jit(lambda: results(plain, jnp.float32))()
         for name, got, wanted in zip(("values", "dq", "dk", "dv"), fast, exact, strict=True):
-            self.expect(f"{self.spec.attention} against plain attention, {name}", _relative(got, wanted), 0.02)
+            self.expect(f"{self.rows} against plain attention, {name}", _relative(got, wanted), 0.02)
 
     def routes(self) -> None:
         """The whole gradient in bfloat16, against the blockwise route in float32 on the host's CPU."""
         size = max(24, self.tokens // 64)
         (update,) = plan_updates([self.group(size, [size, size - 7, 3])], self.config.algo, self.config.rollout)
         host = make_layout(self.config.mesh, self.spec.architecture, [_cpu()])
-        exact = dataclasses.replace(self.spec, layout=host, attention="blockwise", dtype=jnp.dtype("float32"))
+        plain = dataclasses.replace(self.config.model, attention="blockwise", dtype="float32")
+        exact = ModelSpec.from_config(plain, self.spec.architecture, host)
         weights = host.put(jax.device_get(self.learner.weights))
         gradients = [
             learner.gradient(update, learner.pack(update.episodes), Objective("clip"), 1.0, 1)[0]
@@ -211,7 +225,7 @@ def _relative(got: Any, wanted: Any) -> float:
     return float(optax.tree.norm(jax.tree.map(jnp.subtract, got, wanted)) / optax.tree.norm(wanted))
 
 
-def run_case(name: str, *, small: bool) -> int:
+def run_case(name: str, *, small: bool, triton: bool = False) -> int:
     device = jax.devices()[0]
     if device.platform == "cpu" and not small:
         print(
@@ -219,7 +233,7 @@ def run_case(name: str, *, small: bool) -> int:
         )
         return _NO_GPU
     print(f"{name}: {CASES[name].about}. {device.device_kind}, jax {jax.__version__}", flush=True)
-    check = Check(small=small, case=name)
+    check = Check(small=small, case=name, triton=triton)
     for part in CASES[name].checks:
         getattr(check, part)()
     return int(check.failed)
@@ -228,13 +242,14 @@ def run_case(name: str, *, small: bool) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
+    parser.add_argument("--triton", action="store_true")
     parser.add_argument("--only", choices=CASES, help="run this case alone")
     args = parser.parse_args()
     if args.only:
-        return run_case(args.only, small=args.small)
+        return run_case(args.only, small=args.small, triton=args.triton)
     failed = []
     for name in CASES:  # each in a process of its own, since a device's peak cannot be reset
-        command = [sys.executable, "-m", "benchmarks.gpu_check", "--only", name, *["--small"] * args.small]
+        command = [sys.executable, "-m", "benchmarks.gpu_check", "--only", name, *sys.argv[1:]]
         if (status := subprocess.run(command, check=False).returncode) == _NO_GPU:
             return 1
         failed += [name] if status else []

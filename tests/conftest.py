@@ -13,6 +13,7 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # tiny models spend their time compiling
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "mtgrpo-test-programs"))
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 for name in ("WANDB_PROJECT", "WEAVE_PROJECT"):  # or every test's run would go to the developer's account
     os.environ.pop(name, None)

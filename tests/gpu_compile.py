@@ -1,8 +1,11 @@
-"""Compiles the real step and sampler for H100s, with no GPU and no weights, and prints what the compiler says.
+"""Compiles the real step and sampler for GPUs, with no GPU and no weights, and prints what the compiler says.
 
-PYTHONPATH=.:.venv-gpu JAX_PLATFORMS=cpu .venv/bin/python tests/gpu_compile.py CARDS LORA_RANK
+PYTHONPATH=.:.venv-gpu JAX_PLATFORMS=cpu .venv/bin/python tests/gpu_compile.py CARDS LORA_RANK [KIND]
+
+With `plain` in place of the arguments it compiles the sampler without the kernels.
 """
 
+import collections
 import dataclasses
 import json
 import math
@@ -11,7 +14,6 @@ import sys
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import topologies
 from published_models import MODELS
@@ -20,38 +22,17 @@ from mtgrpo_jax.config import resolve
 from mtgrpo_jax.learn import step
 from mtgrpo_jax.learn.losses import Objective, Targets
 from mtgrpo_jax.learn.trees import Shape, empty_trees
-from mtgrpo_jax.model import attention
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec
-from mtgrpo_jax.rollout import decoding
+from mtgrpo_jax.rollout import burst_programs, bursts, decoding
 from mtgrpo_jax.rollout.prefix_cache import PrefixCache
+from mtgrpo_jax.rollout.request import Request
+from mtgrpo_jax.rollout.sampler import EpisodeKey, Sampling
 
 TOKENS, CACHE_TOKENS, GIB = 16384, 131072, 2**30
-
-
-@jax.custom_vjp
-def stand_in(q, k, v):
-    """cuDNN's kernel needs a driver to compile. This has its inputs, outputs and residuals, but not its workspace."""
-    return stand_in_forward(q, k, v)[0]
-
-
-def stand_in_forward(q, k, v):
-    q, k, v = jax.lax.optimization_barrier((q, k, v))
-    out = q * jnp.repeat(k * v, q.shape[2] // k.shape[2], axis=2)
-    out, statistics = jax.lax.optimization_barrier((out, q.sum(-1, dtype=jnp.float32)))
-    return out, (q, k, v, out, statistics)
-
-
-def stand_in_backward(saved, d_out):
-    (q, k, v, out, statistics), d_out = jax.lax.optimization_barrier((saved, d_out))
-    dq = d_out * out * q * statistics[..., None].astype(q.dtype)
-    some = d_out[:, :, : k.shape[2]]
-    return jax.lax.optimization_barrier((dq, some * v, some * k))
-
-
-stand_in.defvjp(stand_in_forward, stand_in_backward)
+QWEN3 = Architecture.from_hf(MODELS["Qwen/Qwen3-0.6B"][0])
 
 
 def size(tree):
@@ -85,9 +66,30 @@ def gpus(kind, cards):
     return topologies.get_topology_desc(platform="cuda", target_config=target, topology=f"1x1x{cards}").devices
 
 
-def use_stand_in():
-    attention.causal_rows = lambda q, k, v, *arguments, **options: stand_in(q, k, v)
-    jax.clear_caches()
+def kernel_calls(compiled):
+    """How often each Triton kernel stands in the program."""
+    calls = re.findall(
+        r'custom_call_target="triton_kernel_call.*?op_name="[^"]*/(\w+)/triton_kernel_call', compiled.as_text()
+    )
+    return collections.Counter(calls)
+
+
+def loops_of_unknown_length(compiled):
+    return sum("known_trip_count" not in line for line in compiled.as_text().splitlines() if " while(" in line)
+
+
+def copies(compiled, arrays):
+    """Instructions that write an array as large as one of these, or as one layer of it, other than in place."""
+    sizes = {size for x in arrays for size in (x.size, x.size // x.shape[0])}
+    text = re.sub(r"\n%?(fused|wrapped|gemm_fusion)\S* \(.*?\n}", "", compiled.as_text(), flags=re.DOTALL)
+    found = re.findall(r"^ +(?:ROOT )?(\S+) = bf16\[([\d,]+)\]\S* (\S+?)\((.*)", text, re.MULTILINE)
+    return [
+        f"{name} [{dims}]"
+        for name, dims, operation, rest in found
+        if math.prod(map(int, dims.split(","))) in sizes
+        and operation not in ("parameter", "get-tuple-element", "bitcast")
+        and "scatter" not in name + rest
+    ]
 
 
 class Programs:
@@ -129,38 +131,56 @@ class Programs:
         trees = self.abstract(empty_trees(shape, self.spec.layout.trees), "trees")
         return step.predict.lower(self.spec, self.narrow | self.frozen, trees, 1.0)
 
-    def sampler(self, slots, tokens):
-        """The embedded sampler's cache, and its scratch memory for a pass of so many tokens, in bytes."""
+    def sampler(self, slots, rows, top_p=1.0):
+        """The embedded sampler's cache, and its largest prefill and its burst of so many rows, compiled."""
         spec, weights, index = decoding.sampling_spec(self.spec), self.narrow | self.frozen, PrefixCache(slots)
-        cache = self.abstract(jax.eval_shape(lambda: decoding.empty_cache(spec, slots)))
-        new = self.abstract(decoding.new_tokens([index.extend(0, [1], 1)], tokens, index, 1024))
-        rows = min(tokens, 512)
-        draws = decoding.Draws(
-            *(np.zeros(rows, np.int32), np.ones(rows, np.float32), None),
-            *(np.zeros(512, np.int32), np.zeros((512, 2), np.uint32)),
+        cache = jax.eval_shape(lambda: decoding.empty_cache(spec, slots))
+        cache = self.abstract(cache)._replace(keys_values=self.abstract(cache.keys_values, None, None, "heads"))
+        sampling = Sampling(16, 1.0, top_p, frozenset())
+        requests = [Request(EpisodeKey(0, "", 0, 0, n), [0] * bursts.PREFILL_TOKENS, sampling) for n in range(rows)]
+        new, burst = bursts.plan_prefill(requests, index), bursts.plan_burst(requests, index, rows)
+        prefill = burst_programs.prefill.lower(spec, weights, cache, self.abstract(new))
+        return (
+            cache,
+            prefill.compile(),
+            burst_programs.decode.lower(spec, weights, cache, self.abstract(burst)).compile(),
         )
-        extend = decoding.extend.lower(spec, weights, cache, new).compile()
-        sample = decoding.sample.lower(spec, weights, cache.hidden, self.abstract(draws)).compile()
-        return size(cache), max(program.memory_analysis().temp_size_in_bytes for program in (extend, sample))
 
 
-def main(cards, rank):
-    architecture = Architecture.from_hf(MODELS["Qwen/Qwen3-0.6B"][0])
-    programs = Programs(resolve({"model.lora_rank": rank}), architecture, gpus("h100", cards))
-    one_row, shared = Shape(TOKENS, 1, TOKENS), Shape(TOKENS, 16, TOKENS // 4)
+def step_report(cards, rank, kind="h100"):
+    devices = gpus(kind, int(cards))
+    programs, with_cudnn = (
+        Programs(resolve({"model.lora_rank": int(rank), "model.attention": attention}), QWEN3, devices)
+        for attention in ("auto", "cudnn")
+    )
+    compiled, updating = programs.accumulate(Shape(TOKENS)).compile(), peak(programs.apply().compile())
+    held = max(peak(compiled) + size(programs.moments), updating + size(programs.frozen)) + size(programs.narrow)
     report = {
         "route": programs.spec.attention,
-        "cudnn_calls": re.findall(r"__cudnn\$\w+", programs.accumulate(one_row).as_text()),
+        "capability": programs.spec.capability,
+        "step_gib": held / GIB,
+        "kernel_calls": kernel_calls(compiled),
+        "collectives": collectives(compiled),
+        # cuDNN's kernel needs a driver to compile, so that route is only lowered.
+        "cudnn_calls": re.findall(r"__cudnn\$\w+", with_cudnn.accumulate(Shape(TOKENS, 1, TOKENS)).as_text()),
     }
-    use_stand_in()
-    updating = peak(programs.apply().compile()) + size(programs.frozen)
-    for name, shape in (("one_row", one_row), ("shared", shared)):
-        compiled = programs.accumulate(shape).compile()
-        report[f"{name}_gib"] = (max(peak(compiled) + size(programs.moments), updating) + size(programs.narrow)) / GIB
-    report["collectives"] = collectives(compiled)
-    report["cache_gib"], report["sampler_scratch_gib"] = (n / GIB for n in programs.sampler(CACHE_TOKENS, 64))
-    print(json.dumps(report))
+    return report | (sampler_report(programs) if len(devices) == 1 else {})
+
+
+def sampler_report(programs):
+    cache, *passes = programs.sampler(CACHE_TOKENS, 40)  # no array of so many rows is as large as a matrix
+    stacks = [x for name, x in (programs.narrow | programs.frozen).items() if "_proj." in name]
+    return {
+        "cache_gib": size(cache) / GIB,
+        "sampler_scratch_gib": max(each.memory_analysis().temp_size_in_bytes for each in passes) / GIB,
+        "sampler_kernel_calls": [kernel_calls(each) for each in passes],
+        "sampler_loops_of_unknown_length": sum(map(loops_of_unknown_length, passes)),
+        "decoding_copies": copies(passes[1], [*stacks, cache.keys_values]),
+    }
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    if sys.argv[1] == "plain":
+        print(json.dumps(sampler_report(Programs(resolve({"model.kernels": False}), QWEN3, gpus("h100", 1)))))
+    else:
+        print(json.dumps(step_report(*sys.argv[1:])))

@@ -8,7 +8,7 @@ import math
 import re
 import sys
 
-from gpu_compile import GIB, Programs, collectives, gpus, peak, size, use_stand_in
+from gpu_compile import GIB, Programs, collectives, gpus, peak, size
 from published_models import MODELS
 
 from mtgrpo_jax.model.architecture import Architecture
@@ -34,9 +34,9 @@ def main(recipe, *flags):
     config = load_config(find_config(recipe), flags)
     architecture = Architecture.from_hf(MODELS[config.model.name][0])
     plan = Plan(config, architecture, named_machine(config))
+    config = plan.config
     kind = "a100" if config.plan.gpu.startswith("a100") else "h100"
     programs = Programs(config, architecture, gpus(kind, plan.division.trainers))
-    use_stand_in()
     shape, trained, frozen = largest_shape(config, programs.spec), size(programs.trained), size(programs.frozen)
     moments, reference = size(programs.moments), size(programs.narrow) if config.algo.kl_coef else 0
     kept_moments = 0 if config.optim.offload else moments
@@ -50,9 +50,10 @@ def main(recipe, *flags):
     }
     sampler = 0
     if plan.embedded:
-        cache, scratch = programs.sampler(plan.embedded.cache_tokens, 1024)
+        cache, *passes = programs.sampler(plan.embedded.cache_tokens, config.rollout.rows, config.rollout.top_p)
+        scratch = max(each.memory_analysis().temp_size_in_bytes for each in passes)
         peaks["sample"] = scratch + 2 * trained + frozen + kept_moments + kept_reference
-        sampler = cache + size(programs.narrow)
+        sampler = size(cache) + size(programs.narrow)
     report = {
         "planned_gib": plan.total / GIB,
         "compiled_gib": (max(peaks.values()) + sampler) / GIB,

@@ -13,6 +13,8 @@ from running import REPOSITORY, environment
 QUICK_KERNELS = (
     "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations --xla_llvm_disable_expensive_passes"
 )
+SHARED_KIB = {80: 163, 90: 227}
+needs_triton = pytest.mark.skipif(sys.version_info < (3, 12), reason="the Triton kernels need Python 3.12")
 WITHOUT_EXTRAS = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["mcp", "ml_collections", "jaxtyping", "huggingface_hub", "aiohttp"]))
@@ -31,6 +33,7 @@ def run(*arguments, **variables):
 
 def compiled(*arguments, script="gpu_compile.py"):
     variables = {"PYTHONPATH": f"{REPOSITORY}:{REPOSITORY / '.venv-gpu'}", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    variables |= {"TRITON_INTERPRET": "0"}
     return json.loads(run(REPOSITORY / "tests" / script, *arguments, XLA_FLAGS=QUICK_KERNELS, **variables))
 
 
@@ -48,17 +51,54 @@ def test_gpu_check_passes_small_for_every_feature():
     assert printed.endswith("All 9 cases passed.\n")
 
 
+@needs_triton
+@pytest.mark.soak
+def test_gpu_check_passes_small_through_the_kernels():
+    printed = run("-m", "benchmarks.gpu_check", "--small", "--triton", "--only", "gpt_oss")
+    assert printed.count("kernel against plain arithmetic") == 3
+
+
+@needs_triton
 @pytest.mark.slow
-def test_the_step_and_the_sampler_fit_one_h100():
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
+    lines = run(REPOSITORY / "tests" / "kernel_compile.py", capability, TRITON_INTERPRET="0").splitlines()
+    reports = list(map(json.loads, lines))
+    sources = "".join(path.read_text() for path in (REPOSITORY / "mtgrpo_jax" / "model" / "kernels").glob("*.py"))
+    assert {report["kernel"] for report in reports} == set(re.findall(r"@triton.jit\ndef ([a-z]\w+)", sources))
+    for report in reports:
+        assert report["shared"] <= SHARED_KIB[capability] * 1024, report
+        if "float32" not in report["case"]:
+            assert report["product"] == ("wgmma" if capability == 90 and report["tile"][0] >= 64 else "mma"), report
+            assert report["spilled"] <= 64, report
+
+
+@needs_triton
+@pytest.mark.slow
+def test_the_step_and_the_sampler_fit_one_h100_and_the_sampler_stays_on_it():
     report = compiled(1, 16)
     assert {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"} <= set(report["cudnn_calls"])
-    assert 1.2 < report["one_row_gib"] <= report["shared_gib"] <= 5.1
+    assert report["kernel_calls"] == {"tree_forward": 1, "tree_d_queries": 1, "tree_d_keys": 1}
+    assert 1.2 < report["step_gib"] <= 5.1
     assert report["sampler_scratch_gib"] < report["cache_gib"] / 10  # the cache is updated in place
+    assert report["sampler_kernel_calls"] == [{"grouped_forward": 7, "cache_forward": 1}] * 2
+    assert report["sampler_loops_of_unknown_length"] == 0
+    assert report["decoding_copies"] == []
 
 
 @pytest.mark.slow
+def test_without_the_kernels_the_sampler_compiles_and_the_same_search_finds_its_loop_and_its_copies():
+    report = compiled("plain")
+    assert report["sampler_kernel_calls"] == [{}, {}]
+    assert report["sampler_loops_of_unknown_length"] == 2
+    assert report["decoding_copies"]
+
+
+@needs_triton
+@pytest.mark.slow
 def test_eight_cards_gather_weights_and_not_activations():
-    report = compiled(8, 16)
+    report = compiled(8, 16, "a100")
+    assert (report["capability"], len(report["kernel_calls"])) == (80, 3)
     assert not {kind for kind, _ in report["collectives"]} & {"all-to-all", "collective-permute"}
     gathered = [shape for kind, shapes in report["collectives"] if kind == "all-gather" for shape in shapes]
     assert any({1024, 3072} <= set(shape) for shape in gathered)
@@ -81,6 +121,7 @@ def compiled_recipe(recipe, *flags):
 IN_CI = ("gpt_oss_120b_conversation", "qwen2_5_1_5b_full")
 
 
+@needs_triton
 @pytest.mark.parametrize(
     "recipe",
     [pytest.param(name, marks=pytest.mark.slow if name in IN_CI else pytest.mark.soak) for name in GPU_RECIPES],
@@ -89,6 +130,7 @@ def test_a_recipe_compiles_for_its_gpus_and_fits_as_planned_and_documented(recip
     assert compiled_recipe(recipe)["compiled_gib"] == pytest.approx(documented(recipe)["compiled"], rel=0.1)
 
 
+@needs_triton
 @pytest.mark.slow
 def test_qwen3_14b_in_four_bits_trains_2048_tokens_in_20_gib():
     flags = "--config.train.micro_batch_tokens=2048", "--config.rollout.max_episode_tokens=2048"

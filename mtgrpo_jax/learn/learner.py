@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,13 @@ from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.learn import gae, offload, pairs, step
 from mtgrpo_jax.learn.losses import Objective, Predictions, Targets
-from mtgrpo_jax.learn.trees import MicroBatch, pack
+from mtgrpo_jax.learn.trees import MicroBatch, Packing, pack
 from mtgrpo_jax.learn.updates import Update, loss_weights, plan_updates
+from mtgrpo_jax.model.attention import backend
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 
 Metrics = dict[str, float]
+T = TypeVar("T")
 
 
 class Learned(NamedTuple):
@@ -33,7 +35,7 @@ class Learned(NamedTuple):
 
 
 class Learner:
-    """`pause` is called before each micro-batch: the device is free then, and an exception abandons the step."""
+    """`pause` is called before each micro-batch. It may use the devices, and an exception abandons the step."""
 
     def __init__(
         self,
@@ -81,7 +83,7 @@ class Learner:
             return _merged([])
         update = Update(list(episodes), {"weight": loss_weights(episodes)})
         objective = Objective("sft", dropout=self.config.sft.lora_dropout)
-        metrics = self._update(update, self.pack(update.episodes), objective, 1.0, number, (rate, 0.0))
+        metrics = self._update(update, self._packing(update.episodes), objective, 1.0, number, (rate, 0.0))
         self.mid_step = False
         return metrics
 
@@ -91,7 +93,7 @@ class Learner:
         planned = plan_updates(groups, algo, self.config.rollout)
         only_policy_loss = not (algo.kl_coef or algo.entropy_coef or self.spec.value_head)
         updates = [update.without_zero_advantages() if only_policy_loss else update for update in planned]
-        packed = [(update, self.pack(update.episodes)) for update in updates]
+        packed = [(update, self._packing(update.episodes)) for update in updates]
         explained = [self.annotate(*each, needs_old=len(updates) * algo.passes > 1) for each in packed]
         rates = (0.0 if objective.only_value_head else rate, rate)
         results = [self._update(*each, objective, temperature, number, rates) for each in packed * algo.passes]
@@ -122,16 +124,16 @@ class Learner:
 
     def logprobs(self, episodes: Sequence[Episode], temperature: float, weights: Weights | None = None) -> np.ndarray:
         """The log-prob of each sampled token, under the policy or under other `weights`."""
-        return np.asarray(self._predict(self.pack(episodes), weights or self.weights, temperature).logprobs)
+        return np.asarray(self._predict(self._packing(episodes), weights or self.weights, temperature).logprobs)
 
     def gradient(
-        self, update: Update, batches: list[MicroBatch], objective: Objective, temperature: float, number: int
+        self, update: Update, batches: Sequence[MicroBatch], objective: Objective, temperature: float, number: int
     ) -> tuple[Weights, Metrics]:
         """An update's gradient and loss, and the token means of its figures."""
-        rounds = list(pairs.rounds(batches, self._pair_room))
-        gradients = [step.zero_gradient(self.spec) for _ in range(max(map(len, rounds), default=1))]
+        at_once = max(map(len, pairs.rounds(batches, self._pair_room)), default=1)
+        gradients = [step.zero_gradient(self.spec) for _ in range(at_once)]
 
-        def accumulate(n: int) -> Metrics:
+        def accumulate(n: int) -> dict[str, jax.Array]:
             batch, own = batches[n], n % len(gradients)
             columns = {
                 name: np.where(batch.places >= 0, column[batch.places], 0).astype(np.float32)
@@ -142,13 +144,11 @@ class Learner:
             gradients[own], figures = step.accumulate(
                 self.spec, objective, gradients[own], self.state.trained, self.frozen, trees, targets, temperature, key
             )
-            return {name: float(value) for name, value in jax.device_get(figures).items()}
+            return figures
 
         sums: collections.Counter[str] = collections.Counter()
-        for numbers in rounds:
-            self.pause()
-            for figures in pairs.together(accumulate, numbers):
-                sums.update(figures)
+        for figures in jax.device_get(self._run_all(accumulate, batches)):
+            sums.update({name: float(value) for name, value in figures.items()})
         gradient = functools.reduce(step.add_gradients, gradients)
         tokens = len(update.columns["weight"])
         return gradient, {name: total if name == "loss" else total / tokens for name, total in sums.items()}
@@ -156,7 +156,7 @@ class Learner:
     def _update(
         self,
         update: Update,
-        batches: list[MicroBatch],
+        batches: Sequence[MicroBatch],
         objective: Objective,
         temperature: float,
         number: int,
@@ -172,7 +172,7 @@ class Learner:
             "tokens/padded": sum(batch.trees.tokens.size for batch in batches),
         }
 
-    def annotate(self, update: Update, batches: list[MicroBatch], *, needs_old: bool) -> Metrics:
+    def annotate(self, update: Update, batches: Sequence[MicroBatch], *, needs_old: bool) -> Metrics:
         """The forward passes that come before a batch's first update, only for what the loss needs."""
         columns, temperature = update.columns, self.config.rollout.temperature
         if self.reference is not None:
@@ -189,30 +189,41 @@ class Learner:
         columns.update(advantage=gae.whitened(advantages), returns=returns, old_values=values)
         return {"value/explained_variance": gae.explained_variance(values, returns)}
 
-    def _predict(self, batches: list[MicroBatch], weights: Weights, temperature: float) -> Predictions:
+    def _predict(self, batches: Sequence[MicroBatch], weights: Weights, temperature: float) -> Predictions:
+        def predict(n: int) -> Predictions:
+            return step.predict(self.spec, weights, self.spec.layout.put(batches[n].trees, "trees"), temperature)
+
+        results = self._run_all(predict, batches)
         flat = np.zeros((3, sum(np.count_nonzero(batch.places >= 0) for batch in batches)), np.float32)
-
-        def predict(n: int) -> None:
-            trees, places = self.spec.layout.put(batches[n].trees, "trees"), batches[n].places
-            predictions = step.predict(self.spec, weights, trees, temperature)
+        for (_, places, _), predictions in zip(batches, results, strict=True):
             flat[:, places[places >= 0]] = [self.spec.layout.fetch(column)[places >= 0] for column in predictions]
-
-        for numbers in pairs.rounds(batches, self._pair_room):
-            self.pause()
-            pairs.together(predict, numbers)
         return Predictions(*flat)
 
+    def _run_all(self, start: Callable[[int], T], batches: Sequence[MicroBatch]) -> list[T]:
+        """Starts each micro-batch while the one before it runs. The results stay on the devices."""
+        results: list[T] = []
+        for numbers in pairs.rounds(batches, self._pair_room):
+            self.pause()
+            if self._pair_room:
+                results += pairs.together(lambda n: jax.block_until_ready(start(n)), numbers)
+            else:
+                results.append(start(numbers[0]))
+                jax.block_until_ready(results[-2:-1])  # the host stays one ahead, so `pause` keeps the devices' pace
+        return results
+
     def pack(self, episodes: Sequence[Episode]) -> list[MicroBatch]:
-        budget, rows = self.config.train.micro_batch_tokens, self.spec.attention != "blockwise"
-        whole = pack(episodes, budget=budget, trees=self.spec.layout.trees, rows=rows)
+        return list(self._packing(episodes))
+
+    def _packing(self, episodes: Sequence[Episode]) -> Sequence[MicroBatch]:
+        budget, rows = self.config.train.budget, backend(self.spec).rows
         if not (room := self._pair_room):
-            return whole
-        halves = pack(episodes, budget=room, trees=1, rows=rows)
+            return Packing(episodes, budget=budget, trees=self.spec.layout.trees, rows=rows)
+        whole, halves = (pack(episodes, budget=nodes, trees=1, rows=rows) for nodes in (budget, room))
         return halves if pairs.cost(halves, room) < pairs.cost(whole, room) else whole
 
     @property
     def _pair_room(self) -> int:
-        return pairs.room(self.spec.layout, self.config.train.micro_batch_tokens)
+        return pairs.room(self.spec.layout, self.config.train.budget)
 
     def _move_reference(self, number: int) -> None:
         algo = self.config.algo

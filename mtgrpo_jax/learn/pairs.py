@@ -32,7 +32,8 @@ def rounds(batches: Sequence[MicroBatch], room: int) -> Iterator[range]:
     """The numbers of those that run together."""
     first = 0
     while first < len(batches):
-        count = max(1, sum(_FEWEST_NODES <= _nodes(batch) <= room for batch in batches[first : first + 2]))
+        candidates = batches[first : first + 2] if room else ()
+        count = max(1, sum(_FEWEST_NODES <= _nodes(batch) <= room for batch in candidates))
         yield range(first, first := first + count)
 
 

@@ -17,6 +17,7 @@ from mtgrpo_jax.model.shapes import Array, Int
 TARGETS_PER_NODE = 8  # a target is a few scalars, so there is room for many
 ROW_TOKENS_PER_NODE = 4  # bounds the memory that the row route spends on repeating shared tokens
 KERNEL_MULTIPLE = 128  # cuDNN's backward pass is not safe at other row lengths
+_FINE_FROM = 16384  # a step has only a few trees of such a budget, so one tree's padding counts
 
 
 class Trees(NamedTuple):
@@ -74,7 +75,27 @@ class _Cut:
 
 def pack(episodes: Sequence[Episode], *, budget: int, trees: int, rows: bool) -> list[MicroBatch]:
     """Micro-batches of `trees` trees with up to `budget` nodes each. `rows` adds what the row route needs."""
-    ordered = _sorted_rows(episodes)
+    return list(Packing(episodes, budget=budget, trees=trees, rows=rows))
+
+
+class Packing(Sequence[MicroBatch]):
+    """The same, but each micro-batch is laid out when it is first asked for: while the one before it runs."""
+
+    def __init__(self, episodes: Sequence[Episode], *, budget: int, trees: int, rows: bool) -> None:
+        self._trees, self._planned = trees, _plan(_sorted_rows(episodes), budget, trees, rows)
+        self._laid_out: dict[int, MicroBatch] = {}
+
+    def __len__(self) -> int:
+        return len(self._planned)
+
+    def __getitem__(self, number: Any) -> Any:
+        if number not in self._laid_out:
+            shape, cuts = self._planned[number]
+            self._laid_out[number] = _micro_batch(cuts + [_Cut([])] * (self._trees - len(cuts)), shape)
+        return self._laid_out[number]
+
+
+def _plan(ordered: list[_Row], budget: int, trees: int, rows: bool) -> list[tuple[Shape, list[_Cut]]]:
     if not ordered:
         return []
     longest = max(len(row.inputs) for row in ordered)
@@ -86,8 +107,7 @@ def pack(episodes: Sequence[Episode], *, budget: int, trees: int, rows: bool) ->
         return [(ladder.smallest(batch), batch) for batch in batches]
 
     # Smaller trees repeat more of the shared prefix, but can spread over more devices and leave less padding.
-    best = min(map(plan, reversed(ladder.rungs)), key=lambda batches: sum(shape.nodes for shape, _ in batches))
-    return [_micro_batch(cuts + [_Cut([])] * (trees - len(cuts)), shape) for shape, cuts in best]
+    return min(map(plan, reversed(ladder.rungs)), key=lambda batches: sum(shape.nodes for shape, _ in batches))
 
 
 def padded_row(inputs: int) -> int:
@@ -98,7 +118,8 @@ class Ladder:
     def __init__(self, budget: int, row_length: int) -> None:
         self.row_length = row_length
         multiple = KERNEL_MULTIPLE if budget >= 2 * KERNEL_MULTIPLE else 16
-        self.rungs = sorted({max(1, budget * eighths // 8 // multiple) * multiple for eighths in (1, 2, 4, 6, 8)})
+        sizes = range(1, 9) if budget >= _FINE_FROM else (1, 2, 4, 6, 8)
+        self.rungs = sorted({max(1, budget * eighths // 8 // multiple) * multiple for eighths in sizes})
         self.stride = max(1, budget // 2 // multiple) * multiple  # of the rungs above the budget, for long episodes
 
     def roomiest(self, nodes: int, repeats: int = ROW_TOKENS_PER_NODE) -> Shape:
@@ -141,7 +162,10 @@ def _cut(rows: list[_Row], shape: Shape) -> Iterator[_Cut]:
 
 
 def empty_trees(shape: Shape, trees: int) -> Trees:
-    """A micro-batch of padding, which sees only itself."""
+    """A micro-batch of padding, which sees only itself.
+
+    Its edges and targets point all over the tree, or a GPU's threads would queue to add their zeros to one gradient.
+    """
 
     def full(value: Any, *sizes: int) -> Any:
         return np.full((trees, *sizes), value, np.int32)
@@ -156,10 +180,10 @@ def empty_trees(shape: Shape, trees: int) -> Trees:
         tokens=full(0, shape.nodes),
         positions=full(0, shape.nodes),
         visibility=visibility,
-        edge_nodes=full(0, shape.nodes),
+        edge_nodes=full(np.arange(shape.nodes), shape.nodes),
         edge_ids=full(0, shape.nodes),
         edge_count=full(0),
-        target_edges=full(0, shape.targets),
+        target_edges=full(np.arange(shape.targets) % shape.nodes, shape.targets),
         target_episodes=full(0, shape.targets),
     )
 

@@ -47,7 +47,7 @@ def plan_updates(groups: Sequence[Sequence[Episode]], algo: AlgoConfig, rollout:
     updates = []
     for numbers in np.array_split(np.arange(len(groups)), algo.minibatches):
         episodes, advantages = [], []
-        for number in numbers:
+        for number in numbers.tolist():
             scored = [episode for episode in groups[number] if episode.scored and episode.turns]
             trained = [n for n, episode in enumerate(scored) if not (algo.drop_cut_off and episode.cut_off)]
             episodes += [scored[n] for n in trained]

@@ -1,7 +1,8 @@
-"""The two routes of attention in training: blockwise on the tree, or a causal kernel on each episode's row."""
+"""Attention in training: one table of back ends, each with what it needs."""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from mtgrpo_jax.model.spec import ModelSpec
 
 
 class Visibility(NamedTuple):
-    """Who sees whom in each tree, in the forms that the two routes need. The blockwise route has no rows."""
+    """Who sees whom in each tree, in the forms that the back ends need. Most need no rows."""
 
     subtree_end: Int[Array, "trees nodes"]
     row_nodes: Int[Array, "trees rows row_length"]  # out of range where a row has ended
@@ -23,37 +24,70 @@ class Visibility(NamedTuple):
     node_places: Int[Array, "trees nodes"]  # for each node, one of its places in the flattened rows
 
 
-def block_size(spec: ModelSpec, nodes: int) -> int:
-    """On a CPU a block of 128 wastes less, but uses one core. That suits small trees and those that run in pairs."""
-    return math.gcd(nodes, 512 if spec.layout.on_gpu else 256 if nodes >= 4096 else 128)
+class Backend(NamedTuple):
+    # Called once for each size of window, with (spec, visibility, depths, window). Its arrays are by tree.
+    prepare: Callable[[ModelSpec, Visibility, Any, int | None], Any]
+    # Called in each layer and on each device, with (spec, q, k, v, what was prepared, sinks).
+    attend: Callable[[ModelSpec, Heads, Heads, Heads, Any, Array | None], Heads]
+    scratch: Callable[[ModelSpec, int], int]  # bytes for each head beyond q, k, v and their gradients, given the nodes
+    keeps_output: Callable[[ModelSpec], bool]  # for the backward pass
+    rows: bool = False  # whether it gathers the tree into one row for each episode
+
+
+def backend(spec: ModelSpec) -> Backend:
+    return BACKENDS[spec.attention]
 
 
 def training_attention(spec: ModelSpec, visibility: Visibility, depths: Array | None = None) -> Attend:
     """`depths` are the nodes' positions, which only a model with sliding windows needs."""
     layout, windows = spec.layout, spec.architecture.windows
-
-    def local(q: Heads, k: Heads, v: Heads, visibility: Visibility, sinks: Array | None, window: Any) -> Heads:
-        if spec.attention != "blockwise":
-            return _row_attention(q, k, v, visibility, spec.attention)
-        block = block_size(spec, k.shape[1])
-        return tree_attention(q, k, v, visibility.subtree_end, block=block, sinks=sinks, window=window)
+    sizes: list[Any] = sorted(set(windows)) or [None]
+    by_size = jax.tree.map(
+        lambda *x: jnp.stack(x), *(backend(spec).prepare(spec, visibility, depths, n) for n in sizes)
+    )
 
     def attend(q: Heads, k: Heads, v: Heads, cache: None, layer: Array, sinks: Any = None) -> tuple[Heads, None]:
+        size = jnp.array([sizes.index(window) for window in windows])[layer] if windows else 0
         # Each device has whole trees and whole heads, so attention needs no communication.
         heads = layout.sharding(k.shape, ("trees", None, "heads")).spec
-        trees = layout.sharding(k.shape, ("trees",)).spec
-        specs: list[Any] = [heads, heads, heads, trees, P(heads[2]), None]
-        window = None
-        if windows:
-            assert depths is not None
-            window, specs[-1] = Window(jnp.array(windows)[layer], depths), Window._make([P(), trees])
-        sharded = jax.shard_map(local, mesh=layout.mesh, in_specs=tuple(specs), out_specs=heads, check_vma=False)
-        return sharded(q, k, v, visibility, sinks, window), cache
+        specs = heads, heads, heads, P(heads[0]), P(heads[2])
+        local = functools.partial(backend(spec).attend, spec)
+        sharded = jax.shard_map(local, mesh=layout.mesh, in_specs=specs, out_specs=heads, check_vma=False)
+        return sharded(q, k, v, jax.tree.map(lambda x: x[size], by_size), sinks), cache
 
     return attend
 
 
-def _row_attention(q: Heads, k: Heads, v: Heads, visibility: Visibility, implementation: Any) -> Heads:
+def _prepare_kernel(spec: ModelSpec, visibility: Visibility, depths: Any, window: int | None) -> Any:
+    from mtgrpo_jax.model.kernels import tree_attention as kernel
+
+    tilings = kernel.tilings(spec.capability, spec.architecture.head_dim, spec.dtype)
+    return kernel.schedule(tilings, visibility.subtree_end, depths, window)
+
+
+def _kernel_attention(spec: ModelSpec, q: Heads, k: Heads, v: Heads, schedule: Any, sinks: Array | None) -> Heads:
+    from mtgrpo_jax.model.kernels import tree_attention as kernel
+
+    tilings = kernel.tilings(spec.capability, spec.architecture.head_dim, spec.dtype)
+    return kernel.tree_attention(spec.capability, tilings, q, k, v, schedule, sinks)
+
+
+def block_size(spec: ModelSpec, nodes: int) -> int:
+    """On a CPU a block of 128 wastes less, but uses one core. That suits small trees and those that run in pairs."""
+    return math.gcd(nodes, 512 if spec.layout.on_gpu else 256 if nodes >= 4096 else 128)
+
+
+def _prepare_blockwise(spec: ModelSpec, visibility: Visibility, depths: Any, window: int | None) -> Any:
+    return visibility.subtree_end, Window(jnp.full(len(depths), window), depths) if window else None
+
+
+def _blockwise_attention(spec: ModelSpec, q: Heads, k: Heads, v: Heads, prepared: Any, sinks: Array | None) -> Heads:
+    ends, window = prepared
+    window = window and window._replace(size=window.size[0])
+    return tree_attention(q, k, v, ends, block=block_size(spec, k.shape[1]), sinks=sinks, window=window)
+
+
+def _row_attention(spec: ModelSpec, q: Heads, k: Heads, v: Heads, visibility: Visibility, sinks: Any) -> Heads:
     take = jax.vmap(functools.partial(jnp.take, axis=0, mode="fill", fill_value=0))
 
     def rows(x: Heads) -> Array:
@@ -61,7 +95,7 @@ def _row_attention(q: Heads, k: Heads, v: Heads, visibility: Visibility, impleme
 
     # Many rows add to a shared key's gradient, so that sum is taken in float32. A query counts in one row only.
     k_rows, v_rows = (rows(x.astype(jnp.float32)).astype(x.dtype) for x in (k, v))
-    out = causal_rows(rows(q), k_rows, v_rows, visibility.row_lengths.reshape(-1), implementation)
+    out = causal_rows(rows(q), k_rows, v_rows, visibility.row_lengths.reshape(-1), spec.attention)
     return take(out.reshape(len(q), -1, *q.shape[2:]), visibility.node_places)
 
 
@@ -69,3 +103,28 @@ def causal_rows(q: Array, k: Array, v: Array, lengths: Int[Array, " rows"], impl
     return jax.nn.dot_product_attention(
         q, k, v, is_causal=True, query_seq_lengths=lengths, key_value_seq_lengths=lengths, implementation=implementation
     )
+
+
+_ROWS = Backend(
+    prepare=lambda spec, visibility, depths, window: visibility,
+    attend=_row_attention,
+    scratch=lambda spec, nodes: 0,
+    keeps_output=lambda spec: False,
+    rows=True,
+)
+BACKENDS = {
+    "triton": Backend(
+        prepare=_prepare_kernel,
+        attend=_kernel_attention,
+        scratch=lambda spec, nodes: 2 * nodes * 4,  # each query's log-sum-exp and delta
+        keeps_output=lambda spec: spec.keep_attention or not spec.recompute,
+    ),
+    "cudnn": _ROWS,
+    "xla": _ROWS,  # cuDNN's route with XLA's own kernel, to test that route on any device
+    "blockwise": Backend(
+        prepare=_prepare_blockwise,
+        attend=_blockwise_attention,
+        scratch=lambda spec, nodes: 3 * block_size(spec, nodes) ** 2 * 4,  # a block's scores
+        keeps_output=lambda spec: not spec.recompute,
+    ),
+}

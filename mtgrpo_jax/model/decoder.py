@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from flax import nnx, traverse_util
 
 from mtgrpo_jax.model.experts import Mixture
-from mtgrpo_jax.model.kernels.products import column_dot, row_dot
+from mtgrpo_jax.model.kernels import ATTENDED, COSTLY, cpu_gradients
 from mtgrpo_jax.model.linear import Dropout, Hidden, Linear, parameter
 from mtgrpo_jax.model.shapes import Array, Float, Int
-from mtgrpo_jax.model.spec import COSTLY, ModelSpec, Weights
+from mtgrpo_jax.model.spec import ModelSpec, Weights
 
 Heads = Float[Array, "trees nodes heads head_dim"]
 
@@ -30,28 +30,16 @@ class Attend(Protocol):
 
 class RmsNorm(nnx.Module):
     def __init__(self, spec: ModelSpec, size: int, *, stacked: bool = True) -> None:
-        self.eps = spec.architecture.norm_eps
+        self.eps, self.on_gpu = spec.architecture.norm_eps, spec.layout.on_gpu
         self.weight = parameter(spec, (size,), (None,), stacked=stacked)
 
     def __call__(self, x: Array) -> Array:
-        return _normalised(self.eps, x.astype(jnp.float32), self.weight[...].astype(jnp.float32)).astype(x.dtype)
+        normalised = _normalised if self.on_gpu else cpu_gradients.normalised
+        return normalised(self.eps, x.astype(jnp.float32), self.weight[...].astype(jnp.float32)).astype(x.dtype)
 
 
-def _normalise(eps: float, x: Array, weight: Array) -> tuple[Array, tuple[Array, ...]]:
-    scale = jax.lax.rsqrt(row_dot(x, x)[..., None] / x.shape[-1] + eps)
-    return x * scale * weight, (x, scale, weight)
-
-
-def _normalise_backward(eps: float, saved: tuple[Array, ...], dy: Array) -> tuple[Array, Array]:
-    """Written out, so that its sums are those of `products`."""
-    x, scale, weight = saved
-    d_unit = dy * weight
-    dx = scale * (d_unit - x * (scale**2 * row_dot(d_unit, x)[..., None] / x.shape[-1]))
-    return dx, column_dot(dy, x * scale)
-
-
-_normalised = jax.custom_vjp(lambda *arguments: _normalise(*arguments)[0], nondiff_argnums=(0,))
-_normalised.defvjp(_normalise, _normalise_backward)
+def _normalised(eps: float, x: Array, weight: Array) -> Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * weight
 
 
 class SelfAttention(nnx.Module):
@@ -67,9 +55,11 @@ class SelfAttention(nnx.Module):
         if arch.sinks:
             self.sinks = parameter(spec, (arch.heads,), (None,))
 
-    def heads(self, x: Hidden, rotation: tuple[Array, Array], dropout: Dropout | None) -> tuple[Heads, Heads, Heads]:
+    def heads(
+        self, x: Hidden, rotation: tuple[Array, Array], dropout: Dropout | None, layer: Any = 0
+    ) -> tuple[Heads, Heads, Heads]:
         q, k, v = (
-            projection(x, dropout).reshape(*x.shape[:2], -1, self.architecture.head_dim)
+            projection(x, dropout, layer).reshape(*x.shape[:2], -1, self.architecture.head_dim)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         if self.architecture.qk_norm:
@@ -90,8 +80,9 @@ class Mlp(nnx.Module):
         self.up_proj = Linear(spec, "up_proj", wide, ("embed", "mlp"), bias=arch.mlp_bias)
         self.down_proj = Linear(spec, "down_proj", wide[::-1], ("mlp", "embed"), bias=arch.mlp_bias)
 
-    def __call__(self, x: Hidden, dropout: Dropout | None) -> Hidden:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x, dropout)) * self.up_proj(x, dropout), dropout)
+    def __call__(self, x: Hidden, dropout: Dropout | None, layer: Any = 0) -> Hidden:
+        inner = jax.nn.silu(self.gate_proj(x, dropout, layer)) * self.up_proj(x, dropout, layer)
+        return self.down_proj(inner, dropout, layer)
 
 
 class Layer(nnx.Module):
@@ -113,11 +104,12 @@ class Layer(nnx.Module):
     ) -> tuple[Hidden, Any]:
         with jax.named_scope("attention"):
             sinks = [self.self_attn.sinks[...]] if self.self_attn.architecture.sinks else []
-            mixed, cache = attend(*self.self_attn.heads(self.input_layernorm(x), rotation, dropout), *sinks)
-            x += self.self_attn.o_proj(mixed.reshape(*x.shape[:2], -1), dropout)
+            mixed, cache = attend(*self.self_attn.heads(self.input_layernorm(x), rotation, dropout, number), *sinks)
+            x += self.self_attn.o_proj(mixed.reshape(*x.shape[:2], -1), dropout, number)
         with jax.named_scope("mlp"):
             normed = self.post_attention_layernorm(x)
-            return x + (self.mlp(normed, number) if isinstance(self.mlp, Mixture) else self.mlp(normed, dropout)), cache
+            x += self.mlp(normed, number) if isinstance(self.mlp, Mixture) else self.mlp(normed, dropout, number)
+        return x, cache
 
 
 class TokenTable(nnx.Module):
@@ -166,26 +158,26 @@ class Decoder(nnx.Module):
         spec, arch = self.spec, self.spec.architecture
         angles = positions[..., None, None] * jnp.array(arch.rope_frequencies, jnp.float32)
         rotation = jnp.cos(angles) * arch.rope_gain, jnp.sin(angles) * arch.rope_gain
-        # The scan would copy all of a layer's experts, so frozen ones stay outside it and are read where they lie.
         structure, outside, stacked = nnx.split(  # type: ignore[misc]
-            self.layers, lambda path, _: "experts" in path and not spec.trains(".".join(path)), ...
+            self.layers, lambda path, _: spec.stays_stacked(".".join(path)), ...
         )
 
-        def run_layer(carry: tuple[Hidden, Any], layer: tuple[Array, Any]) -> tuple[tuple[Hidden, Any], None]:
-            (x, cache), (number, weights) = carry, layer
-            return nnx.merge(structure, outside, weights)(
+        def run_layer(carry: tuple[Hidden, Any, Array], weights: Any) -> tuple[tuple[Hidden, Any, Array], None]:
+            x, cache, number = carry  # a GPU would copy the number out of a scanned range, outside its CUDA graph
+            x, cache = nnx.merge(structure, outside, weights)(
                 x,
                 rotation,
                 lambda q, k, v, *sinks: attend(q, k, v, cache, number, *sinks),
                 dropout.fold(number) if dropout else None,
                 number,
-            ), None
+            )
+            return (x, cache, number + 1), None
 
         x = spec.layout.constrain(self.embed_tokens()[tokens].astype(spec.dtype), "trees")
         # Even without recomputation only the costly results are kept: autodiff would keep a copy of the weights too.
-        kept = jax.checkpoint_policies.save_only_these_names(*() if spec.recompute else (COSTLY,))
-        body = jax.checkpoint(run_layer, prevent_cse=False, policy=kept)
-        (x, cache), _ = jax.lax.scan(body, (x, cache), (jnp.arange(arch.layers), stacked))
+        kept = [COSTLY, ATTENDED] if not spec.recompute else [ATTENDED] if spec.keep_attention else []
+        body = jax.checkpoint(run_layer, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(*kept))
+        (x, cache, _), _ = jax.lax.scan(body, (x, cache, jnp.int32(0)), stacked)
         return self.norm(x), cache
 
 

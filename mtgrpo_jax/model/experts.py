@@ -1,7 +1,8 @@
 """A mixture of experts that drops no token, at a cost that follows the active experts.
 
-Experts stay on their devices, and tokens come to them. A device sorts its tokens by expert and goes through as many
-blocks of them as there are. `jax.lax.ragged_dot` would multiply every token by every expert.
+Experts stay on their devices, and tokens come to them. A device sorts its tokens by expert. A kernel then multiplies
+them all at once (`kernels/experts.py`), or the plain form here goes through as many blocks of them as there are.
+`jax.lax.ragged_dot` would multiply every token by every expert.
 """
 
 import functools
@@ -14,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
 from mtgrpo_jax.model.kernels.products import product
-from mtgrpo_jax.model.linear import Hidden, Projection, in_compute_type, parameter, project
+from mtgrpo_jax.model.linear import Hidden, Projection, in_compute_type, parameter, project, project_from_stack
 from mtgrpo_jax.model.shapes import Array, Float, Int
 from mtgrpo_jax.model.sharding import MESH_AXES
 from mtgrpo_jax.model.spec import COSTLY, ModelSpec
@@ -30,11 +31,17 @@ class Router(nnx.Module):
         self.weight = parameter(spec, (arch.hidden, arch.experts), ("embed",))
         self.bias = parameter(spec, (arch.experts,), ()) if arch.mlp_bias else None
 
-    def __call__(self, x: Hidden) -> tuple[Array, Array]:
+    def __call__(self, x: Hidden, layer: Any = 0) -> tuple[Array, Array]:
         """Each token's gates, and the experts that they belong to."""
         spec, arch = self.spec, self.spec.architecture
-        logits = product("tnc,ce->tne", x, spec.layout.for_use(self.weight[...].astype(x.dtype), "embed"), jnp.float32)
-        logits = spec.layout.constrain(logits if self.bias is None else logits + self.bias[...], "trees")
+        weight = spec.layout.for_use(self.weight[...].astype(x.dtype), "embed")
+        if spec.reads_stacks:
+            logits = project_from_stack(spec, "none", {"weight": weight}, ("embed", None), x, layer, jnp.float32)
+        else:
+            logits = product("tnc,ce->tne", x, weight, jnp.float32)
+        if self.bias is not None:
+            logits += self.bias[layer if spec.reads_stacks else ...]
+        logits = spec.layout.constrain(logits, "trees")
         best, chosen = _by_tree(spec, lambda logits: tuple(jax.lax.top_k(logits, arch.active_experts)), logits)
         return jnp.exp(best - jax.nn.logsumexp(best if arch.normalise_gates else logits, -1, keepdims=True)), chosen
 
@@ -60,11 +67,11 @@ class Mixture(nnx.Module):
         setattr(self, self.router_name, Router(spec))
 
     def __call__(self, x: Hidden, layer: Array | int) -> Hidden:
-        """Trained parts are this layer's. Frozen ones are still stacked."""
+        """`trained` parts are this layer's. `frozen` ones are still stacked."""
         spec, layout = self.spec, self.spec.layout
-        gates, chosen = getattr(self, self.router_name)(x)
+        gates, chosen = getattr(self, self.router_name)(x, layer)
         parts: Parts = dict((path, value[...]) for path, value in nnx.to_flat_state(nnx.state(self.experts)))  # type: ignore[misc]  # noqa: C402
-        trained = {path: array for path, array in parts.items() if spec.trains(".".join(path))}
+        trained = {path: array for path, array in parts.items() if not spec.stays_stacked(".".join(("experts", *path)))}
         frozen = {path: array for path, array in parts.items() if path not in trained}
 
         holders = layout.sharding((spec.architecture.experts,), ("experts",)).spec[0]
@@ -74,6 +81,12 @@ class Mixture(nnx.Module):
         def local(x: Hidden, gates: Array, chosen: Array, layer: Array, trained: Parts, frozen: Parts) -> Array:
             held = spec.architecture.experts // (jax.lax.axis_size(holders) if holders else 1)
             chosen -= jax.lax.axis_index(holders) * held if holders else 0
+            if spec.product_kernel:
+                from mtgrpo_jax.model.kernels.experts import mix
+
+                return mix(spec, functools.partial(_activation, spec), x, gates, chosen, trained, frozen, layer, held)[
+                    None
+                ]
             flat, gates, chosen = (array.reshape(-1, array.shape[-1]) for array in (x, gates, chosen))
             shares = _mix(spec, flat, gates, trained, frozen, layer, _Schedule.of(chosen, held))
             return shares.reshape(1, *x.shape)
@@ -125,16 +138,17 @@ def _expert(spec: ModelSpec, frozen: Parts, trained: Parts, x: Tokens, gates: Ar
         }
         return project(spec, spec.storage(experts=True), parts, x[None])[0]
 
-    both = through("gate_up_proj", x)
+    return through("down_proj", _activation(spec, through("gate_up_proj", x))) * gates[:, None]
+
+
+def _activation(spec: ModelSpec, both: Array) -> Array:
     if clamped := spec.architecture.clamped_swiglu:
         gain, limit = clamped
-        gate, up = jnp.unstack(both.reshape(len(x), -1, 2), axis=-1)
+        gate, up = jnp.unstack(both.reshape(len(both), -1, 2), axis=-1)
         gate = jnp.minimum(gate, limit)
-        inner = gate * jax.nn.sigmoid(gain * gate) * (jnp.clip(up, -limit, limit) + 1)
-    else:
-        gate, up = jnp.split(both, 2, axis=-1)
-        inner = jax.nn.silu(gate) * up
-    return through("down_proj", inner) * gates[:, None]
+        return gate * jax.nn.sigmoid(gain * gate) * (jnp.clip(up, -limit, limit) + 1)
+    gate, up = jnp.split(both, 2, axis=-1)
+    return jax.nn.silu(gate) * up
 
 
 def _block_inputs(inputs: tuple, expert: Array, pairs: Array) -> tuple[Array, tuple[Parts, Parts, Tokens, Array]]:

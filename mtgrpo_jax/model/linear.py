@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec as P
 
+from mtgrpo_jax.model.kernels import cpu_gradients
 from mtgrpo_jax.model.kernels.products import product
 from mtgrpo_jax.model.quantised import packed_shapes, unpack
 from mtgrpo_jax.model.shapes import Array, Float
@@ -16,8 +18,6 @@ from mtgrpo_jax.model.sharding import Axes
 from mtgrpo_jax.model.spec import COSTLY, ModelSpec
 
 Hidden = Float[Array, "trees nodes channels"]
-
-_MERGED_FROM = 512  # tokens; with fewer, adding an adapter to its matrix costs more than adding its result to theirs
 
 
 class Dropout(NamedTuple):
@@ -68,15 +68,16 @@ def project(
     """`parts` are one matrix's. A packed one is unpacked here, in each pass, and never kept."""
     weight = parts["weight"] if storage == "none" else unpack(storage, parts["codes"], parts["scales"], spec.dtype)
     adapter = (parts["lora_A"], parts["lora_B"] * spec.lora_scale) if "lora_A" in parts else None
-    merges = adapter and not dropout and x.dtype == jnp.float32 and x.shape[1] >= _MERGED_FROM
-    if adapter and merges:
-        y = _merged(x, weight, *adapter)
+    on_cpu = not spec.layout.on_gpu
+    if adapter and on_cpu and not dropout and x.dtype == jnp.float32 and x.shape[1] >= cpu_gradients.MERGED_FROM:
+        y, adapter = cpu_gradients.merged(x, weight, *adapter), None
     else:
-        y = (_plain if spec.lora_rank or spec.layout.on_gpu else _trained_on_cpu)(x, weight)
+        y = (cpu_gradients.trained_product if on_cpu and not spec.lora_rank else _plain)(x, weight)
     if "bias" in parts:
         y += parts["bias"]
-    if adapter and not merges:
-        y += _low_rank(dropout(x) if dropout else x, *adapter)
+    if adapter:
+        x = dropout(x) if dropout else x
+        y += cpu_gradients.low_rank(x, *adapter) if on_cpu else _plain(_plain(x, adapter[0]), adapter[1])
     return y
 
 
@@ -85,14 +86,18 @@ def in_compute_type(spec: ModelSpec, part: str, array: Array) -> Array:
 
 
 class Linear(Projection):
-    def __call__(self, x: Hidden, dropout: Dropout | None) -> Hidden:
+    def __call__(self, x: Hidden, dropout: Dropout | None, layer: Any = 0) -> Hidden:
+        """`layer` counts only where the parts are still stacked."""
         spec, outward = self.spec, self.axes[1]
         # Devices exchange the narrow form: cast, but still packed.
         parts = {
             part: spec.layout.for_use(in_compute_type(spec, part, getattr(self, part)[...]), *axes)
             for part, axes in self.parts
         }
-        y = project(spec, self.storage, parts, x, dropout.fold(zlib.crc32(self.name.encode())) if dropout else None)
+        if spec.reads_stacks:
+            y = project_from_stack(spec, self.storage, parts, self.axes, x, layer)
+        else:
+            y = project(spec, self.storage, parts, x, dropout.fold(zlib.crc32(self.name.encode())) if dropout else None)
         return checkpoint_name(spec.layout.constrain(y, "trees", None, None if outward == "embed" else outward), COSTLY)
 
 
@@ -100,47 +105,27 @@ def _plain(x: Hidden, weight: Array) -> Hidden:
     return product("tni,io->tno", x, weight)
 
 
-def _trained_backward(saved: tuple[Hidden, Array], dy: Hidden) -> tuple[Hidden, Array]:
-    """A CPU has to transpose one operand of a weight's gradient. Autodiff picks `dy`; this picks the narrower."""
-    x, weight = saved
-    narrow, wide = (x, dy) if x.shape[-1] <= dy.shape[-1] else (dy, x)
-    d_weight = product("itn,tno->io", jax.lax.optimization_barrier(narrow.transpose(2, 0, 1)), wide)
-    return product("tno,io->tni", dy, weight), d_weight if narrow is x else jax.lax.optimization_barrier(d_weight).T
+def project_from_stack(
+    spec: ModelSpec, storage: str, parts: Mapping[str, Array], axes: Axes, x: Hidden, layer: Array, out: Any = None
+) -> Hidden:
+    """For the sampler: `parts` hold all layers, and a kernel reads this one's where they lie.
 
+    Each device multiplies its own shard of the matrix. `axes` are the matrix's.
+    """
+    from mtgrpo_jax.model.kernels import grouped_product
 
-_trained_on_cpu = jax.custom_vjp(_plain)
-_trained_on_cpu.defvjp(lambda *inputs: (_plain(*inputs), inputs), _trained_backward)
+    matrix = parts["weight" if storage == "none" else "scales"]
+    _, inward, outward = spec.layout.sharding(matrix.shape, (None, *axes)).spec
+    ends = {"codes": (inward, None, outward), "lora_A": (inward, None), "lora_B": (None, outward)}
+    stacks = {part: array for part, array in parts.items() if part != "bias"}
+    split = any(spec.layout.mesh.shape[axis] > 1 for axis in jax.tree.leaves(inward))
 
+    def local(x: Array, stacks: dict[str, Array], layer: Array) -> Array:
+        kind, scale = grouped_product.Product(spec.capability, storage, len(x)), spec.lora_rank and spec.lora_scale
+        y = grouped_product.project(kind, x, stacks, layer, None, scale, jnp.float32 if split else out)
+        return jax.lax.psum(y, inward).astype(out or x.dtype) if split else y
 
-@jax.custom_vjp
-def _low_rank(x: Hidden, down: Array, up: Array) -> Hidden:
-    return product("tnr,ro->tno", product("tni,ir->tnr", x, down), up)
-
-
-@jax.custom_vjp
-def _merged(x: Hidden, frozen: Array, down: Array, up: Array) -> Hidden:
-    """For float32 only: in bfloat16 the sum would round a small adapter away."""
-    return product("tni,io->tno", x, frozen + product("ir,ro->io", down, up))
-
-
-def _adapter_gradients(x: Hidden, down: Array, up: Array, dy: Hidden) -> tuple[Hidden, Array, Array]:
-    """Autodiff would transpose the wide operands, which on a CPU costs more than the products. This turns the thin."""
-    thin, d_thin = product("tni,ir->tnr", x, down), product("tno,ro->tnr", dy, up)
-    turned, d_turned = jax.lax.optimization_barrier((thin.transpose(2, 0, 1), d_thin.transpose(2, 0, 1)))
-    d_down = jax.lax.optimization_barrier(product("rtn,tni->ri", d_turned, x)).T
-    return d_thin, d_down, product("rtn,tno->ro", turned, dy)
-
-
-def _low_rank_backward(saved: tuple[Hidden, Array, Array], dy: Hidden) -> tuple[Array, ...]:
-    d_thin, *d_adapter = _adapter_gradients(*saved, dy)
-    return product("tnr,ir->tni", d_thin, saved[1]), *d_adapter
-
-
-def _merged_backward(saved: tuple[Hidden, Array, Array, Array], dy: Hidden) -> tuple[Array | None, ...]:
-    x, frozen, down, up = saved
-    dx = product("tno,io->tni", dy, frozen + product("ir,ro->io", down, up))
-    return dx, None, *_adapter_gradients(x, down, up, dy)[1:]
-
-
-_low_rank.defvjp(lambda *inputs: (_low_rank(*inputs), inputs), _low_rank_backward)
-_merged.defvjp(lambda *inputs: (_merged(*inputs), inputs), _merged_backward)
+    specs = P(None, inward), {part: P(None, *ends.get(part, (inward, outward))) for part in stacks}, P()
+    sharded = jax.shard_map(local, mesh=spec.layout.mesh, in_specs=specs, out_specs=P(None, outward), check_vma=False)
+    y = sharded(x.reshape(-1, x.shape[-1]), stacks, layer).reshape(*x.shape[:2], -1)
+    return y + parts["bias"][layer] if "bias" in parts else y

@@ -23,6 +23,7 @@ _NF4 = np.array(
     np.float32,
 )  # fmt: skip
 _FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
+LEVELS = {"nf4": _NF4, "mxfp4": _FP4}  # what each four-bit code stands for
 _BLOCK = {"nf4": 64, "int8": 64, "mxfp4": 32}
 
 
@@ -57,5 +58,5 @@ def unpack(kind: str, codes: Array, scales: Array, dtype: Any) -> Matrix:
         values = codes[..., None, :] * np.float32(1 / 127)
     else:
         halves = (codes[..., None, :] >> np.array([[0], [4]], np.uint8)) & 15
-        values = jnp.asarray(_NF4 if kind == "nf4" else _FP4).at[halves].get(mode="promise_in_bounds")
+        values = jnp.asarray(LEVELS[kind]).at[halves].get(mode="promise_in_bounds")
     return (values * scales[..., None, None, :]).astype(dtype).reshape(*codes.shape[:-3], -1, codes.shape[-1])

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from mtgrpo_jax.config import ModelConfig
-from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.architecture import Architecture
+from mtgrpo_jax.model.dtype import compute_dtype
 from mtgrpo_jax.model.kernels import COSTLY as COSTLY
 from mtgrpo_jax.model.kernels.products import product as product
 from mtgrpo_jax.model.sharding import Layout
@@ -26,37 +26,50 @@ class ModelSpec:
     lora_alpha: float
     lora_targets: tuple[str, ...]
     recompute: bool
-    attention: str  # "blockwise" on the tree, or the kernel for rows: "cudnn", or "xla" to test that route anywhere
+    attention: str  # a key of `attention.BACKENDS`
     value_head: bool = False
     quantise: str = "none"
     keep_attention: bool = False  # the tree kernel's output, so that recomputing a layer does not run it again
+    cache_kernel: bool = False  # for the sampler's attention
+    product_kernel: bool = False  # for experts, and for the sampler's projections
 
     @classmethod
     def from_config(
         cls, config: ModelConfig, architecture: Architecture, layout: Layout, *, value_head: bool = False
     ) -> "ModelSpec":
-        ampere = layout.on_gpu and float(getattr(layout.mesh.devices.flat[0], "compute_capability", 8)) >= 8
-        dtype = config.dtype if config.dtype != "auto" else "bfloat16" if ampere else "float32"
-        cudnn_fits = ampere and dtype == "bfloat16" and architecture.head_dim in range(8, 129, 8)
-        if architecture.sinks:
-            if config.attention == "cudnn":
-                raise UserError("model.attention=cudnn has no attention sinks, which this model needs. Use auto.")
-            cudnn_fits = False
-        if config.attention == "cudnn" and not cudnn_fits:
-            raise UserError("model.attention=cudnn needs an A100 or later, bfloat16 and heads of at most 128 channels.")
-        return cls(
+        """On a GPU this tries each kernel once, and takes those that work."""
+        from mtgrpo_jax.model.kernels.choice import with_kernels
+
+        plain = cls(
             architecture=architecture,
             layout=layout,
-            dtype=jnp.dtype(dtype),
+            dtype=jnp.dtype(compute_dtype(config.dtype, _capability(layout) / 10)),
             lora_rank=config.lora_rank,
             lora_alpha=config.alpha,
             lora_targets=architecture.lora_targets(config.lora_targets) if config.lora_rank else (),
             recompute=config.recompute,
-            attention="cudnn" if cudnn_fits and config.attention != "blockwise" else "blockwise",
+            attention="blockwise",
             value_head=value_head,
             quantise=config.quantise,
             keep_attention=config.keep_attention is not False,
         )
+        return with_kernels(plain, config)
+
+    @property
+    def capability(self) -> int:
+        """The GPUs' compute capability, such as 90 for an H100, or 0 on a CPU."""
+        return _capability(self.layout)
+
+    @property
+    def reads_stacks(self) -> bool:
+        """Whether projections read a layer's matrices where they lie, as the sampler's do with the kernel."""
+        return self.product_kernel and not self.layout.gather_weights
+
+    def stays_stacked(self, name: str) -> bool:
+        """Whether this weight stays outside the scan over layers, which would copy each layer's part of it."""
+        if self.reads_stacks:
+            return not name.endswith(("norm.weight", ".sinks"))
+        return is_expert(f".{name}") and not self.trains(name)
 
     @property
     def lora_scale(self) -> float:
@@ -78,6 +91,11 @@ class ModelSpec:
         """The trained and the frozen weights."""
         trained = {name: weight for name, weight in weights.items() if self.trains(name)}
         return trained, {name: weight for name, weight in weights.items() if name not in trained}
+
+
+def _capability(layout: Layout) -> int:
+    """A plan's GPUs are not at hand, and count as A100s."""
+    return round(10 * float(getattr(layout.mesh.devices.flat[0], "compute_capability", 8))) if layout.on_gpu else 0
 
 
 def is_adapter(name: str) -> bool:

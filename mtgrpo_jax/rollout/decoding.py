@@ -1,4 +1,4 @@
-"""The embedded sampler's two jitted programs: add tokens to the cache, and sample from cached tokens."""
+"""The embedded sampler's cache and its draws, and its two jitted programs on a CPU: `extend` and `sample`."""
 
 import dataclasses
 import functools
@@ -50,10 +50,10 @@ def empty_cache(spec: ModelSpec, slots: int) -> Cache:
     arch = spec.architecture
     keys_values = jnp.zeros((arch.layers, slots, arch.kv_heads, 2 * arch.head_dim), spec.dtype)
     positions = jnp.zeros(slots, jnp.int32) if arch.windows else None
-    return _sharded(spec, Cache(keys_values, jnp.zeros((slots, arch.hidden), spec.dtype), positions))
+    return sharded(spec, Cache(keys_values, jnp.zeros((slots, arch.hidden), spec.dtype), positions))
 
 
-def _sharded(spec: ModelSpec, cache: Cache) -> Cache:
+def sharded(spec: ModelSpec, cache: Cache) -> Cache:
     keys_values = spec.layout.constrain(cache.keys_values, None, None, "heads")
     return Cache(keys_values, *jax.tree.map(spec.layout.constrain, cache[1:]))
 
@@ -82,18 +82,22 @@ def extend(spec: ModelSpec, weights: Weights, cache: Cache, new: NewTokens) -> C
         return out.swapaxes(1, 2).reshape(q.shape), stored
 
     hidden, stored = bind(spec, weights)(new.tokens[None], new.positions[None], attend, cache=cache.keys_values)
-    return _sharded(spec, Cache(stored, cache.hidden.at[new.slots].set(hidden[0], mode="drop"), positions))
+    return sharded(spec, Cache(stored, cache.hidden.at[new.slots].set(hidden[0], mode="drop"), positions))
 
 
 @functools.partial(jax.jit, static_argnames="spec")
 def sample(spec: ModelSpec, weights: Weights, hidden: Array, draws: Draws) -> tuple[Array, Array]:
+    return draw(spec, weights, hidden[draws.slots], draws)
+
+
+def draw(spec: ModelSpec, weights: Weights, hidden: Float[Array, "distributions channels"], draws: Draws) -> tuple:
     """Each episode's next id, and its log-prob over the whole vocabulary. Temperature 0 is greedy.
 
     Gumbel-max picks a block of the vocabulary and then an id in it. That is the same distribution
     as one Gumbel-max over all ids, from about a hundredth of the random numbers.
     """
     greedy = draws.temperature == 0
-    logits = product("nc,vc->nv", hidden[draws.slots], bind(spec, weights).head().astype(spec.dtype), jnp.float32)
+    logits = product("nc,vc->nv", hidden, bind(spec, weights).head().astype(spec.dtype), jnp.float32)
     logits /= jnp.where(greedy, 1, draws.temperature)[:, None]
     allowed = logits if draws.top_p is None else _nucleus(logits, draws.top_p)
     blocks = jnp.pad(allowed, ((0, 0), (0, -logits.shape[1] % VOCAB_BLOCK)), constant_values=-jnp.inf)
@@ -102,14 +106,14 @@ def sample(spec: ModelSpec, weights: Weights, hidden: Array, draws: Draws) -> tu
     log_total = jax.nn.logsumexp(masses if draws.top_p is None else logits, axis=-1)
     masses = jnp.where(greedy[:, None], blocks.max(-1), masses)
 
-    def draw(row: Array, key: Array) -> tuple[Array, Array]:
+    def one(row: Array, key: Array) -> tuple[Array, Array]:
         noise = jax.random.gumbel(jax.random.wrap_key_data(key, impl="threefry2x32"), (VOCAB_BLOCK + masses.shape[1],))
         noise = jnp.where(greedy[row], 0, noise)
         block = jnp.argmax(masses[row] + noise[VOCAB_BLOCK:])
         offset = jnp.argmax(blocks[row, block] + noise[:VOCAB_BLOCK])
         return block * VOCAB_BLOCK + offset, blocks[row, block, offset] - log_total[row]
 
-    return jax.vmap(draw)(draws.distribution, draws.keys)
+    return jax.vmap(one)(draws.distribution, draws.keys)
 
 
 def _nucleus(logits: Array, top_p: Array) -> Array:

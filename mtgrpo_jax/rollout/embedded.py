@@ -1,12 +1,12 @@
 """The embedded sampler: continuous batching over a cache in which each distinct token is computed once.
 
 The event loop only queues requests. The thread that owns the devices calls `set_weights` and `work`.
+On a GPU it decodes in bursts (`bursts.py`). A CPU's passes are slow enough for the host to plan each one: they check
+drafts, and their tiles read a shared prefix once.
 """
 
 import asyncio
-import concurrent.futures
 import contextlib
-import dataclasses
 import itertools
 import queue
 from collections.abc import Iterator
@@ -16,10 +16,12 @@ import numpy as np
 
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.model.linear import in_compute_type
 from mtgrpo_jax.model.spec import ModelSpec, Weights
-from mtgrpo_jax.rollout import decoding
+from mtgrpo_jax.rollout import burst_programs, bursts, decoding
 from mtgrpo_jax.rollout.drafts import Drafts
 from mtgrpo_jax.rollout.prefix_cache import PrefixCache, Run
+from mtgrpo_jax.rollout.request import Request
 from mtgrpo_jax.rollout.sampler import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.rollout.shapes import Shapes
 from mtgrpo_jax.rollout.tiles import NewTokens, new_tokens
@@ -27,45 +29,31 @@ from mtgrpo_jax.rollout.tiles import NewTokens, new_tokens
 FEWEST_TOKENS = 4  # a smaller pass is no faster: it waits for the weights to be read
 LONGEST_DRAFT = 15
 DRAWS_PER_ROW = 8  # in a pass, when all rows are in use
+_READ_BLOCK = 256
 CPU_CACHE_BYTES = 2**29
 GPU_CACHE_SHARE = 0.25
 
 
-@dataclasses.dataclass(eq=False)
-class _Request:
-    key: EpisodeKey
-    ids: list[int]  # grows as tokens are sampled
-    sampling: Sampling
-    result: concurrent.futures.Future[Generation] = dataclasses.field(default_factory=concurrent.futures.Future)
-    logprobs: list[float] = dataclasses.field(default_factory=list)
-    version: int = 0
-
-    @property
-    def final_length(self) -> int:
-        return len(self.ids) + self.sampling.max_tokens - len(self.logprobs)
-
-
 class EmbeddedSampler:
     def __init__(self, spec: ModelSpec, config: RolloutConfig) -> None:
-        self._spec, layout = decoding.sampling_spec(spec), spec.layout
-        self._max_rows = config.max_rows
-        self._draws, self._drafts = config.max_rows * DRAWS_PER_ROW, Drafts()
-        self._most_tokens = max(1024 if layout.on_gpu else 256, _rung(config.max_rows))
-        self._read_block = 1024 if layout.on_gpu else 256
+        self._spec, self._in_bursts = decoding.sampling_spec(spec), spec.layout.on_gpu or spec.cache_kernel
+        self._max_rows = config.rows
+        self._draws, self._drafts = config.rows * DRAWS_PER_ROW, Drafts()
+        self._most_tokens = max(256, _rung(config.rows))
         self._index = PrefixCache(cache_tokens(spec, config))
         self._cache = decoding.empty_cache(self._spec, self._index.size)
         self._weights: Weights = {}
         self._version = 0
-        self._inbox: queue.SimpleQueue[_Request | EpisodeKey | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Request | EpisodeKey | None] = queue.SimpleQueue()
         self._ages: dict[EpisodeKey, int] = {}
         self._clock = itertools.count()
-        self._waiting: list[_Request] = []
-        self._running: list[_Request] = []
+        self._waiting: list[Request] = []
+        self._running: list[Request] = []
         self._extend_shapes, self._sample_shapes = Shapes[NewTokens](), Shapes[decoding.Draws]()
         self.computed_tokens = 0
 
     async def generate(self, key: EpisodeKey, ids: list[int], sampling: Sampling) -> Generation:
-        request = _Request(key, list(ids), sampling)
+        request = Request(key, list(ids), sampling)
         if request.final_length > self._index.size:
             raise ValueError(f"{request.final_length} tokens do not fit a cache of {self._index.size}")
         self._inbox.put(request)
@@ -80,27 +68,32 @@ class EmbeddedSampler:
 
     def set_weights(self, weights: Weights, version: int) -> None:
         """Running requests go on under the new weights, and compute their prefixes again."""
+        if self._spec.reads_stacks:  # else each layer would cast the whole stack
+            weights = {name: in_compute_type(self._spec, name.rpartition(".")[2], x) for name, x in weights.items()}
         self._weights, self._version = weights, version
         self._index.clear()
         self._waiting, self._running = self._running + self._waiting, []
 
     def work(self, wait: float = 0.0) -> bool:
-        """Advances each running request by a token or a chunk. With none, it waits for one and returns False."""
+        """Runs a pass or a burst for the running requests. With none, it waits for one and returns False."""
         self._read_inbox(0 if self._running or self._waiting else wait)
         self._admit()
         if not self._running:
             return False
-        if runs := self._plan():
-            self._extend(runs)
-        if ready := [request for request in self._running if self._missing(request) <= 0]:
-            self._sample(ready)
+        if self._in_bursts:
+            self._prefill_or_burst()
+        else:
+            self._one_pass()
+        for request in [request for request in self._running if request.done]:
+            self._running.remove(request)
+            request.answer()
         return True
 
     def _read_inbox(self, wait: float) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
                 item, wait = self._inbox.get(timeout=wait), 0
-                if isinstance(item, _Request):
+                if isinstance(item, Request):
                     self._ages.setdefault(item.key, next(self._clock))
                     held = self._index.tokens[self._index.path(item.key)]
                     if held.tolist() != item.ids[: len(held)]:
@@ -116,23 +109,48 @@ class EmbeddedSampler:
     def _admit(self) -> None:
         """Oldest episodes first. A request runs only with room to finish, so a running one is never evicted."""
 
-        def need(request: _Request) -> int:
+        def need(request: Request) -> int:
             return request.final_length - len(self._index.path(request.key))
 
+        if not self._waiting or len(self._running) == self._max_rows:
+            return
         self._waiting.sort(key=lambda request: self._ages[request.key])
-        reserved = sum(map(need, self._running))
+        room = self._index.available - sum(map(need, self._running))
         while self._waiting and len(self._running) < self._max_rows:
             request = self._waiting[0]
-            if reserved + need(request) <= self._index.available:
+            if need(request) <= room:
                 self._running.append(self._waiting.pop(0))
-                reserved += need(request)
+                room -= need(request)
             elif self._running:
                 break
             else:
                 others = (key for key in self._index.holders() if key != request.key)
                 self._index.release(max(others, key=self._ages.__getitem__))
+                room = self._index.available
 
-    def _missing(self, request: _Request) -> int:
+    def _prefill_or_burst(self) -> None:
+        """Prefills come first, and nothing waits for them. A burst then has as many rows as there can be."""
+        requests, index = self._running, self._index
+        if new := bursts.plan_prefill(requests, index):
+            self._cache = burst_programs.prefill(self._spec, self._weights, self._cache, new)
+            self.computed_tokens += int(new.counts.sum())
+            return
+        self._admit()  # requests that found their whole prompt in the cache have left room for others
+        if any(map(self._missing, requests)):
+            return
+        for request in requests:
+            request.version = request.version if request.logprobs else self._version
+        burst = bursts.plan_burst(requests, index, self._max_rows)
+        self._cache, *drawn = burst_programs.decode(self._spec, self._weights, self._cache, burst)
+        self.computed_tokens += bursts.read_burst(requests, index, burst, *jax.device_get(drawn))
+
+    def _one_pass(self) -> None:
+        if runs := self._plan():
+            self._extend(runs)
+        if ready := [request for request in self._running if self._missing(request) <= 0]:
+            self._sample(ready)
+
+    def _missing(self, request: Request) -> int:
         return len(request.ids) - len(self._index.path(request.key))
 
     def _plan(self) -> list[Run]:
@@ -144,7 +162,7 @@ class EmbeddedSampler:
         runs, room = [], self._most_tokens
         longest = min(LONGEST_DRAFT, self._draws // len(self._running) - 1)
         for request in long or sorted(self._running, key=lambda request: self._missing(request) > 1):
-            most = min(longest, request.final_length - len(request.ids) - 1)
+            most = min(longest, request.left - 1)
             draft = self._drafts.guess(request.ids, most, request.sampling.stop_ids)
             run = self._index.extend(request.key, request.ids + draft if draft else request.ids, room)
             if run.size:
@@ -154,7 +172,7 @@ class EmbeddedSampler:
         return runs
 
     def _extend(self, runs: list[Run]) -> None:
-        tokens, where = sum(run.size for run in runs), (self._index, self._read_block)
+        tokens, where = sum(run.size for run in runs), (self._index, _READ_BLOCK)
         new = self._extend_shapes.choose(
             new_tokens(runs, _rung(tokens), *where),
             lambda: (new_tokens(runs, size, *where, any_width=False) for size in _rungs(tokens, self._most_tokens)),
@@ -169,7 +187,7 @@ class EmbeddedSampler:
             for part in runs[0].split(tokens // 2):
                 self._extend([part])
 
-    def _sample(self, requests: list[_Request]) -> None:
+    def _sample(self, requests: list[Request]) -> None:
         """Draws after each request's last id, and after each id of its draft."""
         rows: dict[tuple[int, float, float], int] = {}
         distribution, keys = np.zeros(self._draws, np.int32), np.zeros(self._draws, np.uint64)
@@ -208,7 +226,7 @@ class EmbeddedSampler:
         for request, span in zip(requests, spans, strict=True):
             self._accept(request, drawn[span], observed)
 
-    def _accept(self, request: _Request, drawn: list[tuple[int, int, float]], observed: set[tuple[int, int]]) -> None:
+    def _accept(self, request: Request, drawn: list[tuple[int, int, float]], observed: set[tuple[int, int]]) -> None:
         """Takes draws up to the first that differs from the draft: those after it follow an id that was not sampled."""
         draft = self._index.tokens[self._index.path(request.key)[len(request.ids) :]].tolist()
         if not request.logprobs:
@@ -222,11 +240,6 @@ class EmbeddedSampler:
             if token != guess:
                 break
         self._index.release(request.key, keep=len(request.ids) - 1)
-        if request.ids[-1] in request.sampling.stop_ids or len(request.logprobs) == request.sampling.max_tokens:
-            self._running.remove(request)
-            if request.result.set_running_or_notify_cancel():
-                sampled = request.ids[-len(request.logprobs) :]
-                request.result.set_result(Generation(sampled, request.logprobs, request.version))
 
 
 def _rung(tokens: int) -> int:
@@ -250,4 +263,4 @@ def cache_tokens(spec: ModelSpec, config: RolloutConfig, limit: int = 0) -> int:
     if spec.layout.on_gpu and not limit:
         limit = (spec.layout.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 0)
     affordable = (int(limit * GPU_CACHE_SHARE) or CPU_CACHE_BYTES) // decoding.token_bytes(spec)
-    return max(config.max_episode_tokens, min(affordable, config.max_rows * config.max_episode_tokens))
+    return max(config.max_episode_tokens, min(affordable, config.rows * config.max_episode_tokens))

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_ROOT, _UNUSED = -1, -2  # in place of a slot's parent
+
 
 class Run(NamedTuple):
     """Consecutive tokens of one episode that have slots but are not computed yet."""
@@ -21,7 +23,11 @@ class Run(NamedTuple):
 
 
 class PrefixCache:
-    """An episode holds the slots on its path. A slot that nobody holds stays findable until its room is needed."""
+    """An episode holds the slots on its path. A slot that nobody holds stays findable until its room is needed.
+
+    Slots are handed out in rising order, so most tokens lie right after their parent, and a stretch of them is matched
+    as one array. Only the other edges of the trie are in a dict.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -29,9 +35,10 @@ class PrefixCache:
         self.clear()
 
     def clear(self) -> None:
-        self._children: dict[tuple[int, int], int] = {}
+        self._parents = np.full(self.size, _UNUSED, np.int32)
+        self._jumps: dict[tuple[int, int], int] = {}  # (parent, token) to a slot that does not follow its parent
         self._holders = np.zeros(self.size, np.int32)
-        self._free = list(range(self.size - 1, -1, -1))
+        self._free = np.arange(self.size, dtype=np.int32)
         self._paths: dict[Hashable, np.ndarray] = {}
 
     @property
@@ -53,28 +60,51 @@ class PrefixCache:
     def extend(self, key: Hashable, ids: Sequence[int], limit: int) -> Run:
         """Moves an episode's path along `ids`: over all that is cached, then over at most `limit` new slots."""
         path = self.path(key)
-        parent, added, new = int(path[-1]) if len(path) else -1, [], 0
-        for token in ids[len(path) :]:
-            slot = self._children.get((parent, token))
-            if slot is None:
-                if new == limit:
-                    break
-                slot = self._children[parent, token] = self._take_slot()
-                self.tokens[slot] = token
-                new += 1
-            self._holders[slot] += 1
-            added.append(slot)
-            parent = slot
-        path = self._paths[key] = np.append(path, np.array(added, np.int32))
-        return Run(path, len(path) - new)
+        rest = np.array(ids[len(path) :], np.int32)
+        while len(rest) and len(found := self._match(int(path[-1]) if len(path) else _ROOT, rest)):
+            self._holders[found] += 1
+            path, rest = np.concatenate([path, found]), rest[len(found) :]
+        slots = self.take(min(limit, len(rest)))
+        whole = self._paths[key] = np.concatenate([path, slots])
+        if len(slots):
+            self.fill(slots, np.append(path[-1] if len(path) else _ROOT, slots[:-1]), rest[:limit])
+        return Run(whole, len(path))
 
-    def _take_slot(self) -> int:
-        if not self._free:
+    def take(self, count: int) -> np.ndarray:
+        """Slots for tokens that are not known yet. Each must be filled and added to a path, or given back."""
+        if count > len(self._free):
             # Whoever holds a token holds all before it, so no held token loses its prefix here.
             held = self._holders > 0
-            self._children = {edge: slot for edge, slot in self._children.items() if held[slot]}
-            self._free = np.flatnonzero(~held)[::-1].tolist()
-        return self._free.pop()
+            self._jumps = {edge: slot for edge, slot in self._jumps.items() if held[slot]}
+            self._free = np.flatnonzero(~held).astype(np.int32)
+            self._parents[self._free] = _UNUSED
+        slots, self._free = self._free[:count], self._free[count:]
+        self._holders[slots] = 1
+        return slots
+
+    def give_back(self, slots: np.ndarray) -> None:
+        self._holders[slots] = 0
+
+    def fill(self, slots: np.ndarray, parents: np.ndarray, ids: np.ndarray) -> None:
+        """Puts `ids` into slots that were taken, each below its parent's slot."""
+        self._parents[slots], self.tokens[slots] = parents, ids
+        jumps = slots != parents + 1
+        edges = zip(parents[jumps].tolist(), ids[jumps].tolist(), strict=True)
+        self._jumps.update(zip(edges, slots[jumps].tolist(), strict=True))
+
+    def lengthen(self, key: Hashable, path: np.ndarray) -> None:
+        """`path` is the episode's, followed by slots that were taken and filled."""
+        self._paths[key] = path
+
+    def _match(self, parent: int, ids: np.ndarray) -> np.ndarray:
+        """The slots of as many of `ids` as lie in one stretch below `parent`."""
+        first = self._jumps.get((parent, ids.item(0)), parent + 1)
+        if first == self.size or self._parents[first] != parent:
+            return _NO_PATH
+        slots = np.arange(first, stop := min(first + len(ids), self.size), dtype=np.int32)
+        same = self.tokens[first:stop] == ids[: len(slots)]
+        same[1:] &= self._parents[first + 1 : stop] == slots[:-1]
+        return slots if same.all() else slots[: same.argmin()]
 
 
 _NO_PATH = np.zeros(0, np.int32)

@@ -1,6 +1,7 @@
 """What the episode loop needs from a sampler. `jax` and `vllm` both speak it."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -16,8 +17,15 @@ class EpisodeKey(NamedTuple):
 
     def entropy(self, position: int = 0) -> int:
         """63 bits that are the same in every process, and unrelated between neighbouring keys."""
-        digest = hashlib.blake2b(repr((*self, position)).encode(), digest_size=8).digest()
-        return int.from_bytes(digest) >> 1
+        return int.from_bytes(self.digests([position])) >> 1
+
+    def digests(self, positions: Iterable[int]) -> bytes:
+        """For each position, the 8 bytes of a hash of `repr((*self, position))`."""
+        start, digests = hashlib.blake2b(repr(tuple(self))[:-1].encode(), digest_size=8), []
+        for position in positions:
+            (whole := start.copy()).update(b", %d)" % position)
+            digests.append(whole.digest())
+        return b"".join(digests)
 
 
 @dataclass(frozen=True)

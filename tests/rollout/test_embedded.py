@@ -5,58 +5,14 @@ import asyncio
 import numpy as np
 import pytest
 import torch
-from tiny_models import VOCAB, make_learner, perturb, torch_logprobs, torch_model
+from sampling import RESULT, RNG, STOPS, SYSTEM, drive, make_sampler, three_turns, twelve_episodes
+from tiny_models import VOCAB, perturb, torch_logprobs, torch_model
 
 from mtgrpo_jax import Episode, Task, Turn
 from mtgrpo_jax.rollout import decoding, shapes
-from mtgrpo_jax.rollout.embedded import EmbeddedSampler
 from mtgrpo_jax.rollout.prefix_cache import PrefixCache
 from mtgrpo_jax.rollout.sampler import EpisodeKey, Sampling
 from mtgrpo_jax.rollout.tiles import new_tokens
-
-RNG = np.random.default_rng(0)
-SYSTEM, RESULT = RNG.integers(0, VOCAB, 300).tolist(), RNG.integers(0, VOCAB, 45).tolist()
-STOPS = frozenset(range(0, VOCAB, 10))
-SETTINGS = {"rollout.max_episode_tokens": 512, "rollout.cache_tokens": 2048, "rollout.max_rows": 16}
-
-
-def make_sampler(folder, settings=(), devices=1):
-    learner = make_learner(folder, SETTINGS | dict(settings), devices=devices)
-    sampler = EmbeddedSampler(learner.spec, learner.config.rollout)
-    sampler.set_weights(learner.weights, 0)
-    return sampler, learner
-
-
-def drive(sampler, coroutines, each_pass=lambda: None):
-    async def main():
-        everything = asyncio.gather(*coroutines)
-        while not everything.done():
-            sampler.work()
-            each_pass()
-            await asyncio.sleep(0)
-        return everything.result()
-
-    return asyncio.run(main())
-
-
-async def three_turns(sampler, group, index, temperature=0.7):
-    key = EpisodeKey(0, "grpo", 1, group, index)
-    episode = Episode(Task("", []), token_ids=[*SYSTEM, group])
-    for turn in range(3):
-        episode.token_ids += RESULT[: 15 * turn + index] if turn else []
-        generation = await sampler.generate(key, episode.token_ids, Sampling(12, temperature, 1.0, STOPS))
-        assert not STOPS & set(generation.ids[:-1])
-        assert generation.ids[-1] in STOPS or len(generation.ids) == 12
-        episode.turns.append(Turn(len(episode.token_ids), len(episode.token_ids) + len(generation.ids)))
-        episode.token_ids += generation.ids
-        episode.logprobs += generation.logprobs
-    sampler.release(key)
-    return episode
-
-
-def twelve_episodes(sampler, order=1):
-    keys = [(group, index) for group in range(3) for index in range(4)]
-    return drive(sampler, [three_turns(sampler, *key) for key in keys[::order]])[::order]
 
 
 @pytest.fixture(scope="module")

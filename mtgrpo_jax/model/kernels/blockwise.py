@@ -99,16 +99,21 @@ def _forward(q: Array, k: Array, v: Array, sinks: Array | None, blocks: _Blocks)
     return out, (q, k, v, sinks, blocks, out, log_total)
 
 
+def _held_on_cpu(arrays: Any) -> Any:
+    """Keeps a CPU's compiler from moving a transposition into the loop that uses it."""
+    return jax.lax.platform_dependent(arrays, cpu=jax.lax.optimization_barrier, default=lambda same: same)
+
+
 def _backward(saved: tuple, d_out: Array) -> tuple[Array, Array, Array, Array | None, None]:
     q, k, v, sinks, blocks, out, log_total = saved
     d_total = row_dot(out, d_out)
     wide, scale = functools.partial(product, "thij,thjk->thik", out=jnp.float32), q.shape[-1] ** -0.5
-    # Scores are [keys, queries] here, and the thin operands are turned once. Else a CPU turns each block of scores.
-    turned_k = jax.lax.optimization_barrier(k.mT)
+    # Scores are [keys, queries] here, and the narrow operands are transposed once instead of each block of scores.
+    turned_k = _held_on_cpu(k.mT)
 
     def query_block(d_kv: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
         queries, d_outs = (x[i].reshape(*k.shape[1:3], -1, k.shape[-1]) for x in (q, d_out))
-        turned_q, turned_d = jax.lax.optimization_barrier((queries.mT, d_outs.mT))
+        turned_q, turned_d = _held_on_cpu((queries.mT, d_outs.mT))
         log_totals, d_totals = (x[i].reshape(*k.shape[1:3], 1, -1) for x in (log_total, d_total))
         places = blocks.queries(i, repeats=q.shape[-2])
 

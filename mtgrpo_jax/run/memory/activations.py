@@ -5,7 +5,7 @@ What each layer saves stays for the whole backward pass. Beside it the head and 
 
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.learn.trees import Ladder, Shape, padded_row
-from mtgrpo_jax.model.attention import block_size
+from mtgrpo_jax.model.attention import backend
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.logprobs import chunk_size
 from mtgrpo_jax.model.spec import ModelSpec
@@ -16,8 +16,8 @@ _FLOAT32 = 4
 def largest_shape(config: Config, spec: ModelSpec) -> Shape:
     """The largest tree that packing can make: a full budget, or the longest episode alone."""
     longest = config.rollout.max_episode_tokens
-    row_length = 0 if spec.attention == "blockwise" else padded_row(longest - 1)
-    ladder = Ladder(config.train.micro_batch_tokens, row_length)
+    row_length = padded_row(longest - 1) if backend(spec).rows else 0
+    ladder = Ladder(config.train.budget, row_length)
     full = ladder.rungs[-1]
     return ladder.roomiest(full if longest <= full else -(-longest // ladder.stride) * ladder.stride)
 
@@ -28,12 +28,13 @@ def activation_bytes(spec: ModelSpec, shape: Shape) -> int:
 
 
 def _saved(spec: ModelSpec, shape: Shape) -> float:
-    """Each layer's input and, without recomputation, the results of its projections."""
+    """Each layer's input, attention's output if it is kept and, without recomputation, the projections' results."""
     arch, (queries, keys, inner) = spec.architecture, _widths(spec)
     channels: float = arch.hidden
     if not spec.recompute:
         channels += queries + 2 * keys + arch.hidden + (0 if arch.experts else 2 * inner)
-        channels += queries if spec.attention == "blockwise" else 0
+    if backend(spec).keeps_output(spec):  # with a float32 log-sum-exp for each head
+        channels += queries * (1 + _FLOAT32 / spec.dtype.itemsize / arch.head_dim)
     return arch.layers * shape.nodes * channels * spec.dtype.itemsize
 
 
@@ -60,12 +61,10 @@ def _turned_weights(spec: ModelSpec) -> float:
 
 
 def _attention(spec: ModelSpec, shape: Shape) -> float:
-    """Queries, keys, values and outputs, with their gradients: in rows for cuDNN, else with a block's scores."""
-    queries, keys, _ = _widths(spec)
-    if shape.rows:
-        return shape.rows * shape.row_length * 4 * (queries + keys) * spec.dtype.itemsize
-    scores = block_size(spec, shape.nodes) ** 2 * queries / spec.architecture.head_dim
-    return shape.nodes * 4 * (queries + keys) * spec.dtype.itemsize + 3 * scores * _FLOAT32
+    """Queries, keys, values and outputs with their gradients, in rows if the back end needs those, and its scratch."""
+    (queries, keys, _), tokens = _widths(spec), shape.rows * shape.row_length or shape.nodes
+    scratch = backend(spec).scratch(spec, shape.nodes) * queries / spec.architecture.head_dim
+    return tokens * 4 * (queries + keys) * spec.dtype.itemsize + scratch
 
 
 def _mlp(spec: ModelSpec, shape: Shape) -> float:
@@ -74,8 +73,17 @@ def _mlp(spec: ModelSpec, shape: Shape) -> float:
     around = shape.nodes * 4 * arch.hidden * spec.dtype.itemsize
     if not arch.experts:
         return around + shape.nodes * 5 * inner * spec.dtype.itemsize
-    # Experts go a block at a time, but get the tokens of all the devices that share them out, and sum in float32.
-    return around + shape.nodes * spec.layout.mesh.shape["fsdp"] * arch.hidden * 2 * (_FLOAT32 + spec.dtype.itemsize)
+    # Experts get the tokens of all the devices that share them out, and sum in float32.
+    around += shape.nodes * spec.layout.mesh.shape["fsdp"] * arch.hidden * 2 * (_FLOAT32 + spec.dtype.itemsize)
+    return around + 2 * expert_rows_bytes(spec, shape.nodes)
+
+
+def expert_rows_bytes(spec: ModelSpec, tokens: int) -> int:
+    """The kernel has a row for each pair of a token and an expert, at each stage. The plain form has only a block."""
+    arch = spec.architecture
+    return (
+        tokens * arch.active_experts * (arch.hidden + 3 * arch.intermediate) * spec.dtype.itemsize * spec.product_kernel
+    )
 
 
 def _layer_weights(spec: ModelSpec) -> float:

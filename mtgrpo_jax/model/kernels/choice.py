@@ -1,0 +1,103 @@
+"""Chooses a model's attention back end and its other kernels. On a GPU that is at hand, each is checked first."""
+
+import dataclasses
+import functools
+import importlib.util
+import logging
+import os
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from mtgrpo_jax.config import ModelConfig
+from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.model.kernels.checks import CHECKS, tolerance
+from mtgrpo_jax.model.sharding import Layout
+from mtgrpo_jax.model.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+_WIDEST_HEAD = 256
+
+
+def with_kernels(spec: ModelSpec, config: ModelConfig) -> ModelSpec:
+    """`spec` has the plain forms."""
+    if config.attention == "cudnn" and (obstacle := _cudnn_obstacle(spec)):
+        raise UserError(f"model.attention=cudnn {obstacle}")
+    if config.attention == "triton" and (obstacle := _triton_obstacle(spec) or _failure(spec, "tree")):
+        raise UserError(f"model.attention=triton cannot be used: {obstacle}")
+    attention = config.attention if config.attention != "auto" else "blockwise" if _cudnn_obstacle(spec) else "cudnn"
+    if not (config.kernels and (spec.layout.on_gpu or attention == "triton")):
+        return dataclasses.replace(spec, attention=attention)
+    if obstacle := _triton_obstacle(spec):
+        _notice(
+            f"No Triton kernel is used, so attention is {attention} and decoding and experts are slower: {obstacle}"
+        )
+        return dataclasses.replace(spec, attention=attention)
+
+    def works(kernel: str, instead: str) -> bool:
+        if failure := _failure(spec, kernel):
+            _notice(f"Using {instead}, because {failure}")
+        return not failure
+
+    return dataclasses.replace(
+        spec,
+        attention="triton" if config.attention == "auto" and works("tree", f"{attention} attention") else attention,
+        cache_kernel=works("cache", "plain attention in the sampler"),
+        product_kernel=works("product", "plain products for experts and in the sampler"),
+    )
+
+
+def _cudnn_obstacle(spec: ModelSpec) -> str:
+    if spec.architecture.sinks:
+        return "has no attention sinks, which this model needs. Use auto."
+    if spec.capability < 80 or spec.dtype != "bfloat16" or spec.architecture.head_dim not in range(8, 129, 8):
+        return "needs an A100 or later, bfloat16 and heads of at most 128 channels."
+    return ""
+
+
+def _triton_obstacle(spec: ModelSpec) -> str:
+    if spec.architecture.head_dim > _WIDEST_HEAD and spec.layout.on_gpu:
+        return f"the kernels take heads of at most {_WIDEST_HEAD} channels."
+    if spec.layout.on_gpu and spec.capability < 80:
+        return "the kernels need an A100 or later."
+    if spec.layout.on_gpu and _gpu_at_hand(spec) is None:  # a plan, or a compilation for another machine
+        return ""
+    if sys.version_info < (3, 12):
+        return "the kernels need Python 3.12 or later."
+    if not all(map(importlib.util.find_spec, ("triton", "jax_triton"))):
+        return "the kernels need triton and jax-triton, which the extras `cuda` and `kernels` install."
+    if not spec.layout.on_gpu and (os.environ.get("TRITON_INTERPRET") != "1" or spec.dtype != "float32"):
+        return "without a GPU the kernels run only in Triton's interpreter, with TRITON_INTERPRET=1 and in float32."
+    return ""
+
+
+def _gpu_at_hand(spec: ModelSpec) -> jax.Device | None:
+    mine = (device for device in spec.layout.mesh.devices.flat if device in jax.local_devices())
+    return next((device for device in mine if device.platform != "cpu"), None)
+
+
+def _failure(spec: ModelSpec, kernel: str) -> str:
+    if (device := _gpu_at_hand(spec)) is None:
+        return ""
+    alone = Layout(Mesh(np.full((1, 1, 1), device), spec.layout.mesh.axis_names))
+    return _checked(dataclasses.replace(spec, layout=alone, recompute=True, keep_attention=True), kernel)
+
+
+@functools.cache
+def _checked(spec: ModelSpec, kernel: str) -> str:
+    try:
+        error = CHECKS[kernel](spec)
+    except Exception as failure:  # Triton, its assembler and the driver each raise their own kinds
+        logger.debug("The %s kernel's check failed.", kernel, exc_info=True)
+        return f"the {kernel} kernel did not run on this GPU ({type(failure).__name__}: {str(failure).strip()[-300:]})."
+    if not error < tolerance(spec):
+        return f"the {kernel} kernel is wrong on this GPU: it differs from the plain form by a relative {error:.2g}."
+    return ""
+
+
+@functools.cache
+def _notice(text: str) -> None:
+    logger.warning("%s", text)

@@ -1,0 +1,112 @@
+"""Compiles every Triton kernel for a card, with no GPU, and prints what each needs as a line of JSON.
+
+PYTHONPATH=. .venv/bin/python tests/kernel_compile.py CAPABILITY [CASE ...]
+"""
+
+import functools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import jax_triton
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mtgrpo_jax.model.cache_attention import Reads
+from mtgrpo_jax.model.kernels import cache_attention, grouped_product, tree_attention
+from mtgrpo_jax.model.kernels.groups import Tiles
+from mtgrpo_jax.model.quantised import packed_shapes
+
+TYPES = {"bfloat16": "bf16", "float32": "fp32", "int32": "i32", "int8": "i8", "uint8": "u8"}
+
+
+def compile_only(case, *inputs, kernel, name, out_type, grid, compute_capability, backend_options, **constants):
+    """Takes the place of `triton_call`."""
+    options = backend_options | {option: constants.pop(option) for option in ("num_warps", "num_stages")}
+    arrays = dict(zip(kernel.arg_names, (*inputs, *out_type), strict=False))
+    constants |= {argument: None for argument, array in arrays.items() if array is None}
+    types = {
+        each: "constexpr" if each in constants else "*" + TYPES[arrays[each].dtype.name] for each in kernel.arg_names
+    }
+    aligned = {(n,): [["tt.divisibility", 16]] for n, each in enumerate(kernel.arg_names) if each not in constants}
+    source = triton.compiler.ASTSource(kernel, types, constants, aligned)
+    compiled = triton.compile(source, GPUTarget("cuda", compute_capability, 32), options)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    report = {"case": case, "kernel": name, "shared": compiled.metadata.shared, "registers": registers}
+    product = next((each for each in ("wgmma", "mma") if f"\t{each}." in compiled.asm["ptx"]), "")
+    tile = [constants.get(side) for side in ("ROWS", "STEP", "COLUMNS")]
+    print(json.dumps(report | {"spilled": spilled, "product": product, "tile": tile}), flush=True)
+    return [jnp.zeros(like.shape, like.dtype) for like in out_type]
+
+
+def tree(capability, dim, dtype="bfloat16", window=None):
+    tiles, nodes = tree_attention.tilings(capability, dim, dtype), jnp.zeros((1, 16384), jnp.int32)
+    plan = tree_attention.schedule(tiles, nodes, nodes, window)
+    q, k = (jnp.zeros((1, 16384, heads, dim), dtype) for heads in (16, 4))
+    sinks = jnp.zeros(16) if window else None
+    jax.vjp(lambda *x: tree_attention.tree_attention(capability, tiles, *x, plan, sinks), q, k, k)[1](q)
+
+
+def cache(capability, dim, dtype="bfloat16", window=None):
+    ints, stored = jnp.zeros(64, jnp.int32), jnp.zeros((28, 131072, 4, 2 * dim), dtype)
+    reads = Reads(jnp.zeros((64, 4096), jnp.int32), Tiles(ints, ints, ints), ints, None)
+    extras = (jnp.zeros(16, dtype), ints[0]) if window else (None, None)
+    for tile in (1, 16):
+        q = jnp.zeros((64 * tile, 16, dim), dtype)
+        cache_attention.cache_attention(capability, tile, q, stored, ints[0], reads, *extras)
+
+
+def stack(storage, dtype, *shape):
+    shapes = {"weight": (shape, dtype)} if storage == "none" else packed_shapes(storage, shape)
+    return {part: jnp.zeros(*like) for part, like in shapes.items()}
+
+
+def dense(capability, storage, rank, dtype="bfloat16"):
+    parts = stack(storage, dtype, 28, 1024, 3072)
+    parts |= {"lora_A": jnp.zeros((28, 1024, rank), dtype), "lora_B": jnp.zeros((28, rank, 3072), dtype)}
+    for rows in (16, 64, 2048):
+        product = grouped_product.Product(capability, storage, rows)
+        grouped_product.project(product, jnp.zeros((rows, 1024), dtype), parts, jnp.int32(0), None, 2.0)
+
+
+def experts(capability, storage, dtype="bfloat16"):
+    parts, counts, x = (
+        stack(storage, dtype, 24, 32, 2880, 5760),
+        jnp.zeros(32, jnp.int32),
+        jnp.zeros((65536, 2880), dtype),
+    )
+    product = grouped_product.Product(capability, storage, 2048)
+    if storage == "none":
+        y, pull = jax.vjp(lambda *x: grouped_product.times_trained(product, *x, counts), x, parts["weight"][0])
+    else:
+        y, pull = jax.vjp(lambda x: grouped_product.times_frozen(product, x, parts, counts[0], counts), x)
+    pull(y)
+    grouped_product.project(product._replace(group_rows=8), x[:256], parts, counts[0], counts, 0)
+
+
+CASES = {
+    **{f"{f.__name__} {dim}": functools.partial(f, dim=dim) for f in (tree, cache) for dim in (64, 128, 256)},
+    **{f"{f.__name__} window": functools.partial(f, dim=64, window=128) for f in (tree, cache)},
+    **{f"{f.__name__} float32": functools.partial(f, dim=256, dtype="float32") for f in (tree, cache)},
+    "dense": functools.partial(dense, storage="none", rank=64),
+    "dense nf4": functools.partial(dense, storage="nf4", rank=64),
+    "dense int8": functools.partial(dense, storage="int8", rank=8),
+    "dense float32": functools.partial(dense, storage="nf4", rank=64, dtype="float32"),
+    "experts": functools.partial(experts, storage="none"),
+    "experts mxfp4": functools.partial(experts, storage="mxfp4"),
+    "experts nf4": functools.partial(experts, storage="nf4"),
+    "experts float32": functools.partial(experts, storage="none", dtype="float32"),
+}
+
+if __name__ == "__main__":
+    for name in sys.argv[2:] or CASES:
+        jax_triton.triton_call = functools.partial(compile_only, name)
+        jax.eval_shape(functools.partial(CASES[name], int(sys.argv[1])))
