@@ -84,7 +84,11 @@ def test_the_scratch_folder_and_memory_are_limited():
     assert "ValueError" in run("import resource\nresource.setrlimit(resource.RLIMIT_AS, (-1, -1))").text
 
 
-@pytest.mark.parametrize("code", ["os.fork() or os._exit(0)", "os.memfd_create('x')"])
+# Some builds of Python lack os.memfd_create.
+MEMFD = "import ctypes as c\nif c.CDLL(None, use_errno=True).memfd_create(b'x', 0) < 0: raise OSError(c.get_errno(), '')"
+
+
+@pytest.mark.parametrize("code", ["os.fork() or os._exit(0)", MEMFD])
 def test_there_is_no_memory_beside_the_limit(code):
     assert run(f"import os\n{code}", isolated=False).ok
     assert "PermissionError" in run(f"import os\n{code}").text
