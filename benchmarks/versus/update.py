@@ -4,17 +4,15 @@ import argparse
 import ctypes
 import math
 import os
-import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from benchmarks.turns import Update, by_turns, warm_up
 from benchmarks.versus import results
 from benchmarks.versus.figures import needed_gflop
 from benchmarks.versus.machine import HUGE_PAGES, ceiling_gflops, mkl_unlocker, versions
@@ -30,7 +28,6 @@ from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.source import ModelSource, find_model
 from mtgrpo_jax.model.spec import ModelSpec
 
-Update = Callable[[], float]  # takes one, and gives the gradient's norm
 REPEATS = 3
 
 
@@ -107,30 +104,12 @@ def torch_update(case: Case, source: ModelSource, group: list[Episode], adapter:
     return update
 
 
-def timed(updates: dict[str, Update]) -> dict[str, dict[str, Any]]:
-    """The sides take turns, so that a slow minute of the machine meets both."""
-    seconds, norms = {name: list[float]() for name in updates}, dict[str, float]()
-    for name, update in list(updates.items()) * (1 + REPEATS):
-        start = time.perf_counter()
-        norms.setdefault(name, update())
-        seconds[name].append(time.perf_counter() - start)
-    return {
-        name: {
-            "update_s": statistics.median(rest),
-            "updates_s": rest,
-            "warm_up_s": first,
-            "first_grad_norm": norms[name],
-        }
-        for name, (first, *rest) in seconds.items()
-    }
-
-
 def compare(case: Case, source: ModelSource, adapter: Path, ceiling: float) -> dict[str, Any]:
     group = random_group(case, source.architecture.vocab)
     needed = needed_gflop([each.record() for each in group], source.architecture, backward=True, rank=case.rank)
-    sides = timed(
-        {"ours": our_update(case, source, group, adapter), "pytorch": torch_update(case, source, group, adapter)}
-    )
+    updates = {"ours": our_update(case, source, group, adapter), "pytorch": torch_update(case, source, group, adapter)}
+    first = {name: warm_up(update) for name, update in updates.items()}
+    sides = {name: times | first[name] for name, times in by_turns(updates, REPEATS).items()}
     for name, side in sides.items():
         side["share_of_ceiling"] = needed / side["update_s"] / ceiling
         print(f"{case}, {name}: {side}", flush=True)
