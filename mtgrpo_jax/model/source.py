@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.architecture import Architecture
@@ -47,7 +47,7 @@ class ModelSource:
         names = sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
         folder = self.folder
         if not Path(self.name).is_dir() and not all((folder / name).is_file() for name in names):
-            folder = _download(self.name, names)
+            folder = _download(self.name, names, commit=folder.name)
         for name in names:
             if not (folder / name).is_file():
                 raise UserError(f"The model {self.name} has no {name}. Weights must be in the safetensors format.")
@@ -76,11 +76,13 @@ def find_model(name: str) -> ModelSource:
         raise UserError(f"{folder / 'config.json'} lacks {error}.") from error
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, patterns: list[str], commit: str = "") -> Path:
+    """All of a model's files come from the commit that gave its config.json, which names their folder in the cache."""
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        commit = commit or Path(hf_hub_download(name, "config.json")).parent.name
+        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
     except Exception as error:  # the hub's client raises OSError, ValueError and its HTTP library's own errors
-        cause = str(error).strip().splitlines()[0]
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise UserError(f"model.name: {name} is not a folder, and the hub does not give it: {cause}") from error
 
 
