@@ -81,7 +81,7 @@ def test_small_needs_only_jax_and_transformers(tmp_path):
         assert 0 < decoded["share_of_bandwidth"] < decoded["share_of_bandwidth_by_row"] < 1
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_vllm_decodes_the_same_prompts(tmp_path):
     results, _ = bench(tmp_path, "--small", "--only", "vllm")
     assert [batch["rows"] for batch in results["vllm"]["batches"]] == [8, 16]

@@ -1,5 +1,6 @@
 """What the card is, which libraries drive it, and how fast its memory is."""
 
+import contextlib
 import functools
 import importlib.metadata
 import os
@@ -18,8 +19,10 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "triton", "jax-triton", "torch", "transfo
 
 
 def describe(*, small: bool) -> Findings:
-    device = jax.devices()[0]
-    versions = {name: found.version for name in _LIBRARIES for found in importlib.metadata.distributions(name=name)}
+    device, versions = jax.devices()[0], {}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
     yield {
         "card": device.device_kind,
         "platform": device.platform,

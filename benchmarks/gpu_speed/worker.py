@@ -70,6 +70,8 @@ class _Worker:
 
     def stop(self) -> None:
         """Returns once the card's memory is free again."""
+        self._pipe.close()  # an idle one then ends by itself, and tidies up
+        self.process.join(2)
         self.process.kill()
         self.process.join()
 
@@ -87,7 +89,10 @@ def _serve(pipe: Connection, share: float, small: bool, programs: str) -> None:
     if jax.default_backend() == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     while True:
-        measurement = pipe.recv()
+        try:
+            measurement = pipe.recv()
+        except EOFError:
+            return
         try:
             for findings in pkgutil.resolve_name(measurement.function)(*measurement.arguments, small=small):
                 pipe.send(findings)
