@@ -2,11 +2,12 @@
 
 PYTHONPATH=.:.venv-gpu JAX_PLATFORMS=cpu .venv/bin/python tests/gpu_compile.py CARDS LORA_RANK [KIND]
 
-With `plain` in place of the arguments it compiles the sampler without the kernels.
+With `plain` in place of the arguments it compiles the sampler without the kernels, and with `checks` their checks.
 """
 
 import collections
 import dataclasses
+import functools
 import json
 import math
 import re
@@ -24,6 +25,7 @@ from mtgrpo_jax.learn.losses import Objective, Targets
 from mtgrpo_jax.learn.trees import Shape, empty_trees
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.decoder import weight_shapes
+from mtgrpo_jax.model.kernels import checks
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.rollout import burst_programs, bursts, decoding
@@ -69,7 +71,7 @@ def gpus(kind, cards):
 def kernel_calls(compiled):
     """How often each Triton kernel stands in the program."""
     calls = re.findall(
-        r'custom_call_target="triton_kernel_call.*?op_name="[^"]*/(\w+)/triton_kernel_call', compiled.as_text()
+        r'custom_call_target="triton_kernel_call.*?op_name="[^"]*\b(\w+)\)*/triton_kernel_call', compiled.as_text()
     )
     return collections.Counter(calls)
 
@@ -179,8 +181,29 @@ def sampler_report(programs):
     }
 
 
+def checks_report():
+    """The checks that a run makes at its start, for gpt-oss. All that they would run is compiled, in bfloat16."""
+    spec = Programs(resolve(), Architecture.from_hf(MODELS["openai/gpt-oss-20b"][0]), gpus("h100", 1)).spec
+    calls = collections.Counter()
+
+    def compile_only(spec, kernel, plain, inputs, gradients=True):
+        like = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, spec.dtype, sharding=spec.layout.replicated), inputs
+        )
+        results = functools.partial(checks._results, spec, gradients)
+        calls.update(kernel_calls(jax.jit(functools.partial(results, kernel)).lower(*like).compile()))
+        wide = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), inputs)
+        shapes = [jax.eval_shape(functools.partial(results, f), *x) for f, x in ((kernel, like), (plain, wide))]
+        return float([x.shape for x in shapes[0]] != [x.shape for x in shapes[1]])
+
+    checks._error = compile_only
+    return {"mismatches": sum(check(spec) for check in checks.CHECKS.values()), "kernel_calls": calls}
+
+
 if __name__ == "__main__":
-    if sys.argv[1] == "plain":
+    if sys.argv[1] == "checks":
+        print(json.dumps(checks_report()))
+    elif sys.argv[1] == "plain":
         print(json.dumps(sampler_report(Programs(resolve({"model.kernels": False}), QWEN3, gpus("h100", 1)))))
     else:
         print(json.dumps(step_report(*sys.argv[1:])))

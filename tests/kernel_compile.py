@@ -90,6 +90,10 @@ def experts(capability, storage, dtype="bfloat16"):
         y, pull = jax.vjp(lambda x: grouped_product.times_frozen(product, x, parts, counts[0], counts), x)
     pull(y)
     grouped_product.project(product._replace(group_rows=8), x[:256], parts, counts[0], counts, 0)
+    if storage == "mxfp4":
+        parts |= {"lora_A": jnp.zeros((24, 32, 2880, 64), dtype), "lora_B": jnp.zeros((24, 32, 64, 5760), dtype)}
+        for rows in (32, 2048):
+            grouped_product.project(product._replace(group_rows=rows), x[: 32 * rows], parts, counts[0], counts, 2.0)
 
 
 CASES = {

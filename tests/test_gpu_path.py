@@ -14,6 +14,11 @@ QUICK_KERNELS = (
     "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations --xla_llvm_disable_expensive_passes"
 )
 SHARED_KIB = {80: 163, 90: 227}
+KERNELS = {
+    name
+    for path in (REPOSITORY / "mtgrpo_jax" / "model" / "kernels").glob("*.py")
+    for name in re.findall(r"@triton.jit\ndef ([a-z]\w+)", path.read_text())
+}
 needs_triton = pytest.mark.skipif(sys.version_info < (3, 12), reason="the Triton kernels need Python 3.12")
 WITHOUT_EXTRAS = """
 import runpy, sys
@@ -64,8 +69,7 @@ def test_gpu_check_passes_small_through_the_kernels():
 def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
     lines = run(REPOSITORY / "tests" / "kernel_compile.py", capability, TRITON_INTERPRET="0").splitlines()
     reports = list(map(json.loads, lines))
-    sources = "".join(path.read_text() for path in (REPOSITORY / "mtgrpo_jax" / "model" / "kernels").glob("*.py"))
-    assert {report["kernel"] for report in reports} == set(re.findall(r"@triton.jit\ndef ([a-z]\w+)", sources))
+    assert {report["kernel"] for report in reports} == KERNELS
     for report in reports:
         assert report["shared"] <= SHARED_KIB[capability] * 1024, report
         if "float32" not in report["case"]:
@@ -84,6 +88,14 @@ def test_the_step_and_the_sampler_fit_one_h100_and_the_sampler_stays_on_it():
     assert report["sampler_kernel_calls"] == [{"grouped_forward": 7, "cache_forward": 1}] * 2
     assert report["sampler_loops_of_unknown_length"] == 0
     assert report["decoding_copies"] == []
+
+
+@needs_triton
+@pytest.mark.slow
+def test_the_checks_at_a_runs_start_compile_for_a_gpu_and_call_every_kernel():
+    report = compiled("checks")
+    assert report["mismatches"] == 0
+    assert report["kernel_calls"].keys() == KERNELS
 
 
 @pytest.mark.slow

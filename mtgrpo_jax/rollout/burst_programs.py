@@ -1,7 +1,7 @@
 """The embedded sampler's two jitted programs on a GPU: a prefill, and a burst of decoding steps."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ def decode(
     """Each step draws a token for every row and adds it to the cache. A row that has stopped gets the id -1."""
     rows = jnp.arange(len(burst.paths))
 
-    def step(carry: tuple[Cache, Array, Array], now: tuple[Array, Array]) -> tuple[tuple, tuple[Array, Array]]:
+    def step(carry: tuple[Cache, Array, Array], now: Any) -> tuple[tuple[Cache, Array, Array], tuple[Array, Array]]:
         (cache, hidden, live), (number, keys) = carry, now
         ids, logprobs = draw(spec, weights, hidden, Draws(rows, burst.temperature, burst.top_p, rows, keys))
         live, positions = live & (number < burst.most), burst.lengths + number
@@ -58,7 +58,7 @@ def decode(
         goes_on = live & (ids[:, None] != burst.stop_ids).all(-1)
         return (cache, hidden, goes_on), (jnp.where(live, ids, -1), logprobs)
 
-    start = cache, cache.hidden[burst.paths[rows, burst.lengths - 1]], burst.most > 0
+    start: Any = cache, cache.hidden[burst.paths[rows, burst.lengths - 1]], burst.most > 0
     (cache, _, _), (ids, logprobs) = jax.lax.scan(step, start, (jnp.arange(len(burst.keys)), burst.keys))
     return sharded(spec, cache), ids, logprobs
 

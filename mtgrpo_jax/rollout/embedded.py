@@ -54,6 +54,8 @@ class EmbeddedSampler:
 
     async def generate(self, key: EpisodeKey, ids: list[int], sampling: Sampling) -> Generation:
         request = Request(key, list(ids), sampling)
+        if not ids or sampling.max_tokens < 1:
+            raise ValueError("a request needs a prompt, and room for at least one token")
         if request.final_length > self._index.size:
             raise ValueError(f"{request.final_length} tokens do not fit a cache of {self._index.size}")
         self._inbox.put(request)
@@ -105,6 +107,7 @@ class EmbeddedSampler:
                     self._waiting = [request for request in self._waiting if request.key != item]
                     self._running = [request for request in self._running if request.key != item]
         self._running = [request for request in self._running if not request.result.cancelled()]
+        self._waiting = [request for request in self._waiting if not request.result.cancelled()]
 
     def _admit(self) -> None:
         """Oldest episodes first. A request runs only with room to finish, so a running one is never evicted."""

@@ -85,7 +85,9 @@ def test_the_scratch_folder_and_memory_are_limited():
 
 
 # Some builds of Python lack os.memfd_create.
-MEMFD = "import ctypes as c\nif c.CDLL(None, use_errno=True).memfd_create(b'x', 0) < 0: raise OSError(c.get_errno(), '')"
+MEMFD = (
+    "import ctypes as c\nif c.CDLL(None, use_errno=True).memfd_create(b'x', 0) < 0: raise OSError(c.get_errno(), '')"
+)
 
 
 @pytest.mark.parametrize("code", ["os.fork() or os._exit(0)", MEMFD])

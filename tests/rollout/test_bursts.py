@@ -83,6 +83,27 @@ def test_new_weights_take_over_after_a_burst(tiny_model):
     assert gaps[16:].max() < 1e-4
 
 
+def test_a_request_that_can_never_end_is_refused_and_a_cancelled_one_can_be_asked_again(tiny_model):
+    sampler, _ = make_sampler(tiny_model("qwen3"), bursts=True)
+    key, sampling = EpisodeKey(0, "", 0, 0, 0), Sampling(2, 1.0, 1.0, frozenset())
+    for ids, limits in (([], sampling), ([1], Sampling(0, 1.0, 1.0, frozenset()))):
+        with pytest.raises(ValueError, match="needs a prompt"):
+            drive(sampler, [sampler.generate(key, ids, limits)])
+
+    async def again():
+        first = asyncio.create_task(sampler.generate(key, RESULT, sampling))
+        await asyncio.sleep(0)
+        first.cancel()
+        await asyncio.wait([first])
+        second = asyncio.create_task(sampler.generate(key, RESULT[:5], sampling))
+        for _ in range(5):
+            await asyncio.sleep(0)
+            sampler.work()
+        return await asyncio.wait_for(second, 1)
+
+    assert len(asyncio.run(again()).ids) == 2
+
+
 def test_the_host_takes_under_a_millisecond_for_a_step_of_256_rows(tiny_model, monkeypatch):
     """Admitting, planning prefills of 1,700 tokens and the bursts all count. The model takes no time."""
     settings = {"rollout.max_rows": 256, "rollout.cache_tokens": 2**19, "rollout.max_episode_tokens": 4096}

@@ -37,43 +37,48 @@ def dense_attention(q: Array, k: Array, v: Array, seen: Bool[Array, "queries key
 
 
 def tree_error(spec: ModelSpec) -> float:
-    arch, (ends, depths, seen) = spec.architecture, _tree(spec)
-    q, k, v, sinks = _heads(spec)
+    (ends, depths, seen), inputs = _tree(spec), _heads(spec)
     visibility = Visibility._make([ends[None], None, None, None])
 
     def kernel(q: Array, k: Array, v: Array, sinks: Array | None) -> Array:
         attend = training_attention(dataclasses.replace(spec, attention="triton"), visibility, depths[None])
-        return attend(q[None], k[None], v[None], None, jnp.argmin(jnp.array(arch.windows or [0])), sinks)[0][0]
+        return jnp.concatenate([attend(q[None], k[None], v[None], None, jnp.int32(n), sinks)[0] for n in seen])
 
-    return _error(spec, kernel, lambda q, k, v, sinks: dense_attention(q, k, v, seen, sinks), (q, k, v, sinks))
+    def plain(q: Array, k: Array, v: Array, sinks: Array | None) -> Array:
+        return jnp.stack([dense_attention(q, k, v, mask, sinks) for mask in seen.values()])
+
+    return _error(spec, kernel, plain, inputs)
 
 
 def cache_error(spec: ModelSpec) -> float:
     """Three episodes of the same tree: a prefill of each one's last tokens, and a decoding step."""
-    spec, arch = dataclasses.replace(spec, cache_kernel=True), spec.architecture
+    spec = dataclasses.replace(spec, cache_kernel=True)
     (ends, depths, seen), (q, k, v, sinks) = _tree(spec), _heads(spec)
-    layer, last, counts = int(np.argmin(arch.windows or [0])), np.array([400, 499, 627]), np.array([20, 37, 1])
-    paths = np.stack([np.resize(np.flatnonzero(ends[: node + 1] > node), 512) for node in last]).astype(np.int32)
+    last, counts = np.array([400, 499, 627]), np.array([20, 37, 1])
+    paths: Any = np.stack([np.resize(np.flatnonzero(ends[: node + 1] > node), 512) for node in last]).astype(np.int32)
     new = np.concatenate([np.arange(node + 1 - count, node + 1) for node, count in zip(last, counts, strict=True)])
 
     def kernel(q: Array, k: Array, v: Array) -> Array:
-        stored = jnp.zeros((layer + 1, _NODES, arch.kv_heads, 2 * arch.head_dim), q.dtype)
-        stored = stored.at[layer].set(jnp.concatenate([k, v], axis=-1))
+        stored = jnp.stack([jnp.concatenate([k, v], axis=-1) * (n in seen) for n in range(max(seen) + 1)])
         prefill = cache_attention.prefill_reads(spec, paths, jnp.array(counts), jnp.array(depths[new]))
         decoding = cache_attention.decoding_reads(paths, jnp.ones(3, bool), jnp.array(depths[last]))
         passes = (cache_attention.prefill_tile(spec), new, prefill), (1, last, decoding)
+        attend = functools.partial(cache_attention.cache_attention, spec)
         return jnp.concatenate(
-            [cache_attention.cache_attention(spec, n, q[at], stored, jnp.int32(layer), r, sinks) for n, at, r in passes]
+            [attend(tile, q[at], stored, jnp.int32(n), reads, sinks) for n in seen for tile, at, reads in passes]
         )
 
-    return _error(spec, kernel, lambda *x: dense_attention(*x, seen, sinks)[np.r_[new, last]], (q, k, v), False)
+    def plain(q: Array, k: Array, v: Array) -> Array:
+        return jnp.concatenate([dense_attention(q, k, v, mask, sinks)[np.r_[new, last]] for mask in seen.values()])
+
+    return _error(spec, kernel, plain, (q, k, v), gradients=False)
 
 
 def product_error(spec: ModelSpec) -> float:
     """A dense layer as the sampler takes it and, for a mixture, groups of uneven sizes with their gradients."""
     from mtgrpo_jax.model.kernels import grouped_product
 
-    counts, rank, layer = np.array([150, 0, 97, 9], np.int32), spec.lora_rank or 16, np.int32(1)
+    counts, rank, layer = np.array([150, 0, 97, 9], np.int32), spec.lora_rank or 16, jnp.int32(1)
     groups, x = np.repeat(np.arange(4), counts), _random(spec, 256, 320)
 
     def stack(storage: str, *front: int) -> tuple[dict[str, Any], Array]:
@@ -95,7 +100,7 @@ def product_error(spec: ModelSpec) -> float:
         lambda x, down, up: grouped_product.project(dense, x, parts | {"lora_A": down, "lora_B": up}, layer, None, 2),
         lambda x, down, up: product("ri,io->ro", x, matrix + 2 * product("ir,ro->io", down[1], up[1])),
         (x[:64], down, up),
-        False,
+        gradients=False,
     )
     if not spec.architecture.experts:
         return error
@@ -116,13 +121,17 @@ CHECKS: dict[str, Callable[[ModelSpec], float]] = {"tree": tree_error, "cache": 
 
 
 def _tree(spec: ModelSpec) -> tuple[Any, Any, Any]:
-    """Each node's subtree end and depth, and who sees whom in a layer with the model's smallest window."""
+    """Each node's subtree end and depth, and who sees whom in the first layer with each size of window."""
     node = np.arange(_NODES, dtype=np.int32)
     ends, depths = node + 1, np.zeros(_NODES, np.int32)
     ends[: sum(_LENGTHS)] = np.repeat(_ENDS, _LENGTHS)
     depths[: sum(_LENGTHS)] = np.concatenate([first + np.arange(n) for first, n in zip(_DEPTHS, _LENGTHS, strict=True)])
-    near = depths[:, None] - depths < min(spec.architecture.windows, default=_NODES)
-    return ends, depths, (node <= node[:, None]) & (node[:, None] < ends) & near
+    windows, above = spec.architecture.windows or (_NODES,), (node <= node[:, None]) & (node[:, None] < ends)
+    return (
+        ends,
+        depths,
+        {windows.index(size): above & (depths[:, None] - depths < size) for size in sorted(set(windows))},
+    )
 
 
 def _heads(spec: ModelSpec) -> tuple[Any, Any, Any, Any]:
@@ -135,15 +144,18 @@ def _random(spec: ModelSpec, *shape: int) -> Any:
     return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(spec.dtype)
 
 
-def _error(spec: ModelSpec, kernel: Callable[..., Array], plain: Any, inputs: tuple, gradients: bool = True) -> float:
-    def results(function: Callable[..., Array], *inputs: Any) -> list[Array]:
-        if not gradients:
-            return [function(*inputs)]
-        out, pull = jax.vjp(function, *inputs)
-        return jax.tree.leaves((out, pull(_random(spec, 1, *out.shape)[0].astype(out.dtype))))
+def _results(spec: ModelSpec, gradients: bool, function: Callable[..., Array], *inputs: Any) -> list[Array]:
+    if not gradients:
+        return [function(*inputs)]
+    out, pull = jax.vjp(function, *inputs)
+    return jax.tree.leaves((out, pull(_random(spec, 1, *out.shape)[0].astype(out.dtype))))
 
+
+def _error(spec: ModelSpec, kernel: Callable[..., Array], plain: Any, inputs: tuple, gradients: bool = True) -> float:
     narrow = jax.device_put(jax.tree.map(lambda x: x.astype(spec.dtype), inputs), spec.layout.replicated)
     wide = jax.tree.map(lambda x: x.astype(jnp.float32), narrow)
-    got, wanted = (jax.jit(functools.partial(results, f))(*x) for f, x in ((kernel, narrow), (plain, wide)))
+    got, wanted = (
+        jax.jit(functools.partial(_results, spec, gradients, f))(*x) for f, x in ((kernel, narrow), (plain, wide))
+    )
     pairs = zip(jax.device_get(got), jax.device_get(wanted), strict=True)
     return float(np.max([np.linalg.norm(a.astype(np.float32) - b) / np.linalg.norm(b) for a, b in pairs]))

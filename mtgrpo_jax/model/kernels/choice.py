@@ -20,6 +20,7 @@ from mtgrpo_jax.model.spec import ModelSpec
 logger = logging.getLogger(__name__)
 
 _WIDEST_HEAD = 256
+_OLDEST_PYTHON = (3, 12)
 
 
 def with_kernels(spec: ModelSpec, config: ModelConfig) -> ModelSpec:
@@ -61,11 +62,11 @@ def _cudnn_obstacle(spec: ModelSpec) -> str:
 def _triton_obstacle(spec: ModelSpec) -> str:
     if spec.architecture.head_dim > _WIDEST_HEAD and spec.layout.on_gpu:
         return f"the kernels take heads of at most {_WIDEST_HEAD} channels."
-    if spec.layout.on_gpu and spec.capability < 80:
-        return "the kernels need an A100 or later."
+    if spec.layout.on_gpu and not 80 <= spec.capability <= 90:  # for a later card, LLVM would end the process
+        return "the kernels need a GPU of compute capability 8.0 to 9.0, such as an A100 or an H100."
     if spec.layout.on_gpu and _gpu_at_hand(spec) is None:  # a plan, or a compilation for another machine
         return ""
-    if sys.version_info < (3, 12):
+    if sys.version_info < _OLDEST_PYTHON:
         return "the kernels need Python 3.12 or later."
     if not all(map(importlib.util.find_spec, ("triton", "jax_triton"))):
         return "the kernels need triton and jax-triton, which the extras `cuda` and `kernels` install."

@@ -22,6 +22,7 @@ Rows = Float[Array, "rows channels"]
 Parts = Mapping[str, Array]  # of a projection, as `model.linear.Projection` names them
 
 _FUSED_RANK = 64  # a larger adapter does not fit a program's registers beside its tile
+_FUSED_PACKED_ROWS = 32  # nor does any adapter beside a large tile that is being unpacked
 _PROGRAMS = 128  # about one for each core of a card
 
 
@@ -37,7 +38,8 @@ def project(
     product: Product, x: Rows, parts: Parts, layer: Array, counts: Array | None, lora_scale: float, out: Any = None
 ) -> Rows:
     """With the adapter and without the bias, for sampling: it has no gradient. `counts` is None for a dense layer."""
-    if "lora_A" not in parts or parts["lora_A"].shape[-1] <= _FUSED_RANK:
+    spare_registers = product.storage == "none" or product.group_rows <= _FUSED_PACKED_ROWS
+    if "lora_A" not in parts or (spare_registers and parts["lora_A"].shape[-1] <= _FUSED_RANK):
         return _multiply(product, x, parts, layer, counts, out=out, lora_scale=lora_scale)
     plain = product._replace(storage="none")
     thin = _multiply(plain, x, {"weight": parts["lora_A"]}, layer, counts)

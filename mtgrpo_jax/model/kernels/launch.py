@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import triton
 from jax.interpreters import partial_eval
@@ -16,8 +17,8 @@ from mtgrpo_jax.model.shapes import Array
 INTERPRETER = 0  # in place of a compute capability: the interpreter is fastest with a few large tiles
 
 _PTX_VERSION = 83  # XLA's own ptxas assembles the kernel, and may be older than Triton's. This is CUDA 12.3's.
-_SHARED_KIB = {80: 163, 90: 227, 100: 227}
-_LEAST_SHARED_KIB = 99  # of any other card since Ampere
+_SHARED_KIB = {80: 163, 90: 227}
+_LEAST_SHARED_KIB = 99  # of the cards between those two
 _INTERPRETING = threading.Lock()  # the interpreter keeps its state in globals
 
 
@@ -56,7 +57,7 @@ def launch(
         return jax.pure_callback(lambda *arrays: _interpret(kernel, grid, arrays, outputs, constants), outputs, *inputs)
     with jax.named_scope(kernel.__name__):
         return _jax_triton().triton_call(
-            *inputs,
+            *jax.tree.map(jnp.asarray, inputs),  # it would take a NumPy scalar for a constant
             kernel=kernel,
             name=kernel.__name__,
             out_type=outputs,

@@ -71,7 +71,7 @@ class Schedule(NamedTuple):
     lists: tuple[Lists, Lists, Lists]  # in the order of `Tilings`
 
 
-def schedule(tiles: Tilings, subtree_end: Array, depths: Array | None = None, window: int | None = None) -> Schedule:
+def schedule(tiles: Tilings, subtree_end: Array, depths: Array | None = None, window: Any = None) -> Schedule:
     trees, nodes = subtree_end.shape
     padding = jnp.arange(nodes, nodes + tiles.padding(nodes)) + 1  # sees only itself
     ends = jnp.concatenate([subtree_end, jnp.broadcast_to(padding, (trees, len(padding)))], axis=1)
