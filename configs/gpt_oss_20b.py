@@ -1,6 +1,6 @@
 """gpt-oss-20b with LoRA on attention. Its experts stay in MXFP4. It has not been run on a GPU.
 
-Hardware: one H100-80, shared with vLLM. Planned: 15.5 GiB on each training GPU.
+Hardware: one H100-80, shared with vLLM. Planned: 32.2 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config gpt_oss_20b
 
@@ -30,5 +30,4 @@ def get_config() -> Any:
     config.optim.warmup_steps = 10
     config.train.steps = 200
     config.train.groups_per_step = 16
-    config.train.micro_batch_tokens = 8192
     return config

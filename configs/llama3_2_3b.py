@@ -30,5 +30,4 @@ def get_config() -> Any:
     config.optim.warmup_steps = 10
     config.train.steps = 200
     config.train.groups_per_step = 16
-    config.train.micro_batch_tokens = 8192
     return config

@@ -1,6 +1,6 @@
 """Qwen2.5-1.5B with LoRA, sampled by vLLM. It has not been run on a GPU.
 
-Hardware: one A100-40, shared with vLLM. Planned: 5.6 GiB on each training GPU.
+Hardware: one A100-40, shared with vLLM. Planned: 12.6 GiB on each training GPU.
 
 With more GPUs, vLLM takes the last. As it stands it trains on the lookup tasks:
 
@@ -29,5 +29,4 @@ def get_config() -> Any:
     config.optim.warmup_steps = 10
     config.train.steps = 200
     config.train.groups_per_step = 16
-    config.train.micro_batch_tokens = 8192
     return config

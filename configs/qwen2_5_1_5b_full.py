@@ -1,6 +1,6 @@
 """All weights of Qwen2.5-1.5B, sharded over two GPUs. It has not been run on a GPU.
 
-Hardware: two A100-40s, each shared with a vLLM replica. Planned: 20.0 GiB on each training GPU.
+Hardware: two A100-40s, each shared with a vLLM replica. Planned: 22.3 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config qwen2_5_1_5b_full
 
@@ -30,5 +30,4 @@ def get_config() -> Any:
     config.optim.warmup_steps = 10
     config.train.steps = 200
     config.train.groups_per_step = 16
-    config.train.micro_batch_tokens = 8192
     return config

@@ -1,6 +1,6 @@
 """Qwen2.5-1.5B with LoRA on a 4-bit base. It has not been run on a GPU.
 
-Hardware: one A100-40, shared with vLLM. Planned: 3.8 GiB on each training GPU.
+Hardware: one A100-40, shared with vLLM. Planned: 10.8 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config qwen2_5_1_5b_nf4
 
@@ -28,5 +28,4 @@ def get_config() -> Any:
     config.optim.warmup_steps = 10
     config.train.steps = 200
     config.train.groups_per_step = 16
-    config.train.micro_batch_tokens = 8192
     return config

@@ -1,6 +1,6 @@
 """Qwen3-30B-A3B, a mixture of experts, with LoRA on attention. It has not been run on a GPU.
 
-Hardware: four H100-80s, of which two train and two hold one vLLM replica. Planned: 32.4 GiB on each training GPU.
+Hardware: four H100-80s, of which two train and two hold one vLLM replica. Planned: 42.7 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config qwen3_30b_a3b
 
@@ -30,5 +30,4 @@ def get_config() -> Any:
     config.optim.warmup_steps = 10
     config.train.steps = 200
     config.train.groups_per_step = 16
-    config.train.micro_batch_tokens = 8192
     return config

@@ -46,7 +46,10 @@ class ModelConfig:
 @dataclass(frozen=True)
 class MeshConfig:
     data: int = setting(1, "Devices that each hold a copy of the weights; -1 takes those left over.", least=-1)
-    fsdp: int = setting(-1, "Devices that split the weights and the batch; -1 takes those left over.", least=-1)
+    fsdp: int = setting(
+        -1, "Devices that split the weights and the batch; -1 takes as many of those left over as divide the model.",
+        least=-1,
+    )  # fmt: skip
     tensor: int = setting(1, "Devices that split each matrix product; -1 takes those left over.", least=-1)
 
 
@@ -110,7 +113,10 @@ class RolloutConfig:
     top_p: float = setting(1.0, "Nucleus sampling; below 1 it biases the gradient.", above=0, most=1)
     thinking: bool = setting(False, "Let a model with a thinking switch think; gpt-oss gets medium effort, not low.")
     max_staleness: int = setting(0, "Versions that an episode may lag behind the trainer; 0 is on-policy.", least=0)
-    max_rows: int = setting(64, "Episodes that the embedded sampler decodes at once.", least=1)
+    max_rows: int | None = setting(
+        None, "Episodes that the embedded sampler decodes at once; unset is 64, or on a GPU what fits, up to 512.",
+        least=1,
+    )  # fmt: skip
     cache_tokens: int | None = setting(None, "Size of the embedded sampler's cache; unset fits it to memory.", least=2)
 
     @property
@@ -224,8 +230,11 @@ class TrainConfig:
     )
     epochs: float | None = setting(None, "Passes over the tasks; unset is 1.", least=0)
     groups_per_step: int = setting(8, "Tasks in a step.", least=1)
-    micro_batch_tokens: int = setting(
-        4096, "Distinct tokens on a device at once; a longer episode goes alone.", least=16
+    micro_batch_tokens: int | None = setting(
+        None,
+        "Distinct tokens on a device at once; a longer episode goes alone. "
+        "Unset is 4,096, or on a GPU what fits, up to 32,768.",
+        least=16,
     )
 
     @property

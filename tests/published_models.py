@@ -35,6 +35,7 @@ MODELS = {
     "Qwen/Qwen2.5-7B-Instruct": (_config("qwen2", 152064, 3584, 18944, 28, 28, 4, 128, False), 7_615_616_512),
     "Qwen/Qwen3-0.6B": (_config("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True), 596_049_920),
     "Qwen/Qwen3-1.7B": (_config("qwen3", 151936, 2048, 6144, 28, 16, 8, 128, True), 1_720_574_976),
+    "Qwen/Qwen3-8B": (_config("qwen3", 151936, 4096, 12288, 36, 32, 8, 128, False), 8_190_735_360),
     "Qwen/Qwen3-14B": (_config("qwen3", 151936, 5120, 17408, 40, 40, 8, 128, False), 14_768_307_200),
     "Qwen/Qwen3-30B-A3B": (
         _config("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, False, **_QWEN3_EXPERTS),
@@ -54,7 +55,8 @@ def config_folder(folder, name):
 
 
 def documented(recipe):
-    """The GiB in a recipe's row of the docs' table."""
+    """The tokens at once and the GiB in a recipe's row of the docs' table."""
     page = (REPOSITORY / "docs" / "recipes.md").read_text()
-    row = re.search(rf"^\| `{recipe}` .* \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|$", page, re.MULTILINE)
-    return dict(zip(("planned", "compiled", "limit"), map(float, row.groups()), strict=True))
+    row = re.search(rf"^\| `{recipe}` .* \| ([\d,]+) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|$", page, re.MULTILINE)
+    figures = (float(figure.replace(",", "")) for figure in row.groups())
+    return dict(zip(("tokens", "planned", "compiled", "limit"), figures, strict=True))

@@ -84,7 +84,13 @@ def _same(array: jax.Array) -> jax.Array:
     return array
 
 
+def dividing_fsdp(architecture: Architecture, devices: int, tensor: int) -> int:
+    """The largest factor of `devices` that splits the model's width, and its experts together with `tensor`."""
+    return math.gcd(devices, architecture.hidden, architecture.experts // math.gcd(architecture.experts, tensor))
+
+
 def make_layout(config: MeshConfig, architecture: Architecture, devices: Sequence[Any] | None = None) -> Layout:
+    """A mesh of all these devices. `fsdp=-1` on six, with a width of 4,096, gives three copies on two devices each."""
     devices = jax.devices() if devices is None else devices
     sizes = {"data": config.data, "fsdp": config.fsdp, "tensor": config.tensor}
     if sizes["fsdp"] == -1 and -1 in (config.data, config.tensor):
@@ -99,5 +105,8 @@ def make_layout(config: MeshConfig, architecture: Architecture, devices: Sequenc
             f"mesh.data={config.data}, mesh.fsdp={config.fsdp}, mesh.tensor={config.tensor} does not fit "
             f"{len(devices)} device(s) and a model with {architecture.kv_heads} key-value heads. These do: {options}."
         )
+    if sizes["fsdp"] == -1:
+        fsdp = dividing_fsdp(architecture, shape[1], shape[2])
+        shape[:2] = shape[0] * shape[1] // fsdp, fsdp
     # Neighbouring devices share a host, and tensor is the axis that talks most.
     return Layout(Mesh(np.array(devices).reshape(shape), tuple(sizes)))

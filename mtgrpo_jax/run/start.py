@@ -142,7 +142,7 @@ class _Setup:
         return source
 
     def worker(self, source: ModelSource, *, trains: bool = True) -> "Worker":
-        from mtgrpo_jax.run.memory.machine import found_machine
+        from mtgrpo_jax.run.memory.machine import agreed_machine, found_machine
         from mtgrpo_jax.run.memory.plan import Plan
         from mtgrpo_jax.run.memory.report import announce, explained_exhaustion
         from mtgrpo_jax.run.worker import Worker
@@ -167,14 +167,20 @@ class _Setup:
                 if not (config.rollout.max_staleness and worker.engine.work()):
                     return
 
-        plan = hosts.together(lambda: Plan(config, source.architecture, found_machine(self._gpus)))
-        if trains:
-            announce(plan)
+        machine = hosts.together(lambda: agreed_machine(found_machine(self._gpus), config))
+        plan = hosts.together(lambda: Plan(config, source.architecture, machine, trains=trains))
+        hosts.together(lambda: announce(plan))
         self.stack.enter_context(explained_exhaustion(plan))
         hosts.together(source.weight_files)  # one host's download may take longer than a collective waits
         worker = hosts.together(
             lambda: Worker(
-                config, source, workdir, sidecar=None if config.embeds_sampler else sidecar, pause=pause, trains=trains
+                plan.config,  # the work folder keeps `config`, so a resume on other hardware chooses again
+                source,
+                workdir,
+                sidecar=None if config.embeds_sampler else sidecar,
+                pause=pause,
+                trains=trains,
+                devices=plan.machine.mesh_devices(),
             )
         )
         return worker

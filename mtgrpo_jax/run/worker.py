@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Episode
@@ -19,7 +20,10 @@ from mtgrpo_jax.run.progress import Progress
 
 
 class Worker:
-    """`sidecar` makes the engine, unless that is the embedded one. `pause` is the learner's."""
+    """`sidecar` makes the engine, unless that is the embedded one. `pause` is the learner's.
+
+    `devices` are those of the mesh, by default all.
+    """
 
     def __init__(
         self,
@@ -30,9 +34,10 @@ class Worker:
         sidecar: Callable[[], Engine] | None,
         pause: Callable[[], None],
         trains: bool = True,
+        devices: Sequence[Any] | None = None,
     ) -> None:
         self._source = source
-        layout = make_layout(config.mesh, source.architecture)
+        layout = make_layout(config.mesh, source.architecture, devices)
         spec = ModelSpec.from_config(
             config.model, source.architecture, layout, value_head=config.algo.advantage == "gae"
         )

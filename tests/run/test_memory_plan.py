@@ -74,6 +74,7 @@ def test_a_four_bit_base_is_packed_for_the_trainer_and_whole_for_vllm(printed):
 
 def test_what_does_not_fit_says_so_and_each_remedy_saves_what_it_claims(printed):
     model, small = "Qwen/Qwen2.5-7B-Instruct", ("plan.gpu=a100-40", "model.recompute=false")
+    small += ("train.micro_batch_tokens=8192", "model.keep_attention=false")  # unset, they would take the new room
     text = printed("qwen2_5_7b_search", model, *small)
     assert "It does not fit: the trainer lacks" in text
     remedies = re.findall(r"^ +([\d.]+) GiB  (.*)$", text, re.MULTILINE)
@@ -107,6 +108,8 @@ def test_a_plan_that_cannot_be_made_says_why(printed, setting, message):
 
 def test_a_random_model_has_a_plan(capsys):
     assert main(["plan", "--config", "smoke"]) == 0
+    assert "with a cache of 2,097,152 tokens" in capsys.readouterr().out  # 512 rows of 4,096
+    assert main(["plan", "--config", "smoke", "--config.rollout.max_rows=64"]) == 0
     assert "with a cache of 262,144 tokens" in capsys.readouterr().out  # 64 rows of 4,096
 
 
@@ -119,7 +122,8 @@ def test_the_largest_budget_fits_and_the_next_does_not(recipe):
 
 @pytest.mark.parametrize(("budget", "longest"), [(1024, 256), (1024, 1024), (1024, 1100), (2048, 513)])
 def test_the_planned_tree_is_the_largest_that_packing_makes(budget, longest):
-    plan = planned("qwen3_0_6b", f"train.micro_batch_tokens={budget}", f"rollout.max_episode_tokens={longest}")
+    sizes = f"train.micro_batch_tokens={budget}", f"rollout.max_episode_tokens={longest}"
+    plan = planned("qwen3_0_6b", "model.attention=cudnn", *sizes)
     rng, made = np.random.default_rng(0), set()
     for count in range(1, 24):
         shared = [0] * rng.integers(1, longest - 8)
@@ -136,6 +140,7 @@ def test_a_recipe_fits_and_states_its_hardware_and_its_plan(recipe):
     assert plan.fits
     count = {1: "one", 2: "two", 4: "four", 8: "eight"}[plan.config.plan.gpus]
     stated = rf"Hardware: {count} {plan.config.plan.gpu.upper()}.* Planned: {plan.total / GIB:.1f} GiB"
+    assert documented(recipe)["tokens"] == largest_shape(plan.config, plan.spec).nodes
     assert re.search(stated, find_config(recipe).read_text())
     assert documented(recipe)["planned"] == round(plan.total / GIB, 1)
     assert documented(recipe)["limit"] == round(plan.jax_limit / GIB, 1)

@@ -1,10 +1,13 @@
 """The machine that a plan is for, and how its GPUs are divided between the trainer and vLLM."""
 
+import contextlib
 import os
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import UserError
@@ -33,21 +36,48 @@ class Machine:
     hosts: int
     sidecar: bool  # whether vLLM takes some of these devices
     jax_share: float | None  # if the user has chosen one
+    idle: int | None = None  # of the trainer's devices on each host, left out of its mesh; None until a plan chooses
+    surplus: int = 0  # bytes that JAX has here beyond the host with the least, which all hosts plan for
 
     def divide(self, config: Config) -> Division:
         taken = len(sidecar_places(config.vllm, self.devices)) if self.sidecar else 0
+        usable = self.devices - (self.idle or 0)
         if not (taken and (config.vllm.share_gpus or taken == self.devices)):
             vllm_share = (config.vllm.memory_share or USABLE) if taken else 0.0
-            return Division((self.devices - taken) * self.hosts, self.jax_share or _JAX_DEFAULT, vllm_share, False)
+            return Division((usable - taken) * self.hosts, self.jax_share or _JAX_DEFAULT, vllm_share, False)
         vllm_share = config.vllm.memory_share or SHARED
         if (left := round(USABLE - vllm_share, 4)) <= 0:
             raise UserError(f"vllm.memory_share={vllm_share} leaves nothing to train in on a shared GPU.")
-        return Division(self.devices * self.hosts, min(self.jax_share or left, left), vllm_share, True)
+        return Division(usable * self.hosts, min(self.jax_share or left, left), vllm_share, True)
+
+    def jax_limit(self, config: Config) -> int:
+        return int(self.card_bytes * self.divide(config).jax_share) - self.surplus
 
     def layout(self, config: Config, architecture: Architecture) -> Layout:
         """For shapes only: one device that is at hand stands for all the trainer's."""
         mesh = make_layout(config.mesh, architecture, jax.local_devices()[:1] * self.divide(config).trainers).mesh
         return _GpuLayout(mesh) if self.card_bytes else Layout(mesh)
+
+    def arrangements(self, config: Config, architecture: Architecture) -> list["Machine"]:
+        """First with no idle device, and then with each further count that splits the weights over more devices.
+
+        Seven GPUs and a width of 4,096 give seven copies, then three copies on two GPUs each, then one on four.
+        """
+        whole = replace(self, idle=self.idle or 0)
+        by_fsdp = {whole.layout(config, architecture).mesh.shape["fsdp"]: whole}
+        if self.card_bytes and self.idle is None:
+            for idle in range(1, whole.divide(config).trainers // self.hosts):
+                fewer = replace(self, idle=idle)
+                with contextlib.suppress(UserError):  # the axes that the user has set need another count
+                    if (fsdp := fewer.layout(config, architecture).mesh.shape["fsdp"]) > max(by_fsdp):
+                        by_fsdp[fsdp] = fewer
+        return list(by_fsdp.values())
+
+    def mesh_devices(self) -> list[Any]:
+        """The real devices of a run's mesh: all that JAX has, but for each host's last `idle`."""
+        hosts = [jax.local_devices(host) for host in range(jax.process_count())]
+        idle = {device for devices in hosts for device in devices[len(devices) - (self.idle or 0) :]}
+        return [device for device in jax.devices() if device not in idle]
 
 
 class _GpuLayout(Layout):
@@ -72,6 +102,15 @@ def found_machine(sidecar: SidecarGpus | None) -> Machine:
         return Machine(device.device_kind, card_bytes, jax.local_device_count(), jax.process_count(), False, share)
     chosen = None if share == round(USABLE - sidecar.memory_share, 4) else share  # else dividing has set it
     return Machine(device.device_kind, card_bytes, len(visible_gpus()), jax.process_count(), True, chosen)
+
+
+def agreed_machine(machine: Machine, config: Config) -> Machine:
+    """Gives all hosts the same limit, so that their plans choose the same. They must call it together."""
+    if machine.hosts == 1:
+        return machine
+    limit = machine.jax_limit(config)
+    least_mib = multihost_utils.process_allgather(np.int32(limit >> 20)).min()  # JAX has no 64-bit integers
+    return replace(machine, surplus=limit - (int(least_mib) << 20))
 
 
 def _given_share() -> float | None:

@@ -34,7 +34,7 @@ def trainer_bytes(config: Config, spec: ModelSpec) -> tuple[TrainerBytes, int]:
     reference = trained if algo.reference == "average" else in_compute_type(spec, trained)
     if not (algo.kl_coef and config.train.runs):
         reference = 0
-    at_once = 2 if pairs.room(spec.layout, config.train.micro_batch_tokens) else 1
+    at_once = 2 if pairs.room(spec.layout, config.train.budget) else 1
     held = TrainerBytes(
         weights=shard_bytes(weight_shapes(spec)),
         gradients=2 * trained * at_once,  # the sum so far, and the micro-batch's own
