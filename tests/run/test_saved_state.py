@@ -1,12 +1,12 @@
 """Offloaded and 8-bit state through training and checkpoints, and checkpoints of the released commit."""
 
-import shutil
 import subprocess
 
 import jax
 import numpy as np
 import pytest
-from running import REPOSITORY, command, environment, metrics, train
+from released import unpack
+from running import command, environment, metrics, train
 from tiny_models import awkward_groups, make_learner, relative_error
 
 from mtgrpo_jax.errors import UserError
@@ -76,11 +76,7 @@ def test_another_optimiser_or_base_is_refused_even_if_the_checkpoint_names_none(
 
 @pytest.mark.slow
 def test_a_checkpoint_of_the_released_commit_goes_on(tmp_path):
-    old, workdir = tmp_path / "released", tmp_path / "run"
-    archive = ["git", "archive", f"--output={old}.tar", RELEASED, "mtgrpo_jax", "configs", "envs"]
-    if not shutil.which("git") or subprocess.run(archive, cwd=REPOSITORY, capture_output=True).returncode:
-        pytest.skip(f"this checkout's history lacks {RELEASED}")
-    shutil.unpack_archive(f"{old}.tar", old)
+    old, workdir = unpack(RELEASED, tmp_path / "released"), tmp_path / "run"
     settings = {"sft.steps": 1, "train.steps": 1, "eval.enabled": False, "algo.kl_coef": 0.1}
     subprocess.run(command(workdir, settings), cwd=old, env=environment(PYTHONPATH=str(old)), check=True)
     assert "optim.name" not in next(workdir.glob("checkpoints/*/manifest/metadata")).read_text()  # the old code ran

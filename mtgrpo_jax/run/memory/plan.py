@@ -48,8 +48,7 @@ class Plan:
         self.jax_limit = machine.jax_limit(config)
         self.vllm_limit = int(machine.card_bytes * self.division.vllm_share)
         self.config = config = settle(config, lambda tried: self._held(tried).total, self.jax_limit, trains=trains)
-        self.spec, self.trainer, self.offloaded, self.embedded = held = self._held(config)
-        self.total = held.total  # all that JAX holds
+        self.spec, self.trainer, self.offloaded, self.embedded = self._settled = self._held(config)
         self.vllm = vllm_bytes(config, self.spec, self.vllm_limit) if machine.sidecar else None
 
     def _held(self, config: Config) -> _Held:
@@ -66,6 +65,11 @@ class Plan:
         if self.spare < MARGIN * self.jax_limit:
             return (False, self.spare)
         return (True, min(self.config.train.budget, _ENOUGH_TOKENS), min(self.config.rollout.rows, _ENOUGH_ROWS))
+
+    @property
+    def total(self) -> int:
+        """All that JAX holds."""
+        return self._settled.total
 
     @property
     def counted(self) -> int:
