@@ -151,17 +151,23 @@ class Programs:
 
 def step_report(cards, rank, kind="h100"):
     devices = gpus(kind, int(cards))
-    programs, with_cudnn = (
-        Programs(resolve({"model.lora_rank": int(rank), "model.attention": attention}), QWEN3, devices)
-        for attention in ("auto", "cudnn")
+    programs, recomputing, with_cudnn = (
+        Programs(resolve({"model.lora_rank": int(rank)} | settings), QWEN3, devices)
+        for settings in ({}, {"model.keep_attention": False}, {"model.attention": "cudnn"})
     )
-    compiled, updating = programs.accumulate(Shape(TOKENS)).compile(), peak(programs.apply().compile())
-    held = max(peak(compiled) + size(programs.moments), updating + size(programs.frozen)) + size(programs.narrow)
+    compiled, again = (each.accumulate(Shape(TOKENS)).compile() for each in (programs, recomputing))
+    updating = peak(programs.apply().compile()) + size(programs.frozen)
+
+    def held(accumulate):
+        return (max(peak(accumulate) + size(programs.moments), updating) + size(programs.narrow)) / GIB
+
     report = {
         "route": programs.spec.attention,
         "capability": programs.spec.capability,
-        "step_gib": held / GIB,
+        "step_gib": held(again),
+        "step_keeping_attention_gib": held(compiled),
         "kernel_calls": kernel_calls(compiled),
+        "kernel_calls_without_keeping": kernel_calls(again),
         "collectives": collectives(compiled),
         # cuDNN's kernel needs a driver to compile, so that route is only lowered.
         "cudnn_calls": re.findall(r"__cudnn\$\w+", with_cudnn.accumulate(Shape(TOKENS, 1, TOKENS)).as_text()),

@@ -83,7 +83,10 @@ def test_the_step_and_the_sampler_fit_one_h100_and_the_sampler_stays_on_it():
     report = compiled(1, 16)
     assert {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"} <= set(report["cudnn_calls"])
     assert report["kernel_calls"] == {"tree_forward": 1, "tree_d_queries": 1, "tree_d_keys": 1}
+    assert report["kernel_calls_without_keeping"]["tree_forward"] == 2
     assert 1.2 < report["step_gib"] <= 5.1
+    kept = 28 * 16384 * 16 * (128 * 2 + 4) / 2**30  # each layer's output and log-sum-exp
+    assert report["step_keeping_attention_gib"] - report["step_gib"] == pytest.approx(kept, rel=0.3)
     assert report["sampler_scratch_gib"] < report["cache_gib"] / 10  # the cache is updated in place
     assert report["sampler_kernel_calls"] == [{"grouped_forward": 7, "cache_forward": 1}] * 2
     assert report["sampler_loops_of_unknown_length"] == 0

@@ -58,9 +58,9 @@ def decode(
         goes_on = live & (ids[:, None] != burst.stop_ids).all(-1)
         return (cache, hidden, goes_on), (jnp.where(live, ids, -1), logprobs)
 
-    start: Any = cache, cache.hidden[burst.paths[rows, burst.lengths - 1]], burst.most > 0
-    (cache, _, _), (ids, logprobs) = jax.lax.scan(step, start, (jnp.arange(len(burst.keys)), burst.keys))
-    return sharded(spec, cache), ids, logprobs
+    start = cache, cache.hidden[burst.paths[rows, burst.lengths - 1]], burst.most > 0
+    (cache, _, _), drawn = jax.lax.scan(step, start, (jnp.arange(len(burst.keys)), burst.keys))
+    return sharded(spec, cache), *drawn
 
 
 def _compute(

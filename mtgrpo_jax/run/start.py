@@ -142,6 +142,7 @@ class _Setup:
         return source
 
     def worker(self, source: ModelSource, *, trains: bool = True) -> "Worker":
+        from mtgrpo_jax.model.kernels.choice import check_hosts_agree
         from mtgrpo_jax.run.memory.machine import agreed_machine, found_machine
         from mtgrpo_jax.run.memory.plan import Plan
         from mtgrpo_jax.run.memory.report import announce, explained_exhaustion
@@ -169,6 +170,7 @@ class _Setup:
 
         machine = hosts.together(lambda: agreed_machine(found_machine(self._gpus), config))
         plan = hosts.together(lambda: Plan(config, source.architecture, machine, trains=trains))
+        hosts.together(lambda: check_hosts_agree(plan.spec))
         hosts.together(lambda: announce(plan))
         self.stack.enter_context(explained_exhaustion(plan))
         hosts.together(source.weight_files)  # one host's download may take longer than a collective waits

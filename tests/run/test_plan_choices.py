@@ -234,10 +234,18 @@ sys.exit(main(["train", *sys.argv[1:]]))
 """
 
 
-@pytest.mark.slow
-def test_hosts_with_unequal_memory_choose_for_the_smallest_and_each_gives_the_mesh_a_device(tmp_path):
+UNEQUAL_KERNELS = """
+import dataclasses, os, sys
+from mtgrpo_jax.cli import main
+from mtgrpo_jax.model.kernels import choice
+choice.with_kernels = lambda spec, _: dataclasses.replace(spec, product_kernel=os.environ["MTGRPO_PROCESS_ID"] == "0")
+sys.exit(main(["train", *sys.argv[1:]]))
+"""
+
+
+def two_hosts(program, workdir, status=0):
     shared = {"MTGRPO_COORDINATOR": f"127.0.0.1:{free_port()}", "MTGRPO_NUM_PROCESSES": "2"}
-    arguments = [sys.executable, "-c", UNEQUAL_HOSTS, *command(tmp_path, SFT_ALONE)[3:]]
+    arguments = [sys.executable, "-c", program, *command(workdir, SFT_ALONE)[3:]]
     hosts = [
         subprocess.Popen(
             arguments, env=environment(3, MTGRPO_PROCESS_ID=n, **shared), stderr=subprocess.PIPE, text=True
@@ -245,9 +253,20 @@ def test_hosts_with_unequal_memory_choose_for_the_smallest_and_each_gives_the_me
         for n in "01"
     ]
     try:
-        said = [finish(host, timeout=200) for host in hosts]
+        return [finish(host, status, timeout=200) for host in hosts]
     finally:
         hosts[1].kill()
+
+
+@pytest.mark.slow
+def test_hosts_with_different_kernels_stop_with_a_message(tmp_path):
+    for said in two_hosts(UNEQUAL_KERNELS, tmp_path, status=1):
+        assert "Hosts 0 and 1 can use different kernels" in said
+
+
+@pytest.mark.slow
+def test_hosts_with_unequal_memory_choose_for_the_smallest_and_each_gives_the_mesh_a_device(tmp_path):
+    said = two_hosts(UNEQUAL_HOSTS, tmp_path)
     first, second = (int(re.search(rf"Chosen.*{BUDGET}=(\d+)", text)[1]) for text in said)
     assert first == second < 32768
     assert "{'data': 1, 'fsdp': 2, 'tensor': 1}" in said[0]

@@ -6,13 +6,16 @@ import importlib.util
 import logging
 import os
 import sys
+from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from mtgrpo_jax.config import ModelConfig
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.model.attention import BACKENDS
 from mtgrpo_jax.model.kernels.checks import CHECKS, tolerance
 from mtgrpo_jax.model.sharding import Layout
 from mtgrpo_jax.model.spec import ModelSpec
@@ -51,6 +54,17 @@ def with_kernels(spec: ModelSpec, config: ModelConfig) -> ModelSpec:
     )
 
 
+def check_hosts_agree(spec: ModelSpec) -> None:
+    """Hosts with different programs would wait for each other for ever. All must call this together."""
+    mine = np.array([list(BACKENDS).index(spec.attention), spec.cache_kernel, spec.product_kernel], np.int32)
+    if jax.process_count() > 1 and ((everyones := multihost_utils.process_allgather(mine)) != everyones[0]).any():
+        other = (everyones != everyones[0]).any(1).argmax()
+        raise UserError(
+            f"Hosts 0 and {other} can use different kernels, and a warning in the log of one says why. "
+            "Give them the same GPUs and packages, or set model.kernels=false."
+        )
+
+
 def _cudnn_obstacle(spec: ModelSpec) -> str:
     if spec.architecture.sinks:
         return "has no attention sinks, which this model needs. Use auto."
@@ -84,7 +98,10 @@ def _failure(spec: ModelSpec, kernel: str) -> str:
     if (device := _gpu_at_hand(spec)) is None:
         return ""
     alone = Layout(Mesh(np.full((1, 1, 1), device), spec.layout.mesh.axis_names))
-    return _checked(dataclasses.replace(spec, layout=alone, recompute=True, keep_attention=True), kernel)
+    # A plan tries many settings. Those that the kernel does not see must not cause another check.
+    unseen: dict[str, Any] = {"recompute": True, "keep_attention": True, "lora_targets": (), "lora_alpha": 0}
+    unseen |= {} if kernel == "product" else {"lora_rank": 0, "quantise": "none"}
+    return _checked(dataclasses.replace(spec, layout=alone, **unseen), kernel)
 
 
 @functools.cache

@@ -76,7 +76,7 @@ def _jax_triton() -> Any:
     vars(triton.backends.nvidia.driver).setdefault("TMA_TF32", 0)
     import jax_triton
 
-    # Its rule for dead code keeps every call, and fails in jax 0.12. JAX's own suits kernels that change no input.
+    # Its rule for dead code keeps every call. JAX's own rule suits kernels that change no input, as ours do.
     partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
     return jax_triton
 

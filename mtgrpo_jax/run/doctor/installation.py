@@ -69,6 +69,7 @@ def check_machine(
 
     from mtgrpo_jax.run.memory.machine import found_machine
     from mtgrpo_jax.run.memory.plan import Plan
+    from mtgrpo_jax.run.memory.report import choices
 
     devices = jax.local_devices()
     yield "devices", f"{len(devices)} x {devices[0].device_kind}"
@@ -83,6 +84,7 @@ def check_machine(
             plan = Plan(config, source.architecture, dataclasses.replace(found_machine(gpus), hosts=config.plan.hosts))
             yield "mesh", ", ".join(f"{axis} {size}" for axis, size in plan.spec.layout.mesh.shape.items())
             yield "memory", _check_memory(plan, report)
+            yield from (("plan", line) for line in choices(plan) if plan.fits)  # else the problem has them
             yield "disk", _check_disk(plan, workdir, report)
 
 
