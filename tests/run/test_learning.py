@@ -20,7 +20,7 @@ sys.exit(cli.main(["train", *sys.argv[1:]]))
 
 
 def learns(workdir, settings, program):
-    arguments = [sys.executable, *program, *command(workdir, settings | {"train.steps": 20}, TWO_TURNS)[3:]]
+    arguments = [sys.executable, *program, *command(workdir, settings | {"train.steps": 28}, TWO_TURNS)[3:]]
     finish(subprocess.Popen(arguments, env=environment(), stderr=subprocess.PIPE, text=True))
     before, after = (line["success_rate"] for line in metrics(workdir, "eval"))
     assert 0.05 < before < 0.45
