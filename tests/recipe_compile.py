@@ -18,7 +18,7 @@ from mtgrpo_jax.run.memory.plan import Plan
 from mtgrpo_jax.run.recipes import find_config, load_config
 
 
-def unpacked(compiled, frozen):
+def unpacked(compiled, frozen, nodes):
     """Float arrays, even inside a fused kernel, as large as all layers of a packed matrix or all its experts."""
     sizes = set()
     for name, codes in frozen.items():
@@ -27,6 +27,7 @@ def unpacked(compiled, frozen):
                 weights = math.prod(shape) * (1 if codes.dtype == "int8" else 2)
                 sizes |= {weights, weights // shape[0]} if ".experts." in name else {weights}
     found = set(re.findall(r"\b(?:bf16|f32)\[([\d,]+)\]", compiled.as_text()))
+    found = {dims for dims in found if not dims.endswith(f",{nodes}")}  # the kept log-sum-exps may be just as large
     return sorted(dims for dims in found if math.prod(map(int, dims.split(","))) in sizes)
 
 
@@ -61,7 +62,7 @@ def main(recipe, *flags):
         "peaks_gib": {name: held / GIB for name, held in peaks.items()},
         "vllm_fits": plan.vllm_fits,
         "collectives": sorted({kind for kind, _ in collectives(accumulate)}),
-        "unpacked": unpacked(accumulate, programs.frozen),
+        "unpacked": unpacked(accumulate, programs.frozen, shape.nodes),
     }
     print(json.dumps(report))
 
