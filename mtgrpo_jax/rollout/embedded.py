@@ -1,4 +1,4 @@
-"""The embedded sampler: continuous batching over a cache in which each distinct token is computed once.
+"""The embedded sampler: continuous batching over a cache in which a shared prompt is computed once.
 
 The event loop only queues requests. The thread that owns the devices calls `set_weights` and `work`.
 On a GPU it decodes in bursts (`bursts.py`). A CPU's passes are slow enough for the host to plan each one: they check
