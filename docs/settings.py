@@ -12,7 +12,7 @@ _RULES = {"least": "at least", "above": "above", "most": "at most", "below": "be
 def page() -> Iterator[str]:
     yield "# Settings\n"
     yield "Set one in a [config](running.md#a-config), or as `--config.NAME=VALUE`."
-    yield "`python -m docs.settings > docs/settings.md` makes this page from `mtgrpo_jax/config.py`."
+    yield "`python -m docs.settings > docs/settings.md` makes this page from `mtgrpo_jax/config/sections.py`."
     for section, named in itertools.groupby(settings(), lambda item: item[0].rpartition(".")[0]):
         yield f"\n## {section}\n" if section else ""
         yield "| Setting | Default | Values | Meaning |\n|---|---|---|---|"

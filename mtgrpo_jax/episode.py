@@ -1,4 +1,4 @@
-"""Task, Turn and Episode: the plain data that every part speaks."""
+"""Task, Turn, Branch and Episode: the plain data that every part speaks."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,7 +12,7 @@ EndReason = Literal["answer", "max_turns", "max_turn_tokens", "max_episode_token
 
 Metrics = dict[str, float]  # by name, as in metrics.jsonl
 
-EPISODE_FORMAT = 1
+EPISODE_FORMAT = 2  # 2 added "branches", "turns", "answer", "source", "extra" and "notes"
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Task:
     messages: list[Message]
     answers: list[str] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)
+    source: str = field(default="", compare=False)  # the short name of the file or data set that it came from
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class ToolCall:
 
 @dataclass
 class Turn:
-    """One assistant message. Its sampled ids, stop token included, are `token_ids[start:end]`."""
+    """One assistant message. Its sampled ids, stop token included, are `token_ids[start:end]` of its sequence."""
 
     start: int
     end: int
@@ -56,11 +57,26 @@ class Turn:
     calls: list[ToolCall] = field(default_factory=list)
     reward: float = 0.0  # the weighted sum of `rewards`; 0 for a turn that got no reply
     rewards: dict[str, float] = field(default_factory=dict)
+    sequence: int = 0  # its place in `Episode.sequences`
+
+
+@dataclass
+class Branch:
+    """A further sequence of an episode. Ids that it takes over from another sequence are context, and no turn of it."""
+
+    messages: list[Message] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    advantages: list[float] = field(default_factory=list)
 
 
 @dataclass
 class Episode:
-    """One attempt at a task: an append-only sequence of ids that ends at the last sampled one."""
+    """One attempt at a task: an append-only sequence of ids that ends at the last sampled one.
+
+    A call to the model that does not continue a sequence starts a further one, in `branches`. `turns` are those of all
+    sequences, in the order in which they were asked for.
+    """
 
     task: Task
     group: int = 0
@@ -76,10 +92,20 @@ class Episode:
     rewards: dict[str, float] = field(default_factory=dict)
     success: bool = False
     advantages: list[float] = field(default_factory=list)  # per id; empty until the episode is trained on
+    branches: list[Branch] = field(default_factory=list)
+    given_answer: str | None = None  # what the user's agent returned
+    notes: dict[str, Any] = field(default_factory=dict)  # by reward: why it gave its score, such as a judge's reason
+
+    @property
+    def sequences(self) -> "list[Episode | Branch]":
+        """The episode itself, and then its branches."""
+        return [self, *self.branches]
 
     @property
     def answer(self) -> str:
-        """The final reply without thinking; empty if the episode ended on a tool call."""
+        """The agent's answer, or else the final reply without thinking; empty if that is a tool call."""
+        if self.given_answer is not None:
+            return self.given_answer
         return self.turns[-1].content if self.turns and not self.turns[-1].calls else ""
 
     @property
@@ -88,7 +114,11 @@ class Episode:
 
     @property
     def sampled_positions(self) -> list[int]:
-        return [position for turn in self.turns for position in range(turn.start, turn.end)]
+        """Those of the first sequence."""
+        return self.sampled_in(0)
+
+    def sampled_in(self, sequence: int) -> list[int]:
+        return [at for turn in self.turns if turn.sequence == sequence for at in range(turn.start, turn.end)]
 
     @property
     def scored(self) -> bool:
@@ -100,13 +130,15 @@ class Episode:
 
     def record(self) -> dict[str, Any]:
         """The episode's line in `episodes/` and `eval/`."""
-        sampled = set(self.sampled_positions)
+        first, *branches = map(self._sequence_record, range(len(self.sequences)))
         return {
             "format": EPISODE_FORMAT,
             "task_id": self.task.id,
+            "source": self.task.source,
             "group": self.group,
             "index": self.index,
-            "messages": self.messages,
+            "messages": first.pop("messages"),
+            "answer": self.answer,
             "reward": self.reward,
             "rewards": self.rewards,
             "turn_rewards": [turn.reward for turn in self.turns],
@@ -114,8 +146,22 @@ class Episode:
             "end_reason": self.end_reason,
             "fault": self.fault,
             "policy_version": self.policy_version,
-            "token_ids": self.token_ids,
-            "sampled": [int(position in sampled) for position in range(len(self.token_ids))],
-            "logprobs": self.logprobs,
-            "advantages": self.advantages or [0.0] * len(self.token_ids),
+            "extra": self.task.extra,
+            "notes": self.notes,
+            "turns": [
+                {"sequence": turn.sequence, "start": turn.start, "end": turn.end, "rewards": turn.rewards}
+                for turn in self.turns
+            ],
+            **first,
+            "branches": branches,
+        }
+
+    def _sequence_record(self, number: int) -> dict[str, Any]:
+        sequence, sampled = self.sequences[number], set(self.sampled_in(number))
+        return {
+            "messages": sequence.messages,
+            "token_ids": sequence.token_ids,
+            "sampled": [int(position in sampled) for position in range(len(sequence.token_ids))],
+            "logprobs": sequence.logprobs,
+            "advantages": sequence.advantages or [0.0] * len(sequence.token_ids),
         }

@@ -1,6 +1,8 @@
 """Token ids in, token ids out: the first prompt, what goes between turns, and what a sampled turn says."""
 
+import functools
 import itertools
+import json
 import logging
 from collections.abc import Iterable
 from datetime import date
@@ -14,6 +16,8 @@ from mtgrpo_jax.episode import Conversation, Episode, Message, Task, Turn
 from mtgrpo_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+_TOOL_SETS = 256  # whose chats are kept
 
 
 class Chat:
@@ -35,12 +39,17 @@ class Chat:
         trains_head: bool = False,
     ) -> None:
         self._tokens = tokens = Tokens(tokenizer)
+        stop_ids, today = list(stop_ids), today or date.today()
+        self._like = functools.partial(
+            Chat, tokenizer, thinking=thinking, stop_ids=stop_ids, today=today, trains_head=trains_head
+        )
+        self._with_tools = functools.lru_cache(_TOOL_SETS)(self._for_tools)
+        self._own_tools = json.dumps(tools)
         self._notices: set[str] = set()
-        today = today or date.today()
         self._template = template = Template(tokenizer, tokens, with_tools=bool(tools), thinking=thinking, today=today)
         self._format = template.call_form(tools) if tools else template.format
         self._last_prompt: tuple[str, list[int]] = ("", [])  # the episodes of a group start one after another
-        self._tools, stop_ids = self._defused_tools(tools), list(stop_ids)
+        self._tools = self._defused_tools(tools)
         stops = {tokens.controls[stop] for stop in self._format.stops or [template.stop]}
         self.stop_ids = frozenset(stop_ids) - {tokens.controls[template.stop]} | stops
         self.template = template.source
@@ -49,6 +58,15 @@ class Chat:
         # A base model's generation config lacks the template's stop token, whose output row was never trained.
         own = [token for number in stop_ids if (token := tokens.decode([number])) in tokens.controls]
         self._base_stop = own[0] if own and not (trains_head or self._format.stops or template.stop in own) else ""
+
+    def with_tools(self, tools: list[dict[str, Any]]) -> "Chat":
+        """The same model's chat for other tools."""
+        return self if (text := json.dumps(tools)) == self._own_tools else self._with_tools(text)
+
+    def _for_tools(self, tools: str) -> "Chat":
+        chat = self._like(json.loads(tools))
+        chat._notices = self._notices
+        return chat
 
     def prompt(self, messages: list[Message], prefill: str = "") -> list[int]:
         """The first prompt, up to the assistant's header and any text that its first message starts with."""

@@ -21,10 +21,11 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
         "reward/with_turns": [total_reward(episode) for episode in scored],
         "success_rate": [episode.success for episode in scored],
         "turns/mean": [len(episode.turns) for episode in scored],
+        "branches/mean": [len(episode.branches) for episode in scored],
         "tools/error_share": [not call.ok for episode in scored for turn in episode.turns[:-1] for call in turn.calls],
     }
     for name in dict.fromkeys(name for episode in scored for name in episode.rewards):
-        series[f"rewards/{name}"] = [episode.rewards[name] for episode in scored]
+        series[f"rewards/{name}"] = [episode.rewards[name] for episode in scored if name in episode.rewards]
     for name in dict.fromkeys(name for episode in scored for turn in episode.turns for name in turn.rewards):
         series[f"turn_rewards/{name}"] = [
             sum(turn.rewards.get(name, 0) for turn in episode.turns) for episode in scored
@@ -38,7 +39,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
 def token_counts(episodes: Sequence[Episode]) -> Metrics:
     return {
         "episodes": len(episodes),
-        "tokens/episodes": sum(len(episode.token_ids) for episode in episodes),
+        "tokens/episodes": sum(len(sequence.token_ids) for episode in episodes for sequence in episode.sequences),
         "tokens/sampled": sum(turn.end - turn.start for episode in episodes for turn in episode.turns),
     }
 

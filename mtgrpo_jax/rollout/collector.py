@@ -13,7 +13,7 @@ from mtgrpo_jax.concurrency import cancel_all, gather_or_cancel
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Episode, Task
 from mtgrpo_jax.errors import RunStopped, UserError
-from mtgrpo_jax.rollout.episodes import EpisodeRunner
+from mtgrpo_jax.rollout.runner import Runner
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 from mtgrpo_jax.tasks import TaskStream
 from mtgrpo_jax.tools.faults import timeout_advice
@@ -57,7 +57,7 @@ class Collector:
     def __init__(
         self,
         config: Config,
-        runner: EpisodeRunner,
+        runner: Runner,
         tasks: Sequence[Task],
         place: Cursor,
         *,
@@ -152,13 +152,12 @@ class Collector:
         # The step stays out of the key: with overlap it is not known yet, and the number is unique anyway.
         keys = (EpisodeKey(config.seed, "grpo", 0, number, index) for index in range(config.rollout.group_size))
         group = await gather_or_cancel(self._runner.run(task, key, config.rollout.temperature) for key in keys)
+        await self._runner.score_group(group)
         self._last_finish = time.monotonic()
         return group
 
 
-async def evaluate(
-    config: Config, runner: EpisodeRunner, tasks: Sequence[Task], step: int, samples: int = 1
-) -> list[Episode]:
+async def evaluate(config: Config, runner: Runner, tasks: Sequence[Task], step: int, samples: int = 1) -> list[Episode]:
     """`samples` episodes for each task. Their `group` is the task's place."""
     room = asyncio.Semaphore(_EVALUATED_AT_ONCE)  # an episode's deadline should not run while it queues
 
@@ -169,6 +168,7 @@ async def evaluate(
 
     places = itertools.product(range(len(tasks)), range(samples))
     episodes = await gather_or_cancel(attempt(*place) for place in places)
+    await gather_or_cancel(runner.score_group(episodes[at : at + samples]) for at in range(0, len(episodes), samples))
     if episodes and not any(episode.scored for episode in episodes):
         logger.warning("No held-out episode got a score. %s", _commonest([episode.fault for episode in episodes]))
     return episodes

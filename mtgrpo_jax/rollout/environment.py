@@ -61,6 +61,13 @@ class Environment:
     async def finish(self, episode: Episode, tools: ToolSession) -> None:
         """Runs after the last turn and before the rewards, while the episode's tool session is still open."""
 
+    def state(self) -> Any:
+        """JSON that each checkpoint keeps for the environment, such as the level that its curriculum has reached."""
+        return None
+
+    def restore(self, state: Any) -> None:
+        """Runs when a run resumes, before any episode, with what `state` gave for that checkpoint."""
+
     def success(self, episode: Episode) -> bool:
         """What `success_rate` counts, unless `env.success` is set. The episode has its rewards by now."""
         if episode.task.answers:
@@ -70,7 +77,9 @@ class Environment:
         return (episode.reward or 0.0) > 0
 
 
-def load_environment(config: EnvConfig) -> Environment:
+def load_environment(config: EnvConfig, given: Environment | type[Environment] | None = None) -> Environment:
+    if isinstance(given, Environment):
+        return given
     kind, path = _find(config.name) if config.name else (Environment, Path())
     options = _options(kind, config.options)
     with blaming(kind, f"The environment {config.name} failed to start"):

@@ -1,6 +1,5 @@
 """The episode loop: sample a turn, answer it with tools or a user, and at the end score it."""
 
-import asyncio
 import copy
 import itertools
 from typing import Any
@@ -9,15 +8,14 @@ from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.chat.replies import Request
 from mtgrpo_jax.chat.tokens import without_surrogates
 from mtgrpo_jax.concurrency import gather_or_cancel
-from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.episode import EndReason, Episode, Message, Task, ToolCall, Turn
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.rollout.lengths import excessive_length
-from mtgrpo_jax.rollout.scoring import Scorer
-from mtgrpo_jax.rollout.user_calls import blaming, call
-from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampler, Sampling
-from mtgrpo_jax.tools import ToolFault, ToolPool, ToolSession
+from mtgrpo_jax.rollout.runner import Runner
+from mtgrpo_jax.rollout.user_calls import blaming
+from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
+from mtgrpo_jax.tools import ToolFault, ToolSession
 
 
 def with_system_prompt(environment: Environment, messages: list[Message]) -> list[Message]:
@@ -40,11 +38,15 @@ def prompt_length(environment: Environment, chat: Chat, task: Task, limit: int) 
 
 def _opened(environment: Environment, task: Task) -> Episode:
     task = copy.deepcopy(task)  # hooks keep an episode's notes in its `extra`
+    return Episode(task, messages=_opening(environment, task))
+
+
+def _opening(environment: Environment, task: Task) -> list[Message]:
     with blaming(environment.prompt, f"The environment's prompt() failed on task {task.id}"):
         messages = environment.prompt(task)
     if not (isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)):
         raise UserError(f"The environment's prompt() gave {messages!r:.80} for task {task.id}, not a list of messages.")
-    return Episode(task, messages=with_system_prompt(environment, messages))
+    return with_system_prompt(environment, messages)
 
 
 def _prompt_ids(environment: Environment, chat: Chat, episode: Episode) -> list[int]:
@@ -54,36 +56,10 @@ def _prompt_ids(environment: Environment, chat: Chat, episode: Episode) -> list[
         raise UserError(f"Task {episode.task.id}: {error}") from error
 
 
-class EpisodeRunner:
-    def __init__(
-        self,
-        config: RolloutConfig,
-        *,
-        chat: Chat,
-        sampler: Sampler,
-        pool: ToolPool,
-        environment: Environment,
-        scorer: Scorer,
-    ) -> None:
-        self._config, self._chat, self._sampler = config, chat, sampler
-        self._pool, self._environment, self._scorer = pool, environment, scorer
-
-    async def run(self, task: Task, key: EpisodeKey, temperature: float) -> Episode:
-        """A scored episode, or an unscored one whose `fault` says why."""
-        episode = _opened(self._environment, task)
-        episode.group, episode.index = key.group, key.number
-        try:
-            await self._play(episode, key, temperature)
-            await self._scorer.score(episode)
-        except ToolFault as fault:
-            _unscore(episode, self._pool.mask(str(fault)))
-        except UserError as error:
-            error.args = (self._pool.mask(str(error)),)
-            raise
-        return episode
-
+class EpisodeRunner(Runner):
     async def _play(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
-        config, deadline = self._config, asyncio.timeout(self._config.episode_timeout)
+        config = self._config
+        episode.messages = _opening(self._environment, episode.task)
         try:
             if not (length := excessive_length(self._chat, episode.messages, config.longest_prompt)):
                 episode.token_ids = _prompt_ids(self._environment, self._chat, episode)
@@ -91,14 +67,10 @@ class EpisodeRunner:
             if length > config.longest_prompt:
                 limits = "rollout.max_prompt_tokens or rollout.max_episode_tokens"
                 raise ToolFault(f"The prompt has {length} tokens, too many for {limits}.")
-            async with deadline, self._pool.session() as tools:
+            async with self._deadline(), self._pool.session() as tools:
                 await self._hook_before_a_turn("start", episode, tools)
                 episode.end_reason = await self._converse(episode, key, temperature, tools)
                 await self._hook("finish", episode, tools)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            raise ToolFault(f"The episode ran past rollout.episode_timeout={config.episode_timeout:g} s.") from None
         finally:
             self._sampler.release(key)
 
@@ -176,10 +148,6 @@ class EpisodeRunner:
             )
         return value
 
-    async def _hook(self, name: str, episode: Episode, *arguments: Any) -> Any:
-        what = f"The environment's {name}() failed on task {episode.task.id}"
-        return await call(getattr(self._environment, name), episode, *arguments, what=what)
-
 
 async def _call(request: Request, tools: ToolSession) -> ToolCall:
     if request.problem:
@@ -194,10 +162,3 @@ def _refused(request: Request, why: str) -> ToolCall:
 
 def _result_message(request: Request, made: ToolCall) -> Message:
     return {"role": "tool", "name": made.name or request.addressee, "content": made.result}
-
-
-def _unscore(episode: Episode, fault: str) -> None:
-    episode.end_reason, episode.fault = "fault", fault or "A tool failed."
-    episode.reward, episode.rewards, episode.success = None, {}, False
-    for turn in episode.turns:
-        turn.reward, turn.rewards = 0.0, {}

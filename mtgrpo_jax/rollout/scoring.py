@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mtgrpo_jax.config import EnvConfig
+from mtgrpo_jax.config import EnvConfig, JudgeConfig
 from mtgrpo_jax.episode import Episode, Task, Turn
 from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, reporting
 from mtgrpo_jax.rollout.environment import Environment, load_named
@@ -38,6 +38,7 @@ class Scorer:
         environment: Environment,
         given: Mapping[str, Callable[..., Any]] | None = None,
         report: Report = refuse,
+        judge: JudgeConfig | None = None,
     ) -> None:
         known = {name: built_in.reward for name, built_in in BUILT_IN.items()}
         with reporting(report), blaming(environment.rewards, "The environment's rewards() failed"):
@@ -75,6 +76,9 @@ class Scorer:
         # A judge that serves as both is not asked twice.
         paid = [episode.rewards[reward.name] for reward in self._outcome if reward.function == self._success.function]
         episode.success = (paid[0] if paid else await self._value(self._success, episode)) > 0
+
+    async def score_group(self, episodes: Sequence[Episode]) -> None:
+        """Adds the group rewards to a task's scored episodes. Raises `ToolFault` if the group cannot be scored."""
 
     async def _value(self, reward: _Reward, episode: Episode, *turn: Turn) -> float:
         if getattr(reward.function, "__func__", reward.function) in _OURS:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import logging
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
 from pathlib import Path
@@ -16,6 +17,7 @@ from mtgrpo_jax.errors import Report, UserError, refuse, reporting
 from mtgrpo_jax.files import writing_to
 from mtgrpo_jax.model import random_model
 from mtgrpo_jax.model.source import ModelSource, find_model
+from mtgrpo_jax.rollout.agents import find_agent
 from mtgrpo_jax.rollout.environment import Environment, load_environment
 from mtgrpo_jax.rollout.episodes import prompt_length, with_system_prompt
 from mtgrpo_jax.rollout.lengths import excessive_sft_length
@@ -52,7 +54,9 @@ class Given:
     rows: Mapping[str, Iterable[Any]] = dataclasses.field(default_factory=dict)  # for data.train, data.eval, sft.data
     tools: Sequence[Any] = ()
     rewards: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
-    environment: Environment | None = None
+    environment: Environment | type[Environment] | None = None
+    agent: Callable[..., Any] | None = None
+    callbacks: Sequence[Callable[[dict[str, Any]], Any]] = ()
 
 
 NOTHING = Given()
@@ -70,13 +74,16 @@ class Inputs:
         self, config: Config, workdir: Path, given: Given = NOTHING, report: Report = refuse, *, for_chat: bool = False
     ) -> None:
         self.config, self._given, self._report = config, given, report
-        self.environment = environment = given.environment or load_environment(config.env)
+        self.environment = environment = load_environment(config.env, given.environment)
         if for_chat:
             self.environment = plain = Environment()
             plain.system_prompt, plain.prefill = environment.system_prompt, environment.prefill
-        self.scorer = Scorer(EnvConfig(rewards=()) if for_chat else config.env, self.environment, given.rewards, report)
+        scoring = EnvConfig(rewards=()) if for_chat else config.env
+        self.scorer = Scorer(scoring, self.environment, given.rewards, report, config.judge)
+        self.agent = find_agent(config.env, given.agent, report)
+        self.callbacks = given.callbacks
         tools = dataclasses.replace(config.tools, servers=config.tools.servers or environment.servers)
-        self.pool = ToolPool(tools, workdir / "servers", given.tools, report, (*config.vllm.args, *config.env.options))
+        self.pool = ToolPool(tools, workdir / "servers", given.tools, report, _arguments(config))
 
         self._checks: list[TaskChecks] = []
         self.tasks: Sequence[Task] = []
@@ -199,6 +206,13 @@ class Inputs:
         if not isinstance(kept, Conversation | str):
             raise UserError(f"{what} gave {kept!r:.80} for {conversation.place}, not a Conversation or a reason.")
         return kept
+
+
+def _arguments(config: Config) -> list[str]:
+    """Those that may hold secrets, for the pool to mask."""
+    judge, urls = config.judge, (f"url={url}" for url in (config.judge.url, config.teacher.url))
+    key = f"api_key={os.environ.get(judge.key_variable, '')}"
+    return [*config.vllm.args, *config.env.options, *config.env.agent_command.split(), *urls, key]
 
 
 def _own_items(kind: type[T], hook: Callable[..., Any], *arguments: str) -> Sequence[T]:

@@ -6,6 +6,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mtgrpo_jax.concurrency import BackgroundLoop
 from mtgrpo_jax.config import OptimConfig, SftConfig
 from mtgrpo_jax.errors import UserError
@@ -17,6 +19,8 @@ from mtgrpo_jax.monitor.metrics import Stopwatch, batch_metrics, episode_metrics
 from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.monitor.speed import Speedometer, traced
 from mtgrpo_jax.rollout.collector import Collector, evaluate
+from mtgrpo_jax.rollout.environment_state import saved_state
+from mtgrpo_jax.rollout.user_calls import blaming
 from mtgrpo_jax.run import results
 from mtgrpo_jax.run.checkpoints import SaveFailed
 from mtgrpo_jax.run.inputs import Inputs
@@ -29,6 +33,10 @@ from mtgrpo_jax.signals import Signals
 logger = logging.getLogger(__name__)
 
 _PROFILED_STEP = 3  # after a start; the first ones compile
+
+
+class _Ended(Exception):
+    """A callback returned False."""
 
 
 @dataclasses.dataclass
@@ -47,6 +55,7 @@ class Run:
         self.runner, self.wait_for = self.session.runner, self.session.wait_for
         self._saved, self._synced = self.progress.number, -1
         self._speed = Speedometer(self.worker.learner.spec, self.config.algo.passes)
+        saved_state(self.inputs.environment)  # fails now, and not at the first checkpoint
 
     @property
     def player(self) -> Session:
@@ -62,6 +71,9 @@ class Run:
         try:
             self.sft()
             self.grpo()
+        except _Ended:
+            logger.info("A callback ended the run after %s.", self.progress)
+            self.save()
         except UserError as error:
             if not isinstance(error, SaveFailed):  # an update that has begun to change the weights is never stopped
                 self.save(wait=True)
@@ -90,6 +102,7 @@ class Run:
             metrics |= {"skipped": self.config.sft.batch_size - len(episodes)} | watch.read()
             self.records.write("sft", step, metrics | self._speed.read(metrics, episodes))
             progress.sft_step, progress.sft_position = step, progress.sft_position + self.config.sft.batch_size
+            self.call_back("sft")
             self.save_if_due(step, total)
 
     def grpo(self) -> None:
@@ -105,6 +118,7 @@ class Run:
             for step in steps_with_bar("GRPO", progress.grpo_step, total):
                 with traced(self.workdir / "tensorboard", step) if step == profiled else contextlib.nullcontext():
                     self.grpo_step(collector, step, total)
+                self.call_back("grpo")
                 self.save_if_due(step, total)
                 self.evaluate_if_due(total)
         finally:
@@ -133,12 +147,22 @@ class Run:
         if tasks and not done and (step == 0 or step >= total or (every and step % every == 0)):
             watch, metrics = Stopwatch(), self.sync()
             episodes = self.wait_for(evaluate(self.config, self.runner, tasks, step))
-            metrics |= episode_metrics(episodes) | watch.read()
+            metrics |= episode_metrics(episodes) | self.inputs.pool.metrics() | watch.read()
             if self.config.eval.export_best:
                 results.keep_if_best(
                     self.worker, self.inputs, self.workdir, {"step": step} | metrics, self.records.lines["eval"]
                 )
             self.records.write("eval", step, metrics | self._speed.read(metrics), episodes)
+            self.call_back("eval")
+
+    def call_back(self, phase: str) -> None:
+        """Each callback gets its own copy of the phase's newest line of metrics.jsonl."""
+        answers = []
+        for callback in self.inputs.callbacks:
+            with blaming(callback, f"A callback failed after {self.progress}"):
+                answers.append(callback(dict(self.records.lines[phase][-1])))
+        if any(answer is False or answer is np.False_ for answer in answers):
+            raise _Ended
 
     def sync(self) -> dict[str, float]:
         """Gives the engine the newest weights, unless an evaluation has just done so."""
@@ -156,6 +180,7 @@ class Run:
     def save(self, *, wait: bool = False) -> None:
         if self.progress.number > self._saved:
             self.progress.tools = self.inputs.pool.state()
+            self.progress.environment = saved_state(self.inputs.environment)
             self.worker.save(self.progress)
             self._saved = self.progress.number
         if wait:

@@ -32,6 +32,7 @@ class Progress:
     grpo_step: int = 0
     place: Cursor = dataclasses.field(default_factory=Cursor)
     tools: dict[str, Any] | None = None
+    environment: Any = None  # what `Environment.state` gave
 
     @property
     def number(self) -> int:

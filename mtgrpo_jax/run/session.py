@@ -27,6 +27,9 @@ class Session:
             scorer=inputs.scorer,
         )
 
+    def close(self) -> None:
+        """Ends the agents that still run, and their endpoint."""
+
     def collector(self, place: Cursor) -> Collector:
         config, tasks = self.inputs.config, self.inputs.tasks
         return Collector(

@@ -17,6 +17,7 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.random_model import PREFIX
 from mtgrpo_jax.model.source import ModelSource
 from mtgrpo_jax.monitor.console import log_to, mask_notices
+from mtgrpo_jax.rollout.environment_state import restore_state
 from mtgrpo_jax.run.hosts import HostGroup, find_place
 from mtgrpo_jax.run.hosts_group import Follower, Leader
 from mtgrpo_jax.run.inputs import NOTHING, Given, Inputs, model_source
@@ -75,7 +76,7 @@ def open_session(
 
         worker = setup.worker(source, trains=False)
         worker.sync(0)
-        yield Session(inputs, worker, setup.loop, setup.hosts.signals)
+        yield stack.enter_context(contextlib.closing(Session(inputs, worker, setup.loop, setup.hosts.signals)))
 
 
 def _lead(setup: "_Setup", given: Given, profile: bool) -> dict[str, Any]:
@@ -104,6 +105,7 @@ def _lead(setup: "_Setup", given: Given, profile: bool) -> dict[str, Any]:
     }
     if progress.number:
         inputs.pool.restore(progress.tools or {})
+        restore_state(inputs.environment, progress.environment)
         logger.info("Going on after %s.", progress)
     if not is_finished(inputs, workdir, progress):
         write_config(workdir, config, inputs.pool.mask, progress.number)
@@ -118,7 +120,9 @@ def _lead(setup: "_Setup", given: Given, profile: bool) -> dict[str, Any]:
         workdir / "tensorboard",
     )  # fmt: skip
     hosts.defer_signals()
-    return Run(inputs, workdir, worker, progress, records, setup.loop, hosts.signals, profile).train()
+    run = Run(inputs, workdir, worker, progress, records, setup.loop, hosts.signals, profile)
+    setup.stack.callback(run.session.close)
+    return run.train()
 
 
 def check_hosts(config: Config, hosts: int) -> None:

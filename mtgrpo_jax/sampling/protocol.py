@@ -9,21 +9,23 @@ from mtgrpo_jax.episode import Metrics
 
 
 class EpisodeKey(NamedTuple):
-    """Names an episode. With a token's position it decides the randomness of that token."""
+    """Names one sequence of an episode. With a token's position it decides the randomness of that token."""
 
     seed: int
     phase: str  # "grpo", "eval" or "probe"
     step: int
     group: int
     number: int  # the episode's index in its group
+    branch: int = 0  # 0 is the episode's first sequence
 
     def entropy(self, position: int = 0) -> int:
         """63 bits that are the same in every process, and unrelated between neighbouring keys."""
         return int.from_bytes(self.digests([position])) >> 1
 
     def digests(self, positions: Iterable[int]) -> bytes:
-        """For each position, the 8 bytes of a hash of `repr((*self, position))`."""
-        start, digests = hashlib.blake2b(repr(tuple(self))[:-1].encode(), digest_size=8), []
+        """For each position, the 8 bytes of a hash of `repr((*self, position))`, without a branch of 0."""
+        fields = tuple(self) if self.branch else self[:-1]
+        start, digests = hashlib.blake2b(repr(fields)[:-1].encode(), digest_size=8), []
         for position in positions:
             (whole := start.copy()).update(b", %d)" % position)
             digests.append(whole.digest())
@@ -52,7 +54,7 @@ class Sampler(Protocol):
         """Continues `ids` up to a stop token or `sampling.max_tokens`."""
 
     def release(self, key: EpisodeKey) -> None:
-        """Says that the episode is over, so its cache may go."""
+        """Says that the sequence is over, so its cache may go."""
 
 
 class Engine(Protocol):

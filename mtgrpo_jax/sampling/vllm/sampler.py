@@ -14,22 +14,22 @@ class VllmSampler:
         # Episodes of a group that stay together: all, unless that would leave replicas idle.
         self._together = math.ceil(group_size / math.ceil(len(replicas) / groups)) if replicas else group_size
         self._loads = [0] * len(replicas)
-        self._homes: dict[EpisodeKey, tuple[int, set[int]]] = {}  # a replica, and the episodes that are on it
+        self._homes: dict[EpisodeKey, tuple[int, set[EpisodeKey]]] = {}  # a replica, and the sequences on it
 
     async def generate(self, key: EpisodeKey, ids: list[int], sampling: Sampling) -> Generation:
-        replica, numbers = self._homes.setdefault(self._party(key), (self._loads.index(min(self._loads)), set()))
-        if key.number not in numbers:
-            numbers.add(key.number)
+        replica, keys = self._homes.setdefault(self._party(key), (self._loads.index(min(self._loads)), set()))
+        if key not in keys:
+            keys.add(key)
             self._loads[replica] += 1
         return await self._replicas[replica](key, ids, sampling)
 
     def release(self, key: EpisodeKey) -> None:
-        replica, numbers = self._homes.get(self._party(key), (0, set()))
-        if key.number in numbers:
-            numbers.remove(key.number)
+        replica, keys = self._homes.get(self._party(key), (0, set()))
+        if key in keys:
+            keys.remove(key)
             self._loads[replica] -= 1
-        if not numbers:
+        if not keys:
             self._homes.pop(self._party(key), None)
 
     def _party(self, key: EpisodeKey) -> EpisodeKey:
-        return key._replace(number=key.number // self._together)
+        return key._replace(number=key.number // self._together, branch=0)

@@ -1,15 +1,7 @@
-"""Every setting once: its type, default, help and validation."""
+"""Every setting once: its type, default, help and bounds."""
 
-import dataclasses
-import math
-import types
-import typing
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePath
 from typing import Any
-
-from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, reporting
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 DELTA_NET_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj")
@@ -63,6 +55,11 @@ class DataConfig:
     answer_column: str = setting("", "Column that holds the answers, likewise.")
     id_column: str = setting("", "Column that holds the task's id, likewise.")
     shuffle: bool = setting(True, "Shuffle tasks and SFT conversations anew for each epoch.")
+    mix: tuple[str, ...] = setting((), "Several sources of training tasks with their weights, as source=number.")
+    retire_after: int = setting(
+        0, "Skip a task once this many of its groups in a row have succeeded in every episode; 0 never does.", least=0
+    )
+    revisit: float = setting(0.1, "Share of the retired tasks that are tried again in each epoch.", least=0, most=1)
 
 
 @dataclass(frozen=True)
@@ -104,13 +101,47 @@ class EnvConfig:
     turn_reward_weights: tuple[float, ...] = setting((), "One for each turn reward; empty is 1 for all.")
     success: str = setting("", "A reward whose value above 0 counts as success; unset is the environment's rule.")
     reward_timeout: float = setting(60.0, "Seconds for one reward; after that the episode is unscored.", above=0)
+    group_rewards: tuple[str, ...] = setting((), "Rewards that see a whole group: judge, names or file.py:function.")
+    group_reward_weights: tuple[float, ...] = setting((), "One for each group reward; empty is 1 for all.")
+    agent: str = setting("", "Your own agent, as file.py:function. It plays the episodes in place of our loop.")
+    agent_command: str = setting("", "Your own agent, as a command line that runs once for each episode.")
+    max_agents: int | None = setting(
+        None, "Agents that run at once; unset is 512 for env.agent and 16 for env.agent_command.", least=1
+    )
+
+
+@dataclass(frozen=True)
+class JudgeConfig:
+    """For the group reward `judge`."""
+
+    url: str = setting("", "Base URL of an OpenAI-compatible server, up to and including /v1.")
+    model: str = setting("", "The model that judges.")
+    rubric: str = setting("", "What makes an episode good: the text itself, or the path of a .md or .txt file.")
+    key_variable: str = setting("JUDGE_API_KEY", "Environment variable that holds the server's key, if it needs one.")
+    timeout: float = setting(120.0, "Seconds for one request.", above=0)
+    retries: int = setting(2, "Further tries after a failure or an answer out of form.", least=0)
+    max_concurrency: int = setting(8, "Requests in flight.", least=1)
+
+
+@dataclass(frozen=True)
+class TeacherConfig:
+    """For on-policy distillation."""
+
+    name: str = setting("", "Hub name or folder of a teacher that the trainer holds.")
+    url: str = setting("", "A running vLLM server as the teacher instead.")
+    coef: float = setting(1.0, "Weight of the teacher's log-prob minus the policy's in each advantage.", above=0)
+    quantise: str = setting("none", "How the matrices of teacher.name are stored.", choices=("none", "nf4", "int8"))
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.name or self.url)
 
 
 @dataclass(frozen=True)
 class RolloutConfig:
     engine: str = setting("jax", "The embedded sampler, or the vLLM sidecar.", choices=("jax", "vllm"))
     group_size: int = setting(8, "Episodes for each task.", least=1)
-    max_turns: int = setting(4, "Assistant messages in an episode.", least=1)
+    max_turns: int = setting(4, "Assistant messages in an episode, or your own agent's calls to the model.", least=1)
     max_calls_per_turn: int = setting(8, "Further calls in one message are answered with an error.", least=1)
     max_prompt_tokens: int = setting(2048, "Tasks with a longer first prompt are skipped and counted.", least=1)
     max_turn_tokens: int = setting(512, "Sampled tokens in one message.", least=1)
@@ -125,6 +156,7 @@ class RolloutConfig:
         least=1,
     )  # fmt: skip
     cache_tokens: int | None = setting(None, "Size of the embedded sampler's cache; unset fits it to memory.", least=2)
+    shorten_results: bool = setting(False, "When the context is full, shorten the oldest tool results and go on.")
 
     @property
     def longest_prompt(self) -> int:
@@ -295,6 +327,8 @@ class Config:
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     plan: PlanConfig = PlanConfig()
+    judge: JudgeConfig = JudgeConfig()
+    teacher: TeacherConfig = TeacherConfig()
 
     @property
     def samples(self) -> bool:
@@ -308,157 +342,3 @@ class Config:
     @property
     def uses_vllm(self) -> bool:
         return self.samples and self.rollout.engine == "vllm"
-
-
-def default_config() -> Any:
-    """The defaults as a locked `ml_collections.ConfigDict`: what a config file's `get_config()` starts from."""
-    from ml_collections import ConfigDict  # `make gpu-check` runs where this is not installed
-
-    config = ConfigDict(type_safe=False)  # `resolve` checks types, with better messages
-    for name, spec in settings():
-        section, _, key = name.rpartition(".")
-        if section and section not in config:
-            config[section] = ConfigDict(type_safe=False)
-        (config[section] if section else config)[key] = spec.default
-    return config.lock()
-
-
-def settings() -> Iterator[tuple[str, dataclasses.Field[Any]]]:
-    """Every setting with its dotted name."""
-    for outer in dataclasses.fields(Config):
-        if dataclasses.is_dataclass(outer.default):
-            yield from ((f"{outer.name}.{inner.name}", inner) for inner in dataclasses.fields(outer.default))
-        else:
-            yield outer.name, outer
-
-
-def flatten(nested: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested dicts or ConfigDicts as one dict with dotted names."""
-    flat: dict[str, Any] = {}
-    for key, value in nested.items():
-        flat |= flatten(value, f"{prefix}{key}.") if hasattr(value, "items") else {prefix + key: value}
-    return flat
-
-
-def spec_of(name: str) -> dataclasses.Field[Any]:
-    specs = dict(settings())
-    if name not in specs:
-        raise UserError(f"There is no setting {name}.{did_you_mean(name, specs)}")
-    return specs[name]
-
-
-def resolve(values: Any = types.MappingProxyType({}), report: Report = refuse) -> Config:
-    """Checks a ConfigDict, or a dict with nested or dotted names, and fills in the defaults and the preset."""
-    given = {}
-    for name, value in flatten(values).items():
-        with reporting(report):
-            given[name] = _checked(name, value)
-    for key, value in PRESETS[given.get("algo.preset", "grpo")].items():
-        if given.get(f"algo.{key}") is None:
-            given[f"algo.{key}"] = value
-    sections = {
-        outer.name: typing.cast(type, outer.type)(**_section(given, outer.name))
-        for outer in dataclasses.fields(Config)
-        if dataclasses.is_dataclass(outer.default)
-    }
-    config = Config(seed=given.get("seed", Config.seed), **typing.cast(Any, sections))
-    for problem in _contradictions(config):
-        report(problem)
-    return config
-
-
-def changed(config: Config, values: Mapping[str, Any]) -> Config:
-    """With other values for these dotted names. They are not checked."""
-    for name, value in values.items():
-        section, _, key = name.partition(".")
-        value = dataclasses.replace(getattr(config, section), **{key: value}) if key else value
-        config = dataclasses.replace(config, **{section: value})
-    return config
-
-
-def _section(given: Mapping[str, Any], section: str) -> dict[str, Any]:
-    return {name.partition(".")[2]: value for name, value in given.items() if name.startswith(section + ".")}
-
-
-def value_type(spec: dataclasses.Field[Any]) -> tuple[type, bool]:
-    """The type of a setting's value, or of its items, and whether it is a tuple."""
-    kind: Any = typing.get_args(spec.type)[0] if isinstance(spec.type, types.UnionType) else spec.type
-    return (typing.get_args(kind)[0], True) if typing.get_origin(kind) is tuple else (kind, False)
-
-
-def _checked(name: str, value: Any) -> Any:
-    spec = spec_of(name)
-    kind, many = value_type(spec)
-    if value is None:
-        return spec.default
-    if not many:
-        return _checked_item(name, value, kind, spec.metadata)
-    items = value if isinstance(value, list | tuple) else [value]
-    return tuple(_checked_item(name, item, kind, spec.metadata) for item in items)
-
-
-def _checked_item(name: str, value: Any, kind: type, rules: Mapping[str, Any]) -> Any:
-    if isinstance(value, PurePath) or (kind is float and type(value) is int):
-        value = str(value) if isinstance(value, PurePath) else float(value)
-    if type(value) is not kind and not (kind is float and isinstance(value, float)):
-        wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
-        raise UserError(f"{name} must be {wanted}, not {value!r}.")
-    if isinstance(value, float) and not math.isfinite(value):
-        raise UserError(f"{name} must be finite, not {value}.")
-    if name == "model.dtype" and value in ("float16", "fp16", "half"):
-        raise UserError("model.dtype=float16 is not supported: it overflows without loss scaling. Use bfloat16.")
-    if "choices" in rules and value not in rules["choices"]:
-        raise UserError(f"{name} must be one of {', '.join(rules['choices'])}, not {value!r}.")
-    for rule, words, holds in _BOUNDS:
-        if rule in rules and not holds(value, rules[rule]):
-            raise UserError(f"{name} must be {words} {rules[rule]}, not {value}.")
-    return value
-
-
-_BOUNDS: tuple[tuple[str, str, typing.Callable[[Any, Any], bool]], ...] = (
-    ("least", "at least", lambda value, bound: value >= bound),
-    ("above", "above", lambda value, bound: value > bound),
-    ("most", "at most", lambda value, bound: value <= bound),
-    ("below", "below", lambda value, bound: value < bound),
-)
-
-
-def _contradictions(config: Config) -> Iterator[str]:
-    algo, env, rollout = config.algo, config.env, config.rollout
-    for name, rewards, weights in (
-        ("reward", env.rewards, env.reward_weights),
-        ("turn_reward", env.turn_rewards, env.turn_reward_weights),
-    ):
-        if weights and len(weights) != len(rewards):
-            yield f"env.{name}_weights has {len(weights)} values, but env.{name}s has {len(rewards)}."
-    for name, phase in (("sft", config.sft), ("train", config.train)):
-        if phase.steps is not None and phase.epochs is not None:
-            yield f"{name}.steps and {name}.epochs are both set. Set one of them to None."
-    if not env.rewards and not env.turn_rewards:
-        yield "env.rewards and env.turn_rewards are both empty, so there is nothing to learn from."
-    if config.model.lora_rank and not config.model.lora_targets:
-        yield "model.lora_targets is empty. Name some projections, or set model.lora_rank=0 to train all weights."
-    if config.model.quantise != "none" and not config.model.lora_rank:
-        yield f"model.quantise={config.model.quantise} freezes the model, so it needs model.lora_rank above 0."
-    if algo.offload_reference and not algo.kl_coef:
-        yield "algo.offload_reference does nothing with algo.kl_coef=0, which keeps no reference."
-    if config.sft.lora_dropout and not config.model.lora_rank:
-        yield "sft.lora_dropout needs LoRA, but model.lora_rank is 0."
-    if rollout.group_size == 1 and algo.advantage != "gae" and config.train.runs:
-        yield f"algo.advantage={algo.advantage} compares episodes, so rollout.group_size=1 gives no signal."
-    if algo.minibatches > config.train.groups_per_step:
-        yield f"algo.minibatches={algo.minibatches} is more than train.groups_per_step={config.train.groups_per_step}."
-    if algo.reference != "frozen" and not algo.kl_coef:
-        yield f"algo.reference={algo.reference} does nothing with algo.kl_coef=0, which keeps no reference."
-    if algo.critic_warmup and algo.advantage != "gae":
-        yield f"algo.critic_warmup needs the value head of algo.advantage=gae, not {algo.advantage}."
-    if algo.advantage == "gae" and algo.replace_rounds:
-        yield "algo.advantage=gae learns from groups with equal rewards too. Set algo.replace_rounds=0."
-    if algo.advantage == "outcome" and not env.rewards:
-        yield "algo.advantage=outcome ignores turn rewards, and env.rewards is empty."
-    if config.model.attention == "cudnn" and config.model.dtype == "float32":
-        yield "model.attention=cudnn needs model.dtype=bfloat16."
-    if config.model.attention == "triton" and not config.model.kernels:
-        yield "model.attention=triton needs model.kernels=true."
-    if config.vllm.urls and rollout.engine != "vllm":
-        yield "vllm.urls is set, but rollout.engine is jax. Set rollout.engine=vllm."

@@ -1,0 +1,126 @@
+"""From the values that a user gives to a checked `Config`."""
+
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from mtgrpo_jax.config.contradictions import contradictions
+from mtgrpo_jax.config.sections import PRESETS, Config
+from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, reporting
+
+
+def default_config() -> Any:
+    """The defaults as a locked `ml_collections.ConfigDict`: what a config file's `get_config()` starts from."""
+    from ml_collections import ConfigDict  # `make gpu-check` runs where this is not installed
+
+    config = ConfigDict(type_safe=False)  # `resolve` checks types, with better messages
+    for name, spec in settings():
+        section, _, key = name.rpartition(".")
+        if section and section not in config:
+            config[section] = ConfigDict(type_safe=False)
+        (config[section] if section else config)[key] = spec.default
+    return config.lock()
+
+
+def settings() -> Iterator[tuple[str, dataclasses.Field[Any]]]:
+    """Every setting with its dotted name."""
+    for outer in dataclasses.fields(Config):
+        if dataclasses.is_dataclass(outer.default):
+            yield from ((f"{outer.name}.{inner.name}", inner) for inner in dataclasses.fields(outer.default))
+        else:
+            yield outer.name, outer
+
+
+def flatten(nested: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested dicts or ConfigDicts as one dict with dotted names."""
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= flatten(value, f"{prefix}{key}.") if hasattr(value, "items") else {prefix + key: value}
+    return flat
+
+
+def spec_of(name: str) -> dataclasses.Field[Any]:
+    specs = dict(settings())
+    if name not in specs:
+        raise UserError(f"There is no setting {name}.{did_you_mean(name, specs)}")
+    return specs[name]
+
+
+def resolve(values: Any = types.MappingProxyType({}), report: Report = refuse) -> Config:
+    """Checks a ConfigDict, or a dict with nested or dotted names, and fills in the defaults and the preset."""
+    given = {}
+    for name, value in flatten(values).items():
+        with reporting(report):
+            given[name] = _checked(name, value)
+    for key, value in PRESETS[given.get("algo.preset", "grpo")].items():
+        if given.get(f"algo.{key}") is None:
+            given[f"algo.{key}"] = value
+    sections = {
+        outer.name: typing.cast(type, outer.type)(**_section(given, outer.name))
+        for outer in dataclasses.fields(Config)
+        if dataclasses.is_dataclass(outer.default)
+    }
+    config = Config(seed=given.get("seed", Config.seed), **typing.cast(Any, sections))
+    for problem in contradictions(config):
+        report(problem)
+    return config
+
+
+def changed(config: Config, values: Mapping[str, Any]) -> Config:
+    """With other values for these dotted names. They are not checked."""
+    for name, value in values.items():
+        section, _, key = name.partition(".")
+        value = dataclasses.replace(getattr(config, section), **{key: value}) if key else value
+        config = dataclasses.replace(config, **{section: value})
+    return config
+
+
+def _section(given: Mapping[str, Any], section: str) -> dict[str, Any]:
+    return {name.partition(".")[2]: value for name, value in given.items() if name.startswith(section + ".")}
+
+
+def value_type(spec: dataclasses.Field[Any]) -> tuple[type, bool]:
+    """The type of a setting's value, or of its items, and whether it is a tuple."""
+    kind: Any = typing.get_args(spec.type)[0] if isinstance(spec.type, types.UnionType) else spec.type
+    return (typing.get_args(kind)[0], True) if typing.get_origin(kind) is tuple else (kind, False)
+
+
+def _checked(name: str, value: Any) -> Any:
+    spec = spec_of(name)
+    kind, many = value_type(spec)
+    if value is None:
+        return spec.default
+    if not many:
+        return _checked_item(name, value, kind, spec.metadata)
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(_checked_item(name, item, kind, spec.metadata) for item in items)
+
+
+def _checked_item(name: str, value: Any, kind: type, rules: Mapping[str, Any]) -> Any:
+    if isinstance(value, PurePath) or (kind is float and type(value) is int):
+        value = str(value) if isinstance(value, PurePath) else float(value)
+    if type(value) is not kind and not (kind is float and isinstance(value, float)):
+        wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
+        raise UserError(f"{name} must be {wanted}, not {value!r}.")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise UserError(f"{name} must be finite, not {value}.")
+    if name == "model.dtype" and value in ("float16", "fp16", "half"):
+        raise UserError("model.dtype=float16 is not supported: it overflows without loss scaling. Use bfloat16.")
+    if "choices" in rules and value not in rules["choices"]:
+        raise UserError(f"{name} must be one of {', '.join(rules['choices'])}, not {value!r}.")
+    for rule, words, holds in _BOUNDS:
+        if rule in rules and not holds(value, rules[rule]):
+            raise UserError(f"{name} must be {words} {rules[rule]}, not {value}.")
+    return value
+
+
+_BOUNDS: tuple[tuple[str, str, typing.Callable[[Any, Any], bool]], ...] = (
+    ("least", "at least", lambda value, bound: value >= bound),
+    ("above", "above", lambda value, bound: value > bound),
+    ("most", "at most", lambda value, bound: value <= bound),
+    ("below", "below", lambda value, bound: value < bound),
+)

@@ -1,0 +1,57 @@
+"""A call to the model and its result, in a form that belongs to no provider."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from mtgrpo_jax.chat.replies import Request
+from mtgrpo_jax.episode import Message
+
+
+@dataclass(frozen=True)
+class Call:
+    """`messages` are as transformers' templates take them: each `content` is text, and a call's arguments are a dict.
+
+    Only the first may be a system message, and no two neighbours are the assistant's. A tool's result has the tool's
+    `name`, follows its call in the order of the calls, and has `"is_error": True` if the client says so.
+    """
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)  # each {"type": "function", "function": {...}}
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    prefill: str = ""  # text that the reply starts with; the client has it already, so the result leaves it out
+    temperature: float | None = None
+    top_p: float | None = None
+
+
+@dataclass(frozen=True)
+class Completion:
+    thinking: str
+    content: str  # with the text of the calls, if any of them is malformed
+    requests: list[Request]  # all well formed
+    finish: Literal["stop", "tool_calls", "length", "stop_string"]
+    prompt_tokens: int
+    completion_tokens: int
+    stop_string: str = ""
+
+
+class Refusal(Exception):
+    """A call that gets an error in its provider's form. The message names the cause."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextTooLong(Refusal):
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(f"A call had {tokens} tokens, which fills rollout.max_episode_tokens={limit}.")
+        self.tokens, self.limit = tokens, limit
+
+
+class Model(Protocol):
+    """What stands behind one key of the endpoint. Both methods may raise `Refusal`."""
+
+    async def complete(self, call: Call) -> Completion: ...
+
+    def count_tokens(self, call: Call) -> int: ...

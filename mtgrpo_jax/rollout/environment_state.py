@@ -1,0 +1,29 @@
+"""An environment's own part of a checkpoint."""
+
+import json
+from typing import Any
+
+from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.rollout.environment import Environment
+from mtgrpo_jax.rollout.user_calls import blaming
+
+LARGEST_STATE = 64 * 2**20  # characters of JSON
+
+
+def saved_state(environment: Environment) -> Any:
+    """A copy, which later episodes cannot change while it is written."""
+    with blaming(environment.state, "The environment's state() failed"):
+        state = environment.state()
+    try:
+        text = json.dumps(state)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(f"The environment's state() gave something that is not JSON: {error}") from error
+    if len(text) > LARGEST_STATE:
+        raise UserError(f"The environment's state() gave more than {LARGEST_STATE // 2**20} MiB of JSON.")
+    return json.loads(text)
+
+
+def restore_state(environment: Environment, state: Any) -> None:
+    if state is not None:
+        with blaming(environment.restore, "The environment's restore() failed"):
+            environment.restore(state)
