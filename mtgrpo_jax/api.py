@@ -17,6 +17,7 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.files import new_folder
 from mtgrpo_jax.monitor.console import show_notices
 from mtgrpo_jax.recipes import find_config, overridden
+from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.run import start
 from mtgrpo_jax.run.evaluation import evaluate_models, usual_samples
 from mtgrpo_jax.run.hosts import find_place
@@ -40,7 +41,8 @@ class Trainer:
     `tasks`, `eval_tasks` and `sft` are files, or lists of rows in any shape that a file may have. `tools` are
     functions, servers of the MCP SDK, server files and their contents. A reward is a function or a name. `config` is
     a recipe, a config file or a `default_config()` to start from, and `settings` change it, as in `{"train.steps":
-    50}`.
+    50}`. `agent` plays the episodes in place of our loop. Each of `callbacks` gets the metrics of every step and
+    evaluation, and ends the run by returning False.
     """
 
     def __init__(
@@ -56,6 +58,10 @@ class Trainer:
         config: Any = None,
         settings: Mapping[str, Any] | None = None,
         workdir: PathName | None = None,
+        environment: str | Environment | type[Environment] | None = None,
+        agent: str | Callable[..., Any] | None = None,
+        group_rewards: Sequence[Reward] | None = None,
+        callbacks: Sequence[Callable[[dict[str, Any]], Any]] = (),
     ) -> None:
         if not isinstance(model, str | os.PathLike | None):
             raise UserError(f"The model must be a hub name or a folder, not a {type(model).__name__}. Save it first.")
@@ -67,7 +73,17 @@ class Trainer:
             elif source is not None:
                 values[name], rows[name] = "", _listed(source, name)
         changes = flatten(settings or {})
-        for name, chosen in {"env.reward": rewards, "env.turn_reward": turn_rewards}.items():
+        if tasks is not None:
+            values["data.mix"] = ()
+        if environment is not None:
+            values["env.name"] = environment if isinstance(environment, str) else ""
+        if agent is not None:
+            values |= {"env.agent": _agent_name(agent), "env.agent_command": ""}
+        callbacks = _many(callbacks or ())
+        if wrong := [callback for callback in callbacks if not callable(callback)]:
+            raise UserError(f"A callback must be a function, not {wrong[0]!r:.80}.")
+        kinds = {"env.reward": rewards, "env.turn_reward": turn_rewards, "env.group_reward": group_rewards}
+        for name, chosen in kinds.items():
             if chosen is not None:
                 values[f"{name}s"] = [_name(reward, functions) for reward in _many(chosen)]
                 changes.setdefault(f"{name}_weights", ())  # the config's are those of other rewards
@@ -76,7 +92,14 @@ class Trainer:
             overridden(path, changes | values) if path else resolve(flatten(config or {}) | changes | values)
         )
         self.workdir = Path(workdir or Path("runs") / (path.stem if path else "python")).expanduser().absolute()
-        self._given = Given(rows, _many(tools or ()), functions)
+        self._given = Given(
+            rows,
+            _many(tools or ()),
+            functions,
+            environment=None if isinstance(environment, str) else environment,
+            agent=None if isinstance(agent, str) else agent,
+            callbacks=callbacks,
+        )
         notices = logging.getLogger("mtgrpo_jax")
         if not notices.hasHandlers() or (not notices.handlers and sdk_set_up_logging()):
             show_notices(debug=False)
@@ -197,6 +220,14 @@ def _listed(rows: Iterable[Any], setting: str) -> list[Any]:
         hint = ' Pass its .to_dict("records").' if hasattr(rows, "to_records") else ""
         raise UserError(f"The rows for {setting} must be a list, not a {type(rows).__name__}.{hint}")
     return list(unpadded_rows(rows))
+
+
+def _agent_name(agent: str | Callable[..., Any]) -> str:
+    if isinstance(agent, str):
+        return agent
+    if not callable(agent):
+        raise UserError(f"The agent must be a function of (task, endpoint), not a {type(agent).__name__}.")
+    return name if (name := getattr(agent, "__name__", "")).isidentifier() else "agent"
 
 
 def _name(reward: Reward, functions: dict[str, Callable[..., Any]]) -> str:

@@ -68,6 +68,7 @@ class Branch:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     advantages: list[float] = field(default_factory=list)
+    tools: list[dict[str, Any]] | None = None  # the schemas in its prompt; None: those of the run
 
 
 @dataclass
@@ -95,6 +96,7 @@ class Episode:
     branches: list[Branch] = field(default_factory=list)
     given_answer: str | None = None  # what the user's agent returned
     notes: dict[str, Any] = field(default_factory=dict)  # by reward: why it gave its score, such as a judge's reason
+    tools: list[dict[str, Any]] | None = None  # the schemas in the first sequence's prompt; None: those of the run
 
     @property
     def sequences(self) -> "list[Episode | Branch]":

@@ -52,9 +52,10 @@ class Chat:
         self._tools = self._defused_tools(tools)
         stops = {tokens.controls[stop] for stop in self._format.stops or [template.stop]}
         self.stop_ids = frozenset(stop_ids) - {tokens.controls[template.stop]} | stops
+        self.end_of_turn = tokens.controls[template.stop]  # closes a turn that was cut off
         self.template = template.source
         if thinking and not (template.has_thinking_switch or template.opens_thinking):
-            self._notice("rollout.thinking=true has no effect: this model's chat template has no switch for thinking.")
+            self.notice("rollout.thinking=true has no effect: this model's chat template has no switch for thinking.")
         # A base model's generation config lacks the template's stop token, whose output row was never trained.
         own = [token for number in stop_ids if (token := tokens.decode([number])) in tokens.controls]
         self._base_stop = own[0] if own and not (trains_head or self._format.stops or template.stop in own) else ""
@@ -76,10 +77,14 @@ class Chat:
             self._last_prompt = (asked, ids)
         return list(ids)
 
-    def between(self, messages: list[Message]) -> list[int]:
+    def between(self, messages: list[Message], prefill: str = "") -> list[int]:
         """The ids to add after a sampled stop token: tool results or a user's reply, then the next header."""
         text = self._template.after_reply(self._defused(messages, after_reply=True))
-        return self._tokens.encode_after(self._template.stop, text)
+        return self._tokens.encode_after(self._template.stop, text + self._format.opened(prefill))
+
+    def as_text(self, prefill: str) -> str:
+        """A prefill from outside, in which only the tags of thinking and calls may become control tokens."""
+        return self._tokens.defuse(prefill, keep=INLINE_TAGS)
 
     def text(self, ids: list[int]) -> str:
         """What was sampled in one turn, without the stop token."""
@@ -89,10 +94,11 @@ class Chat:
         """The thinking, content and calls of the text between an assistant's header and its `stop` token."""
         return self._format.read_turn(THINK + text if self._template.opens_thinking else text, stop)
 
-    def read(self, ids: list[int], prefill: str = "") -> Reply:
-        """`parse` for a sampled turn."""
+    def read(self, ids: list[int], prefill: str = "", until: str = "") -> Reply:
+        """`parse` for a sampled turn, up to where the text `until` begins."""
         ids, stop = (ids[:-1], ids[-1:]) if ids and ids[-1] in self.stop_ids else (ids, [])
-        text = self._format.opened(prefill) + self._format.decode(self._tokens, ids)
+        text = self._format.decode(self._tokens, ids)
+        text = self._format.opened(prefill) + (text.partition(until)[0] if until else text)
         return self.parse(text, self._tokens.decode(stop))
 
     def demonstration(self, conversation: Conversation, prefill: str = "") -> Episode:
@@ -141,7 +147,7 @@ class Chat:
             if isinstance(text, str) and marker in text:
                 escaped = ("&lt;" if marker[0] == "<" else "&#91;") + marker[1:]
                 text = text.replace(marker, escaped)
-                self._notice(f"{marker} from a tool or a user's reply is escaped as {escaped}: the template uses it.")
+                self.notice(f"{marker} from a tool or a user's reply is escaped as {escaped}: the template uses it.")
         return text
 
     def _demonstration(self, conversation: Conversation, prefill: str) -> Episode:
@@ -183,12 +189,12 @@ class Chat:
         if not template.closes_thinking:
             message = {"reasoning_content": ""} | message if thinks else message
         elif message.pop("reasoning_content", ""):
-            self._notice("SFT leaves out the thinking in its data, as rollouts do. rollout.thinking=true keeps it.")
+            self.notice("SFT leaves out the thinking in its data, as rollouts do. rollout.thinking=true keeps it.")
         text, stop = form.write_turn(message)
         if message["content"].strip() not in text:
-            self._notice("SFT leaves out the text beside a call, since this model's call format has no place for it.")
+            self.notice("SFT leaves out the text beside a call, since this model's call format has no place for it.")
         if "tool_calls" in message and not self._reads_back(form, message["tool_calls"]):
-            self._notice(
+            self.notice(
                 "SFT teaches a call that a rollout would not read as it is meant: a value does not fit its type, "
                 "or it holds the tags that end a value, which this model's call format cannot escape."
             )
@@ -204,19 +210,20 @@ class Chat:
     def _stop_after(self, text: str) -> str:
         if not self._base_stop:
             return self._template.stop
-        self._notice(
+        self.notice(
             f"SFT ends replies with the model's own end token {self._base_stop}. Its generation config lacks the "
             f"template's {self._template.stop}, and LoRA cannot train that token's output row.",
             logging.INFO,
         )
         if any(tag in text and tag in self._tokens.controls for tag in INLINE_TAGS):
-            self._notice(
+            self.notice(
                 "This seems to be a base model, which may never have written tokens such as <tool_call> and <think>. "
                 "LoRA cannot train their output rows: if it fails to learn them, set model.lora_rank=0."
             )
         return self._base_stop
 
-    def _notice(self, text: str, level: int = logging.WARNING) -> None:
+    def notice(self, text: str, level: int = logging.WARNING) -> None:
+        """Logs each text once."""
         if text not in self._notices:
             self._notices.add(text)
             logger.log(level, "%s", text)
