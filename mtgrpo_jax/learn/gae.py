@@ -31,7 +31,10 @@ def gae(rewards: Series, values: Series, gamma: Series, trace: Series) -> Series
 def advantages_and_returns(
     episodes: Sequence[Episode], values: np.ndarray, algo: AlgoConfig
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Both for each sampled token. A turn's reward lands on its last token, and the outcome on the episode's."""
+    """Both for each sampled token. They and `values` are in the order of the turns, whichever sequences those are in.
+
+    A turn's reward lands on its last token, and the outcome on the episode's.
+    """
     size = 1 << max(12, len(values).bit_length())  # few shapes, so few compilations
     per_token = algo.discount_per == "token"
     rewards, padded = np.zeros(size, np.float32), np.zeros(size, np.float32)

@@ -31,6 +31,7 @@ class Targets(NamedTuple):
     reference_logprobs: PerTarget | None = None
     returns: PerTarget | None = None
     old_values: PerTarget | None = None
+    episode_log_ratio: PerTarget | None = None  # GSPO's, for an episode of several sequences; NaN for the others
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,9 @@ class Objective:
 class Ratio(NamedTuple):
     logprobs: PerTarget
     log_ratio: PerTarget  # to the old policy; 0 on padding
-    episodes: Int[Array, "trees targets"]
+    episodes: Int[Array, "trees targets"]  # which sequence of its tree a target belongs to
     live: Bool[Array, "trees targets"]
+    episode_log_ratio: PerTarget | None = None
 
 
 def clip(ratio: Ratio, advantage: PerTarget, low: float, high: float) -> tuple[PerTarget, Array]:
@@ -70,6 +72,8 @@ def gspo(ratio: Ratio, advantage: PerTarget, low: float, high: float) -> tuple[P
 
     length = episode_sum(ratio.live.astype(jnp.float32), ratio.episodes)
     mean = episode_sum(ratio.log_ratio, ratio.episodes) / jnp.maximum(length, 1)
+    if ratio.episode_log_ratio is not None:
+        mean = jnp.where(jnp.isnan(ratio.episode_log_ratio), mean, ratio.episode_log_ratio)
     return clip(ratio._replace(log_ratio=ratio.log_ratio + stop_gradient(mean - ratio.log_ratio)), advantage, low, high)
 
 
@@ -107,7 +111,7 @@ def target_losses(
         return jnp.where(live, a - b, 0)  # masked before any exp, since inf times a weight of 0 is NaN
 
     old = stop_gradient(new.logprobs) if targets.old_logprobs is None else targets.old_logprobs
-    ratio = Ratio(new.logprobs, difference(new.logprobs, old), episodes, live)
+    ratio = Ratio(new.logprobs, difference(new.logprobs, old), episodes, live, targets.episode_log_ratio)
     loss, metrics["clipped"] = POLICY_LOSSES[objective.loss](
         ratio, targets.advantage, objective.clip_low, objective.clip_high
     )

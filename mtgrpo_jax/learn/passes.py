@@ -61,11 +61,15 @@ class Passes:
                 )  # the host stays only one ahead, so it yields at the devices' pace
         return results
 
-    def predict(self, batches: Sequence[MicroBatch], weights: Weights, temperature: float) -> Yielding[Predictions]:
+    def predict(
+        self, batches: Sequence[MicroBatch], weights: Weights, temperature: float, can_stop: bool = True
+    ) -> Yielding[Predictions]:
         """A forward pass. Each result has a value for every sampled token, in the order before packing."""
         layout = self.spec.layout
         results = yield from self.run(
-            lambda n: step.predict(self.spec, weights, layout.put(batches[n].trees, "trees"), temperature), batches
+            lambda n: step.predict(self.spec, weights, layout.put(batches[n].trees, "trees"), temperature),
+            batches,
+            can_stop,
         )
         flat = np.zeros((3, sum(np.count_nonzero(batch.places >= 0) for batch in batches)), np.float32)
         for (_, places, _), predictions in zip(batches, results, strict=True):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtgrpo_jax.config import Config
+from mtgrpo_jax.config import AlgoConfig, Config
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.learn import gae
 from mtgrpo_jax.learn.advantages import Group, token_advantages
@@ -15,7 +15,7 @@ from mtgrpo_jax.learn.losses import Predictions, Targets
 
 @dataclass
 class Sample:
-    """One sequence to train on. From `weight` on, the fields are those of `Targets`, with a value per sampled id."""
+    """One sequence to train on. The fields that may be None are those of `Targets`, with a value per sampled id."""
 
     episode: int  # its place among the step's episodes
     token_ids: np.ndarray
@@ -29,6 +29,7 @@ class Sample:
     reference_logprobs: np.ndarray | None = None
     returns: np.ndarray | None = None
     old_values: np.ndarray | None = None
+    sequence: int = 0  # its place in `Episode.sequences`
 
     @property
     def sampled_positions(self) -> np.ndarray:
@@ -36,55 +37,108 @@ class Sample:
 
 
 def to_samples(
-    groups: Sequence[Group], config: Config, predict: Callable[[list[Sample]], Predictions] | None = None
+    groups: Sequence[Group],
+    config: Config,
+    predict: Callable[[list[Sample]], Predictions] | None = None,
+    teach: Callable[[list[Sample]], np.ndarray] | None = None,
 ) -> list[Sample]:
-    """A GRPO step's samples. GAE asks `predict` for the policy's values, and without it gets no advantages."""
-    algo, rollout, samples = config.algo, config.rollout, list[Sample]()
-    longest = min(rollout.max_turns * rollout.max_turn_tokens, rollout.max_episode_tokens)
-    everything = list(itertools.chain(*groups))
+    """A GRPO step's samples: one for each sequence that is trained on.
+
+    GAE asks `predict` for the policy's values, and without it gets no advantages. `teach` gives a teacher's log-prob of
+    each sampled token. It needs `predict` too, and its samples already have the policy's as `old_logprobs`.
+    """
+    algo, everything = config.algo, list(itertools.chain(*groups))
     numbers = {id(episode): number for number, episode in enumerate(everything)}
+    samples: list[Sample] = []
     for minibatch, part in enumerate(np.array_split(np.arange(len(groups)), algo.minibatches)):
-        own = []
-        for group in part.tolist():
-            scored = [episode for episode in groups[group] if episode.scored and episode.turns]
-            advantages = [None] * len(scored) if algo.advantage == "gae" else token_advantages(scored, algo)
-            for episode, advantage in zip(scored, advantages, strict=True):
-                if not (algo.drop_cut_off and episode.cut_off):
-                    own.append(sample := _sample(episode, numbers[id(episode)], minibatch))
-                    sample.advantage, sample.sampler_logprobs = (
-                        advantage,
-                        np.array(episode.logprobs)[episode.sampled_positions],
-                    )
-        if not (episodes := [everything[sample.episode] for sample in own]):
+        episodes, advantages = _trained_episodes([groups[group] for group in part.tolist()], algo)
+        if not episodes:
             continue
-        set_targets(own, weight=(weights := loss_weights(episodes, algo.denominator, longest)))
-        if algo.entropy_coef:
-            set_targets(own, entropy_weight=loss_weights(episodes) / weights)
-        if algo.advantage == "gae" and predict:
-            logprobs, _, values = map(np.asarray, predict(own))
-            estimates, returns = gae.advantages_and_returns(episodes, values, algo)
-            set_targets(
-                own, advantage=gae.whitened(estimates), returns=returns, old_values=values, old_logprobs=logprobs
-            )
-        only_policy_loss = not (algo.kl_coef or algo.entropy_coef or algo.advantage == "gae")
-        samples += (
-            itertools.compress(own, worth_training(episodes, [s.advantage for s in own])) if only_policy_loss else own
-        )
-    return samples
+        own = [sample for episode in episodes for sample in _samples(episode, numbers[id(episode)], minibatch)]
+        for sample in own:
+            logprobs = everything[sample.episode].sequences[sample.sequence].logprobs
+            sample.sampler_logprobs = np.array(logprobs)[sample.sampled]
+        _set_weights(own, episodes, config)
+        if algo.advantage != "gae":
+            set_targets(own, advantage=np.concatenate(advantages)[_by_sequence(episodes)])
+        if predict and (teach or algo.advantage == "gae"):
+            old = predict(own)
+            set_targets(own, old_logprobs=np.asarray(old.logprobs))
+            if algo.advantage == "gae":
+                _set_gae(own, episodes, np.asarray(old.values), algo)
+        samples += own
+    if teach and samples:
+        columns = target_columns(samples)
+        gap = teach(samples) - columns["old_logprobs"]
+        set_targets(samples, advantage=columns["advantage"] + config.teacher.coef * gap)
+    if algo.kl_coef or algo.entropy_coef or algo.advantage == "gae":
+        return samples
+    return [sample for part in minibatches(samples) for sample in _without_zero_advantages(part, everything)]
 
 
 def sft_samples(episodes: Sequence[Episode]) -> list[Sample]:
-    samples = [_sample(episode, number) for number, episode in enumerate(episodes)]
+    samples = [sample for number, episode in enumerate(episodes) for sample in _samples(episode, number)]
     if samples:
         set_targets(samples, weight=loss_weights(episodes))
     return samples
 
 
-def _sample(episode: Episode, number: int, minibatch: int = 0) -> Sample:
-    sampled = np.zeros(len(episode.token_ids), bool)
+def _trained_episodes(groups: Sequence[Group], algo: AlgoConfig) -> tuple[list[Episode], list[np.ndarray]]:
+    """With the advantages of their tokens, in the order of their turns. GAE's come later, so they are empty here."""
+    episodes, advantages = [], []
+    for group in groups:
+        scored = [episode for episode in group if episode.scored and episode.turns]
+        estimates = [np.zeros(0)] * len(scored) if algo.advantage == "gae" else token_advantages(scored, algo)
+        for episode, advantage in zip(scored, estimates, strict=True):
+            if not (algo.drop_cut_off and episode.cut_off):
+                episodes.append(episode)
+                advantages.append(advantage)
+    return episodes, advantages
+
+
+def _samples(episode: Episode, number: int, minibatch: int = 0) -> list[Sample]:
+    """Only a turn's own sequence trains its ids. A sequence in which nothing was sampled gives no sample."""
+    ids = [np.array(sequence.token_ids, np.int32) for sequence in episode.sequences]
+    sampled = [np.zeros(len(each), bool) for each in ids]
     for turn in episode.turns:
-        sampled[turn.start : turn.end] = True
-    return Sample(number, np.array(episode.token_ids, np.int32), sampled, minibatch)
+        sampled[turn.sequence][turn.start : turn.end] = True
+    return [Sample(number, ids[n], sampled[n], minibatch, sequence=n) for n in range(len(ids)) if sampled[n].any()]
+
+
+def _by_sequence(episodes: Sequence[Episode]) -> np.ndarray | slice:
+    """The index that takes sampled tokens from the order of their turns to the order of their samples.
+
+    Turns of 2, 1 and 2 tokens in the sequences 0, 1 and 0 give [0, 1, 3, 4, 2].
+    """
+    if not any(episode.branches for episode in episodes):
+        return slice(None)
+    turns = [(n, t.sequence, t.start, t.end - t.start) for n, episode in enumerate(episodes) for t in episode.turns]
+    *keys, lengths = np.transpose(turns)
+    return np.lexsort(np.repeat(keys[::-1], lengths, axis=1))
+
+
+def _set_weights(samples: Sequence[Sample], episodes: Sequence[Episode], config: Config) -> None:
+    """An episode's tokens all have one weight, whichever sequence they are in."""
+    algo, rollout = config.algo, config.rollout
+    longest = min(rollout.max_turns * rollout.max_turn_tokens, rollout.max_episode_tokens)
+    set_targets(samples, weight=(weights := loss_weights(episodes, algo.denominator, longest)))
+    if algo.entropy_coef:
+        set_targets(samples, entropy_weight=loss_weights(episodes) / weights)
+
+
+def _set_gae(samples: Sequence[Sample], episodes: Sequence[Episode], values: np.ndarray, algo: AlgoConfig) -> None:
+    order, by_turn = _by_sequence(episodes), np.empty_like(values)
+    by_turn[order] = values
+    estimates, returns = gae.advantages_and_returns(episodes, by_turn, algo)
+    set_targets(samples, advantage=gae.whitened(estimates)[order], returns=returns[order], old_values=values)
+
+
+def _without_zero_advantages(samples: Sequence[Sample], everything: Sequence[Episode]) -> list[Sample]:
+    """An episode's sequences stay or go together, since GSPO's ratio needs them all."""
+    parts = by_episode(samples)
+    advantages = [np.concatenate([np.asarray(sample.advantage) for sample in part]) for part in parts]
+    useful = worth_training([everything[part[0].episode] for part in parts], advantages)
+    return list(itertools.chain(*itertools.compress(parts, useful)))
 
 
 def worth_training(episodes: Sequence[Episode], advantages: Sequence[np.ndarray | None]) -> list[bool]:
@@ -111,6 +165,10 @@ def minibatches(samples: Sequence[Sample]) -> list[list[Sample]]:
     return [list(part) for _, part in itertools.groupby(samples, lambda sample: sample.minibatch)]
 
 
+def by_episode(samples: Sequence[Sample]) -> list[list[Sample]]:
+    return [list(part) for _, part in itertools.groupby(samples, lambda sample: sample.episode)]
+
+
 def set_targets(samples: Sequence[Sample], **columns: np.ndarray) -> None:
     """Gives each sample its part of each column, which has a value for every sampled id of them all."""
     ends = np.cumsum([np.count_nonzero(sample.sampled) for sample in samples])
@@ -121,14 +179,16 @@ def set_targets(samples: Sequence[Sample], **columns: np.ndarray) -> None:
 
 def target_columns(samples: Sequence[Sample]) -> dict[str, np.ndarray]:
     """The reverse of `set_targets`."""
-    names = (name for name in Targets._fields if getattr(samples[0], name) is not None)
+    names = (name for name in Targets._fields if getattr(samples[0], name, None) is not None)
     return {name: np.concatenate([getattr(sample, name) for sample in samples]) for name in names}
 
 
 def note_advantages(episodes: Sequence[Episode], samples: Sequence[Sample]) -> None:
     """Writes the advantages into the step's episodes, for their files. Ids that were not trained on get 0."""
-    per_id = [np.zeros(len(episode.token_ids)) for episode in episodes]
-    for sample in samples:
-        per_id[sample.episode][sample.sampled] = sample.advantage
-    for episode, advantages in zip(episodes, per_id, strict=True):
-        episode.advantages = advantages.tolist()
+    trained = {(sample.episode, sample.sequence): sample for sample in samples}
+    for number, episode in enumerate(episodes):
+        for place, sequence in enumerate(episode.sequences):
+            per_id = np.zeros(len(sequence.token_ids))
+            if sample := trained.get((number, place)):
+                per_id[sample.sampled] = sample.advantage
+            sequence.advantages = per_id.tolist()

@@ -15,7 +15,7 @@ from mtgrpo_jax.learn import gae, offload, pairs
 from mtgrpo_jax.learn import step as jitted
 from mtgrpo_jax.learn.losses import Objective, Predictions, Targets
 from mtgrpo_jax.learn.passes import Passes, Yielding, logprobs
-from mtgrpo_jax.learn.samples import Sample, minibatches, target_columns
+from mtgrpo_jax.learn.samples import Sample, by_episode, minibatches, target_columns
 from mtgrpo_jax.learn.step import TrainState
 from mtgrpo_jax.learn.trees import MicroBatch, TokenSequence
 from mtgrpo_jax.model.decoder import snapshot
@@ -62,11 +62,12 @@ class Learner:
             grpo_objective(self.config, step),
             self.config.rollout.temperature,
         )
-        packed = [(target_columns(part), self.passes.pack(part)) for part in minibatches(samples)]
-        for columns, batches in packed:
+        packed = [(part, target_columns(part), self.passes.pack(part)) for part in minibatches(samples)]
+        for _, columns, batches in packed:
             yield from self.add_logprobs(columns, batches, needs_old=len(packed) * algo.passes > 1)
         results: list[Metrics] = []
-        for columns, batches in packed * algo.passes:
+        for part, columns, batches in packed * algo.passes:
+            yield from self.add_episode_ratios(columns, part, moved=bool(results))
             gradient, metrics = yield from self.accumulate(columns, batches, objective, temperature, step, not results)
             results.append(metrics | self._apply(gradient, batches, 0.0 if objective.only_value_head else rate, rate))
             del gradient  # before the next one is made
@@ -89,6 +90,26 @@ class Learner:
             columns.pop("old_logprobs", None)
         elif "old_logprobs" not in columns:
             columns["old_logprobs"] = np.asarray((yield from predict(self.weights)).logprobs)
+
+    def add_episode_ratios(self, columns: Columns, samples: Sequence[Sample], *, moved: bool) -> Yielding[None]:
+        """Adds GSPO's log-ratio for episodes of several sequences, which may lie in different micro-batches.
+
+        The loss takes no gradient through that mean, so a forward pass over those episodes gives it exactly. Until the
+        weights have `moved` it is 0.
+        """
+        if self.config.algo.loss != "gspo" or "old_logprobs" not in columns:
+            return
+        if not (branched := [sample for part in by_episode(samples) if len(part) > 1 for sample in part]):
+            return
+        episodes = np.repeat([sample.episode for sample in samples], [sample.sampled.sum() for sample in samples])
+        chosen = np.isin(episodes, [sample.episode for sample in branched])
+        columns["episode_log_ratio"] = np.where(chosen, 0.0, np.nan)
+        if moved:
+            batches, temperature = self.passes.pack(branched), self.config.rollout.temperature
+            new = yield from self.passes.predict(batches, self.weights, temperature, can_stop=False)
+            own = episodes[chosen]
+            sums = np.bincount(own, np.asarray(new.logprobs) - columns["old_logprobs"][chosen])
+            columns["episode_log_ratio"][chosen] = sums[own] / np.bincount(own)[own]
 
     def accumulate(
         self,

@@ -35,8 +35,15 @@ class Update:
         return Update(list(itertools.compress(self.episodes, useful)), {k: x[kept] for k, x in self.columns.items()})
 
 
-def plan_updates(groups: Sequence[Group], algo: AlgoConfig, rollout: RolloutConfig) -> list[Update]:
+def _unbranched(groups: Sequence[Group]) -> list[Episode]:
     episodes = list(itertools.chain(*groups))
+    if any(episode.branches for episode in episodes):
+        raise ValueError("This takes one sequence for each episode. For branches use to_samples and Learner.update.")
+    return episodes
+
+
+def plan_updates(groups: Sequence[Group], algo: AlgoConfig, rollout: RolloutConfig) -> list[Update]:
+    episodes = _unbranched(groups)
     every = samples.to_samples(groups, Config(algo=replace(algo, kl_coef=1), rollout=rollout))  # a KL term keeps all
     return [
         Update([episodes[s.episode] for s in part], samples.target_columns(part)) for part in samples.minibatches(every)
@@ -75,7 +82,7 @@ class Learner(current.Learner):
         return self._finish(self.sft_update(samples.sft_samples(episodes), number, rate))
 
     def grpo_step(self, groups: Sequence[Group], number: int, rate: float) -> Learned:
-        keys = [(episode.group, episode.index) for episode in itertools.chain(*groups)]
+        keys = [(episode.group, episode.index) for episode in _unbranched(groups)]
         made = samples.to_samples(groups, self.config, lambda some: self._finish(self.predict(some)))
         planned = samples.to_samples(groups, replace(self.config, algo=replace(self.config.algo, kl_coef=1)))
         advantages: Any = {keys[sample.episode]: sample.advantage for sample in planned + made}
@@ -88,7 +95,7 @@ class Learner(current.Learner):
         return current.grpo_objective(self.config, number)
 
     def pack(self, episodes: Sequence[Episode]) -> list[trees.MicroBatch]:
-        return list(self.passes.pack(episodes))
+        return list(self.passes.pack(_unbranched([episodes])))
 
     def gradient(self, update: Update, batches: Any, objective: Objective, temperature: float, number: int) -> Any:
         return self._finish(self.accumulate(update.columns, batches, objective, temperature, number))

@@ -7,6 +7,7 @@ import peft
 import plain_algorithms as plain
 import pytest
 import torch
+from branched_episodes import branched_groups, in_turn_order
 from tiny_models import awkward_groups, flat, make_learner, perturb, relative_error, torch_logprobs, torch_model
 
 from benchmarks.steps import grpo_samples, grpo_step, sft_step
@@ -61,10 +62,12 @@ class Twin:
             self.parameters[name].data.copy_(torch.tensor(weight))
 
     def forward(self, episode):
-        ids, at = torch.tensor(episode.token_ids), torch.tensor(episode.sampled_positions)
-        hidden = self.body(ids[None]).last_hidden_state[0, at - 1]
+        """Each sequence runs alone, and the results are in the order of the turns."""
+        states = [self.body(torch.tensor([each.token_ids])).last_hidden_state[0] for each in episode.sequences]
+        hidden = torch.cat([states[turn.sequence][turn.start - 1 : turn.end - 1] for turn in episode.turns])
+        ids = in_turn_order(episode, [each.token_ids for each in episode.sequences])
         logprobs = (self.model.get_output_embeddings()(hidden) / self.config.rollout.temperature).log_softmax(-1)
-        out = {"new": logprobs[range(len(at)), ids[at]], "entropy": -(logprobs.exp() * logprobs).sum(-1)}
+        out = {"new": logprobs[range(len(ids)), ids], "entropy": -(logprobs.exp() * logprobs).sum(-1)}
         if self.config.algo.advantage == "gae":
             out["value"] = (
                 hidden @ self.parameters["model.value_head.weight"] + self.parameters["model.value_head.bias"]
@@ -81,7 +84,7 @@ class Twin:
             ):
                 old = self.forward(episode)
                 row = {"episode": episode, "old": old["new"], "reference": reference.forward(episode)["new"]}
-                row["sampler"] = torch.tensor(episode.logprobs)[episode.sampled_positions]
+                row["sampler"] = torch.tensor(in_turn_order(episode, [each.logprobs for each in episode.sequences]))
                 row["advantage"] = torch.tensor(advantage)
                 if "value" in old:
                     row["advantage"] = torch.tensor(plain.gae(episode, old["value"].tolist(), 0.99, 0.95, "token"))
@@ -141,16 +144,20 @@ def test_so_does_that_of_recurrent_layers(tiny_model, family, rank, mesh):
     assert_gradient_matches(tiny_model, family, rank, settings, devices=8 if mesh else 1)
 
 
-def assert_gradient_matches(tiny_model, family, rank, more=(), devices=1):
+def test_so_does_that_of_episodes_with_branches(tiny_model):
+    assert_gradient_matches(tiny_model, "qwen3", 4, groups=branched_groups(3))
+
+
+def assert_gradient_matches(tiny_model, family, rank, more=(), devices=1, groups=GROUPS):
     targets = (*PROJECTIONS, *DELTA_NET_PROJECTIONS, "experts")
     settings = {"model.lora_rank": rank, "model.lora_targets": targets, "algo.kl_coef": 0.5} | dict(more)
     learner = make_learner(tiny_model(family), SETTINGS | settings, devices=devices)
     learner.start_grpo()
     reference, twin = Twin(tiny_model(family), learner), Twin(tiny_model(family), perturb(learner))
-    wanted = twin.loss(twin.rows(GROUPS, reference))
+    wanted = twin.loss(twin.rows(groups, reference))
     wanted.backward()
 
-    samples = grpo_samples(learner, GROUPS)
+    samples = grpo_samples(learner, groups)
     columns, batches = target_columns(samples), learner.passes.pack(samples)
     finish(learner.add_logprobs(columns, batches, needs_old=False))
     gradient, metrics = finish(learner.accumulate(columns, batches, grpo_objective(learner.config, 1), 0.7, 1))
@@ -177,17 +184,36 @@ VARIANTS = {
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_two_updates_on_a_batch_match_pytorch(tiny_model, variant):
+    assert_updates_match(tiny_model, VARIANTS[variant], GROUPS)
+
+
+@pytest.mark.parametrize(
+    "variant", [name if name == "gspo" else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS]
+)
+def test_so_do_those_on_episodes_with_branches(tiny_model, variant):
+    assert_updates_match(tiny_model, VARIANTS[variant], branched_groups(3))
+
+
+@pytest.mark.slow
+def test_gspos_ratio_spans_sequences_in_different_micro_batches_and_on_different_devices(tiny_model):
+    settings = {"algo.preset": "gspo", "algo.clip_low": 0.02, "algo.clip_high": 0.02, "algo.minibatches": 2}
+    settings |= {"mesh.data": 2, "mesh.fsdp": 1, "train.micro_batch_tokens": 128}
+    assert_updates_match(tiny_model, settings, branched_groups(3), devices=2)
+
+
+def assert_updates_match(tiny_model, more, groups, devices=1):
     folder, rate = tiny_model("qwen3"), 3e-3
     settings = {"model.lora_rank": 4, "algo.passes": 2, "optim.weight_decay": 0.5, "optim.max_grad_norm": 0.2}
-    learner = make_learner(folder, SETTINGS | settings | {"train.micro_batch_tokens": 1024} | VARIANTS[variant])
+    learner = make_learner(folder, SETTINGS | settings | {"train.micro_batch_tokens": 1024} | more, devices=devices)
     perturb(learner, seed=1).start_grpo()
     reference, twin = Twin(folder, learner), Twin(folder, perturb(learner))
     before = by_torch_name(learner.state.trained, learner.spec.architecture)
 
-    halves = [GROUPS[:3], GROUPS[3:]] if variant == "dapo" else [GROUPS, GROUPS]
+    algo = learner.config.algo
+    parts = ([groups[:3], groups[3:]] if algo.minibatches == 2 else [groups]) * algo.passes
     optimiser = twin.optimiser(rate)
-    results = [twin.descend(optimiser, twin.loss(rows)) for rows in [twin.rows(half, reference) for half in halves]]
-    metrics = grpo_step(learner, GROUPS, 1, rate)
+    results = [twin.descend(optimiser, twin.loss(rows)) for rows in [twin.rows(part, reference) for part in parts]]
+    metrics = grpo_step(learner, groups, 1, rate)
 
     assert metrics["clipped"] > 0
     assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx(np.mean(results, axis=0), rel=1e-3)

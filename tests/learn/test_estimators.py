@@ -5,14 +5,16 @@ import plain_algorithms as plain
 import pytest
 import torch
 import transformers
+from branched_episodes import branched_groups, in_turn_order
 from mtgrpo_jax.learn.updates import sampled_counts
 from tiny_models import awkward_groups, flat
 
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.learn.advantages import has_signal, normalised
 from mtgrpo_jax.learn.gae import advantages_and_returns, explained_variance
+from mtgrpo_jax.learn.losses import Predictions
 from mtgrpo_jax.learn.optimiser import learning_rate
-from mtgrpo_jax.learn.samples import minibatches, target_columns, to_samples
+from mtgrpo_jax.learn.samples import minibatches, note_advantages, target_columns, to_samples
 
 
 def planned(groups, settings):
@@ -65,6 +67,41 @@ def test_gae_matches_the_sum_of_discounted_errors(per):
         advantages, returns = advantages_and_returns(episodes, values, algo)
         np.testing.assert_allclose(advantages, wanted, atol=1e-5)
         np.testing.assert_allclose(returns, wanted + values, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["grpo", "outcome", "turn", "gae"])
+def test_credit_follows_the_turns_across_sequences_and_each_token_is_trained_once(kind):
+    def predict(samples):
+        values = np.sin(np.concatenate([sample.token_ids[sample.sampled] for sample in samples]), dtype=np.float32)
+        return Predictions(values, values, values)
+
+    for seed in range(5):
+        groups = branched_groups(seed)
+        samples = to_samples(groups, resolve({"algo.advantage": kind, "algo.turn_discount": 0.7}), predict)
+        note_advantages(flat(groups), samples)
+        scored = [episode for episode in flat(groups) if episode.scored]
+        if kind == "gae":
+            values = [np.sin(in_turn_order(e, [each.token_ids for each in e.sequences])) for e in scored]
+            wanted = np.array(flat(plain.gae(e, v, 0.99, 0.95, "token") for e, v in zip(scored, values, strict=True)))
+            wanted = (wanted - wanted.mean()) / wanted.std()
+        else:
+            wanted = flat(flat(plain.advantages(group, kind, True, 0.7) for group in groups))
+        noted = flat(in_turn_order(e, [each.advantages for each in e.sequences]) for e in scored)
+        np.testing.assert_allclose(noted, wanted, atol=1e-5)
+        everywhere = flat(each.advantages for episode in flat(groups) for each in episode.sequences)
+        assert np.count_nonzero(everywhere) == np.count_nonzero(noted)
+        assert sum(sample.sampled.sum() for sample in samples) == len(wanted)
+
+
+def test_an_episodes_sequences_stay_together_when_only_some_have_an_advantage():
+    first, _ = group = [episode for episode in flat(branched_groups(0)) if len(episode.branches) == 1][:2]
+    for episode in group:
+        episode.reward = 1.0
+        for turn in episode.turns:
+            turn.reward = float(turn is first.turns[0])
+    samples = to_samples([group], resolve({"algo.advantage": "turn", "algo.preset": "gspo"}))
+    kept = [(sample.episode, sample.sequence, sample.advantage.any()) for sample in samples]
+    assert kept == [(0, 0, True), (0, 1, False), (1, 0, True), (1, 1, False)]
 
 
 def test_explained_variance():
