@@ -1,0 +1,59 @@
+"""The responses that `previous_response_id` and item references may name."""
+
+import hashlib
+import json
+from collections import OrderedDict
+from typing import Any
+
+MAX_STORED_BYTES = 256 * 2**20
+_ENTRY_BYTES = 300  # what Python needs for an entry beside its text
+
+Item = dict[str, Any]
+
+
+class ResponseStore:
+    """Conversations as chains of items, each named by a hash of itself and all before it.
+
+    An agent that sends its whole history with every call thus adds only what is new. When the store is full, what was
+    used longest ago goes.
+    """
+
+    def __init__(self, max_bytes: int = MAX_STORED_BYTES) -> None:
+        self._entries: OrderedDict[str, tuple[str, str]] = OrderedDict()  # name -> the name before it, and its JSON
+        self._max_bytes = max_bytes
+        self.bytes = 0
+
+    def add(self, response_id: str, conversation: list[Item], output: list[Item]) -> None:
+        last = ""
+        for item in (*conversation, *output):
+            text = json.dumps(item)
+            before, last = last, hashlib.blake2b((last + text).encode(), digest_size=16).hexdigest()
+            self._put(last, before, text)
+        self._put(f"response {response_id}", last, "")
+        for item in output:
+            self._put(f"item {item['id']}", "", json.dumps(item))
+        while self.bytes > self._max_bytes:
+            self.bytes -= len(self._entries.popitem(last=False)[1][1]) + _ENTRY_BYTES
+
+    def conversation(self, response_id: str) -> list[Item] | None:
+        """All items up to and with that response's output."""
+        name, texts = f"response {response_id}", []
+        while name:
+            if name not in self._entries:
+                return None
+            name, text = self._entries[name]
+            texts.append(text)
+        return json.loads(f"[{','.join(texts[:0:-1])}]")
+
+    def item(self, item_id: str) -> Item | None:
+        if (name := f"item {item_id}") not in self._entries:
+            return None
+        self._entries.move_to_end(name)
+        return json.loads(self._entries[name][1])
+
+    def _put(self, name: str, before: str, text: str) -> None:
+        if name in self._entries:
+            self._entries.move_to_end(name)
+        else:
+            self._entries[name] = (before, text)
+            self.bytes += len(text) + _ENTRY_BYTES
