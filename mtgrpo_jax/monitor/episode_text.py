@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from os.path import commonprefix
 from typing import Any
 
-from mtgrpo_jax.episode import Episode
+from mtgrpo_jax.episode import Episode, Turn
+from mtgrpo_jax.monitor.extras import storable
 
 LONGEST_TEXT = 20_000  # characters, for trackers
 EPISODES_PER_STEP = 4  # that a tracker gets
@@ -21,10 +22,21 @@ _FIELDS = ("group", "index", "reward", "rewards", "success", "end_reason", "faul
 def masked_record(episode: Episode, mask: Callable[[str], str], tokenizer: Any = None) -> dict[str, Any]:
     """With a tokenizer, the ids that spell a secret are hidden too."""
     record = episode.record()
-    masked = record | {name: each_text(record[name], mask) for name in ("messages", "fault")}
+    first, *branches = (
+        _masked_sequence(sequence, [turn for turn in episode.turns if turn.sequence == number], mask, tokenizer)
+        for number, sequence in enumerate([record, *record["branches"]])
+    )
+    texts = {name: mask(record[name]) for name in ("fault", "answer", "source")}
+    return first | texts | {name: storable(record[name], mask) for name in ("extra", "notes")} | {"branches": branches}
+
+
+def _masked_sequence(
+    record: dict[str, Any], turns: Sequence[Turn], mask: Callable[[str], str], tokenizer: Any
+) -> dict[str, Any]:
+    masked, ids = record | {"messages": each_text(record["messages"], mask)}, record["token_ids"]
     if tokenizer is not None and masked["messages"] != record["messages"]:
-        edges = [0, *(edge for turn in episode.turns for edge in (turn.start, turn.end)), len(episode.token_ids)]
-        parts = (episode.token_ids[start:end] for start, end in itertools.pairwise(edges))
+        edges = [0, *(edge for turn in turns for edge in (turn.start, turn.end)), len(ids)]
+        parts = (ids[start:end] for start, end in itertools.pairwise(edges))
         masked["token_ids"] = [token for part in parts for token in _masked_ids(part, mask, tokenizer)]
     return masked
 
@@ -59,15 +71,18 @@ def _with_turns(episode: Episode) -> dict[str, Any]:
         for turn in episode.turns
     ]
     fields = {name: getattr(episode, name) for name in _FIELDS}
+    fields["branches"] = [{"messages": branch.messages} for branch in episode.branches]
     return fields | {"task_id": episode.task.id, "messages": episode.messages, "turns": turns}
 
 
 def transcript(episode: dict[str, Any]) -> str:
     lines = ["task {task_id}, reward {reward}, ended by {end_reason} {fault}".format_map(episode)]
-    for message in episode["messages"]:
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ()]
-        parts = filter(None, [message.get("reasoning_content"), message.get("content"), *calls])
-        lines += ["", f"[{message['role']}]", *parts]
+    for number, sequence in enumerate([episode, *episode.get("branches", ())]):
+        lines += ["", f"--- branch {number} ---"] if number else []
+        for message in sequence["messages"]:
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ()]
+            parts = filter(None, [message.get("reasoning_content"), message.get("content"), *calls])
+            lines += ["", f"[{message['role']}]", *parts]
     return "\n".join(lines)
 
 

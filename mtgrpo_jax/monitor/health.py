@@ -1,12 +1,19 @@
 """Plain warnings for the ways in which a run goes wrong without failing."""
 
 import collections
+import contextlib
 import logging
+import math
 import statistics
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mtgrpo_jax.episode import Episode
+from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.model.source import read_json
 from mtgrpo_jax.tools.faults import timeout_advice
 
 logger = logging.getLogger(__name__)
@@ -14,6 +21,10 @@ logger = logging.getLogger(__name__)
 WINDOW = 10  # steps
 _MANY_TIMEOUTS = 0.1  # of a step's episodes
 _REPEAT = 100  # steps before a warning is given again
+_BRANCHING = (
+    "Nearly every call to the model starts a branch, so the calls share few tokens and steps are slow. Usually the "
+    "history changes between calls: a time in the system prompt, other tools, or replies that are sent back edited."
+)
 
 
 def findings(steps: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]:
@@ -29,9 +40,11 @@ def findings(steps: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         yield "unscored", "Most episodes were unscored. Their `fault` in episodes/ says why."
     if (kl := mean("kl", steps[-3:])) > 1:
         yield "kl", f"KL to the reference has run away, to {kl:.2g}. Lower optim.learning_rate or raise algo.kl_coef."
+    if (turns := mean("turns/mean", recent)) >= 2 and mean("branches/mean", recent) >= 0.9 * (turns - 1):
+        yield "branches", _BRANCHING
     if len(steps) < WINDOW:
         return
-    if (flat := mean("groups/no_signal", recent)) >= 0.9:
+    if (flat := mean("groups/no_signal", recent)) >= 0.9 and "teacher/kl" not in last:
         cut_off = mean("end/max_turn_tokens", recent) + mean("end/max_episode_tokens", recent)
         advice = signal_advice(mean("success_rate", recent), cut_off)
         yield "signal", f"In the last {WINDOW} steps {flat:.0%} of groups had equal rewards, so no signal. {advice}"
@@ -48,6 +61,12 @@ def _timeouts(episodes: Sequence[Episode]) -> Iterator[tuple[str, str]]:
             yield sentence, f"A server's time-outs left {count} of {len(episodes)} episodes unscored.{sentence}"
 
 
+def has_collapsed(best: float, now: float, episodes: int) -> bool:
+    """Whether success is far below its best: by a quarter of that, by 10 points, and by three standard errors."""
+    middle = (best + now) / 2
+    return best - now >= max(best / 4, 0.1, 3 * math.sqrt(2 * middle * (1 - middle) / max(episodes, 1)))
+
+
 def signal_advice(success: float, cut_off: float) -> str:
     """What to do about groups with equal rewards, given the shares of episodes that succeed and are cut off."""
     if success > 0.8:
@@ -58,12 +77,45 @@ def signal_advice(success: float, cut_off: float) -> str:
 
 
 class Health:
-    def __init__(self) -> None:
-        self._warned: dict[str, int] = {}
+    """`best` is the folder in which the run keeps its best model."""
+
+    def __init__(self, best: Path = Path("export_best")) -> None:
+        self._best, self._warned = best, dict[str, int]()
 
     def check(self, steps: Sequence[dict[str, Any]], episodes: Sequence[Episode] = ()) -> None:
         """`episodes` are the last step's."""
-        for name, message in (*findings(steps), *_timeouts(episodes)):
+        groups = len({episode.group for episode in episodes})
+        for name, message in (*findings(steps), *_timeouts(episodes), *self._training_collapse(steps, groups)):
             if len(steps) >= self._warned.get(name, -_REPEAT) + _REPEAT:
                 self._warned[name] = len(steps)
                 logger.warning(message)
+
+    def check_held_out(self, evaluations: Sequence[dict[str, Any]]) -> None:
+        """Compares with the kept model where there is one, since that is known to have had the same tasks."""
+        last = evaluations[-1]
+        best = max(self._kept() or evaluations, key=lambda line: line.get("success_rate") or 0)
+        before, now = best.get("success_rate") or 0, last.get("success_rate")
+        if now is not None and has_collapsed(before, now, last["episodes"] - last["unscored"]):
+            fall = f"Held-out success has fallen from {before:.0%} at step {best['step']} to {now:.0%}."
+            logger.warning("%s %s", fall, self._remedy())
+
+    def _training_collapse(self, steps: Sequence[dict[str, Any]], groups: int) -> Iterator[tuple[str, str]]:
+        """A group counts as one trial. A curriculum lowers training success on purpose, so it is not judged."""
+        if len(steps) < 2 * WINDOW or any(step.get("tasks/retired") for step in steps):
+            return
+        rates = [step.get("success_rate") or 0.0 for step in steps]
+        *earlier, now = np.convolve(rates, np.full(WINDOW, 1 / WINDOW), "valid")
+        if has_collapsed(best := max(earlier), now, WINDOW * groups):
+            fall = f"Training success over {WINDOW} steps has fallen from {best:.0%} to {now:.0%}."
+            yield "collapse", f"{fall} {self._remedy()}"
+
+    def _kept(self) -> list[dict[str, Any]]:
+        with contextlib.suppress(UserError):
+            return [read_json(self._best / "evaluation.json")]
+        return []
+
+    def _remedy(self) -> str:
+        advice = "A lower optim.learning_rate, or optim.decay=linear, makes a collapse less likely."
+        if kept := self._kept():
+            return f"The best model so far, from step {kept[0]['step']}, is in {self._best}/. {advice}"
+        return f"With held-out tasks and eval.export_best, the best model is kept in {self._best.name}/. {advice}"

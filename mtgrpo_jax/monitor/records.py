@@ -37,7 +37,7 @@ class Records:
         self, workdir: Path, progress: _Progress, *, mask: Callable[[str], str] = str, tokenizer: Any = None
     ) -> None:
         self._tokenizer = tokenizer
-        self._workdir, self._mask, self._health = workdir, mask, Health()
+        self._workdir, self._mask, self._health = workdir, mask, Health(workdir / "export_best")
         self._path = workdir / "metrics.jsonl"
         resumed = bool(progress.sft_step or progress.grpo_step)
         self._reopen(sft=progress.sft_step, grpo=progress.grpo_step, eval=progress.grpo_step if resumed else -1)
@@ -72,6 +72,8 @@ class Records:
         self._trackers.write(line, episodes)
         if phase == "grpo":
             self._health.check(self.lines[phase], episodes)
+        elif phase == "eval":
+            self._health.check_held_out(self.lines[phase])
 
     def forget_evaluations(self) -> None:
         """For when SFT goes on: the model that they describe is no longer the one that GRPO starts from."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import math
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -36,7 +37,7 @@ class Speedometer:
         if nodes := metrics.get("tokens/computed"):
             seconds = metrics.get("time/update", metrics["time/step"])
             speed["speed/computed_tokens_per_s"] = nodes / seconds
-            length = sum(len(episode.token_ids) for episode in episodes) / len(episodes)
+            length = statistics.fmean(len(sequence.token_ids) for episode in episodes for sequence in episode.sequences)
             edges = min(nodes, metrics["tokens/sampled"] * (self._passes if "time/update" in metrics else 1))
             flops = update_flops(self._spec, nodes=nodes, edges=edges, length=length)
             speed["speed/utilisation"] = flops / seconds / self._ceiling

@@ -49,12 +49,13 @@ def export(worker: HostWorker, inputs: Inputs, folder: Path, evaluation: dict[st
 
 def summarise(workdir: Path, progress: Progress, lines: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
     evaluations = lines["eval"]
+    is_current = evaluations and evaluations[-1]["step"] == progress.grpo_step  # not so if a callback ended the run
     summary = {
         "format": SUMMARY_FORMAT,
         "sft_steps": progress.sft_step,
         "grpo_steps": progress.grpo_step,
         "success_before": evaluations[0].get("success_rate") if evaluations else None,
-        "success_after": evaluations[-1].get("success_rate") if evaluations else None,
+        "success_after": evaluations[-1].get("success_rate") if is_current else None,
         "step_seconds": sum(line["time/step"] for phase in lines.values() for line in phase),
         "export": str(workdir / "export"),
     }
@@ -72,6 +73,8 @@ def _held_out(inputs: Inputs) -> str:
     """A digest of all that an evaluation's score depends on, apart from the model."""
     env, temperature = inputs.config.env, inputs.config.eval.temperature
     scoring = [fingerprint(inputs.eval_tasks), env.rewards, env.reward_weights, env.success, temperature]
+    if env.group_rewards:
+        scoring += [env.group_rewards, env.group_reward_weights, inputs.config.judge.model, inputs.config.judge.rubric]
     return hashlib.sha256(json.dumps(scoring).encode()).hexdigest()[:16]
 
 
@@ -92,20 +95,18 @@ def _is_comparable(best: dict[str, Any], inputs: Inputs, workdir: Path) -> bool:
 def keep_if_best(
     worker: HostWorker, inputs: Inputs, workdir: Path, evaluation: dict[str, Any], earlier: list[dict[str, Any]]
 ) -> None:
-    folder, best = workdir / "export_best", None
-    rivals: list[dict[str, Any]] = [{}]
-    with contextlib.suppress(UserError):
-        best = read_json(folder / "evaluation.json")  # its step may be one that a resume has dropped from the metrics
-    if earlier and best:
-        rivals = [{}, best]
-        if _merit(evaluation) and not _is_comparable(best, inputs, workdir):
-            kept, rivals = new_folder(workdir / "earlier_best"), [{}]
-            kept.rmdir()
-            shutil.move(folder.resolve(), kept)
-            logger.warning(
-                "The held-out tasks or their scoring have changed, so export_best starts anew. The last is in %s.", kept
-            )
-    if all(list(_merit(evaluation).values()) > list(_merit(rival).values()) for rival in rivals):
+    folder, best = workdir / "export_best", dict[str, Any]()
+    if earlier:  # else the folder holds a model from before more SFT
+        with contextlib.suppress(UserError):
+            best = read_json(folder / "evaluation.json")  # its step may be one that a resume has dropped
+    if best and _merit(evaluation) and not _is_comparable(best, inputs, workdir):
+        kept, best = new_folder(workdir / "earlier_best"), {}
+        kept.rmdir()
+        shutil.move(folder.resolve(), kept)
+        logger.warning(
+            "The held-out tasks or their scoring have changed, so export_best starts anew. The last is in %s.", kept
+        )
+    if list(_merit(evaluation).values()) > list(_merit(best).values()):
         try:
             export(worker, inputs, folder, evaluation)
         except OSError as error:

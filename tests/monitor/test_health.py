@@ -28,6 +28,7 @@ HEALTHY = {
         ({"kl": 3.0}, "algo.kl_coef"),
         ({"updates/skipped": 1}, "optim.learning_rate"),
         ({"unscored": 20}, "fault"),
+        ({"turns/mean": 4.0, "branches/mean": 2.9}, "starts a branch"),
     ],
 )
 def test_a_warning_names_the_likely_setting(change, setting):
@@ -37,6 +38,25 @@ def test_a_warning_names_the_likely_setting(change, setting):
 
 def test_a_healthy_run_and_a_short_lull_get_no_warning():
     assert not list(findings([HEALTHY] * 20 + [HEALTHY | {"groups/no_signal": 1.0}] * 3))
+    assert not list(findings([HEALTHY | {"turns/mean": 6.0, "branches/mean": 2.0}] * 20))
+    assert not list(findings([HEALTHY | {"turns/mean": 1.0, "branches/mean": 0.0}] * 20))
+    assert not list(findings([HEALTHY | {"groups/no_signal": 1.0, "teacher/kl": 0.3}] * 20))
+
+
+@pytest.mark.parametrize(("now", "episodes", "warns"), [(0.3, 64, True), (0.8, 10_000, False), (0.5, 8, False)])
+def test_held_out_success_far_below_its_best_names_the_best_export(tmp_path, caplog, now, episodes, warns):
+    (best := tmp_path / "export_best").mkdir()
+    (best / "evaluation.json").write_text('{"step": 50, "success_rate": 0.9}')
+    Health(best).check_held_out([{"step": 100, "success_rate": now, "episodes": episodes, "unscored": 0}])
+    assert bool(caplog.text) == warns
+    assert not warns or ("from 90% at step 50 to 30%" in caplog.text and f"{best}/" in caplog.text)
+
+
+@pytest.mark.parametrize(("late", "warns"), [({}, True), ({"tasks/retired": 5}, False), ({"success_rate": 0.8}, False)])
+def test_a_collapse_in_training_is_seen_between_evaluations(tmp_path, caplog, late, warns):
+    steps = [HEALTHY | {"success_rate": 0.9}] * 15 + [HEALTHY | {"success_rate": 0.1} | late] * 10
+    Health(tmp_path / "export_best").check(steps, [Episode(Task("", []), group) for group in range(4)])
+    assert ("from 90% to 10%" in caplog.text and "export_best/" in caplog.text) == bool(caplog.text) == warns
 
 
 def test_many_time_outs_suggest_the_setting_that_counts_them_against_the_model(caplog):

@@ -1,13 +1,18 @@
 """What the logs keep when a run goes on from a checkpoint."""
 
+import json
+
+import numpy as np
 import pytest
 from running import episodes, metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mtgrpo_jax import Episode, Task, Turn
+from mtgrpo_jax.episode import Branch
 from mtgrpo_jax.model.random_model import byte_tokenizer
 from mtgrpo_jax.monitor import console
 from mtgrpo_jax.monitor.episode_text import masked_record
+from mtgrpo_jax.monitor.extras import LARGEST_EXTRA, storable
 from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.run.progress import Progress
 
@@ -66,3 +71,28 @@ def test_the_ids_of_a_secret_are_hidden_too_and_keep_their_positions(tmp_path, p
     assert len(ids) == len(episode.token_ids)
     assert tokenizer.decode(ids[len(asked) :]) == "ok *********!"
     assert not set("hunt2é") & set(tokenizer.decode(ids).replace("now", ""))
+
+
+def test_branches_the_answer_extra_and_notes_are_masked_too():
+    tokenizer, said = byte_tokenizer(), [{"role": "user", "content": "hunter2"}]
+    branch, task = Branch(said, tokenizer.encode("a hunter2")), Task("", [], extra={"seen": [{"hunter2": "hunter2"}]})
+    episode = Episode(task, branches=[branch], given_answer="hunter2", notes={"judge": {"reason": "hunter2"}})
+    record = masked_record(episode, lambda text: text.replace("hunter2", "[secret]"), tokenizer)
+    assert str(record).count("[secret]") == 5 and "hunter2" not in str(record)
+    assert tokenizer.decode(record["branches"][0]["token_ids"]) == "a *******"
+
+
+def test_extra_is_stored_as_bounded_json_whatever_a_hook_keeps_there():
+    (cycle := []).append(cycle)
+    extra = {
+        "plain": {"n": 1, "list": (True, None, 0.5)}, 7: {"b", "a"}, "numpy": [np.int64(3), np.ones(2)], "nan": np.nan,
+        "object": object(), "cycle": cycle, "rows": list(range(10**6)), "page": "x" * 4100,
+        "api_key": "sk-0123456789abcdef", "commit": "0123456789abcdef0123",
+    }  # fmt: skip
+    assert storable(extra, str) == {
+        "plain": {"n": 1, "list": [True, None, 0.5]}, "7": ["a", "b"], "numpy": [3, [1.0, 1.0]], "nan": "nan",
+        "object": "[object]", "cycle": "[too large to store]", "rows": "[too large to store]",
+        "page": "x" * 4000 + " [100 more characters]", "api_key": "[secret]", "commit": "0123456789abcdef0123",
+    }  # fmt: skip
+    many = storable({f"k{n}": "x" * 1000 for n in range(100)}, str)
+    assert len(json.dumps(many)) < LARGEST_EXTRA + 100 and many["[left out]"] == "85 more values"

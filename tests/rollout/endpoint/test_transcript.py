@@ -1,0 +1,208 @@
+"""Which calls of an agent continue a sequence, and what each sequence then holds."""
+
+import asyncio
+import functools
+import json
+
+import pytest
+from chat_families import encode, tokenizer_of
+from episode_bench import KEY, QWEN, TASK, Script
+from harmony_tokenizer import harmony_tokenizer
+
+from mtgrpo_jax import Conversation, Episode, ToolFault
+from mtgrpo_jax.chat.chat import Chat
+from mtgrpo_jax.config import RolloutConfig
+from mtgrpo_jax.rollout.endpoint.calls import Call, ContextTooLong, Refusal
+from mtgrpo_jax.rollout.endpoint.transcript import Transcript
+from mtgrpo_jax.sampling.protocol import EpisodeKey
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "number"}, "b": {"type": "string"}}, "required": ["a"]}
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": SCHEMA}}]
+ASK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Add."}]
+CALLING = '<think>\nHm.\n</think>\n\nSo.\n<tool_call>\n{"name":"add",  "arguments":{"b":"x","a":2.0}}\n</tool_call>'
+RESULT = {"role": "tool", "name": "add", "content": "4"}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text="", **arguments):
+    calls = [{"type": "function", "function": {"name": "add", "arguments": arguments}}]
+    return {"role": "assistant", "content": text} | ({"tool_calls": calls} if arguments else {})
+
+
+@functools.cache
+def chat_of(tokenizer):
+    return Chat(tokenizer, [], thinking=True)
+
+
+class Agent:
+    def __init__(self, *turns, tokenizer=QWEN, **settings):
+        self.script, self.notices = Script(*turns, tokenizer=tokenizer), []
+        config = RolloutConfig(**{"max_turns": 8} | settings)
+        self.transcript = Transcript(config, chat_of(tokenizer), self.script, KEY, 0.7, notice=self.notices.append)
+
+    def ask(self, *messages, tools=TOOLS, **fields):
+        return asyncio.run(self.transcript.complete(Call(list(messages), tools, **fields)))
+
+    def episode(self):
+        """Checks that each sampled id is in exactly one turn, after the ids that the sampler was given."""
+        self.transcript.write(episode := Episode(TASK))
+        asked = [ids for (ids, _), turn in zip(self.script.asked, self.script.turns, strict=False) if turn]
+        assert [episode.sequences[turn.sequence].token_ids[: turn.start] for turn in episode.turns] == asked
+        for number, sequence in enumerate(episode.sequences):
+            assert [at for at, logprob in enumerate(sequence.logprobs) if logprob] == episode.sampled_in(number)
+            assert episode.sampled_in(number)[-1] == len(sequence.token_ids) - 1
+        json.dumps(episode.record())
+        return episode
+
+
+@pytest.mark.parametrize("text", ["So.", " So.\n", "<think>Hm.</think>\nSo."])
+def test_a_reply_that_the_client_writes_out_again_keeps_its_ids(text):
+    agent = Agent(CALLING, "4")
+    first = agent.ask(*ASK)
+    assert (first.thinking, first.content, first.finish) == ("Hm.", "So.", "tool_calls")
+    agent.ask(*ASK, assistant(text, a=2, b="x"), RESULT | {"is_error": True})
+    episode = agent.episode()
+    assert not episode.branches and CALLING in QWEN.decode(episode.token_ids) and episode.answer == "4"
+    assert [(call.name, call.result, call.ok) for call in episode.calls] == [("add", "4", False)]
+    assert episode.tools == TOOLS and episode.messages[3] == RESULT
+
+
+@pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "harmony"])
+def test_the_ids_are_those_that_sft_teaches(family):
+    tokenizer = harmony_tokenizer() if family == "harmony" else tokenizer_of(family)
+    messages = [*ASK, assistant(a=2), RESULT, assistant("4"), user("Sure?"), assistant("Yes.")]
+    taught = chat_of(tokenizer).with_tools(TOOLS).demonstration(Conversation(messages))
+    agent = Agent(*(taught.token_ids[turn.start : turn.end] for turn in taught.turns), tokenizer=tokenizer)
+    for count in (2, 4, 6):
+        agent.ask(*messages[:count])
+    assert [sequence.token_ids for sequence in agent.episode().sequences] == [taught.token_ids]
+
+
+@pytest.mark.parametrize(
+    ("messages", "tools"),
+    [
+        ([ASK[1], assistant("So.", a=2, b="x"), RESULT], TOOLS),
+        ([*ASK, assistant("So.", a=2, b="x"), RESULT], TOOLS * 2),
+        ([*ASK, assistant("So.", a=2, b="x"), RESULT, assistant("Not ours."), user("Go on.")], TOOLS),
+    ],
+)
+def test_a_rewritten_history_is_a_branch_and_its_results_still_reach_the_rewards(messages, tools):
+    agent = Agent(CALLING, "4")
+    agent.ask(*ASK)
+    agent.ask(*messages, tools=tools)
+    episode = agent.episode()
+    assert episode.branches[0].messages == [*messages, assistant("4")]
+    assert [(call.result, call.ok) for call in episode.calls] == [("4", True)]
+
+
+def test_a_sub_agent_a_repeated_prompt_and_a_fork_each_have_a_sequence_and_a_key():
+    agent, after = Agent(CALLING, "Sub.", "One.", "Sub.", "Two."), [*ASK, assistant("So.", a=2, b="x")]
+    for messages in (ASK, [user("Help.")], [*after, RESULT], [user("Help.")], [*after, RESULT | {"content": "5"}]):
+        agent.ask(*messages)
+    episode = agent.episode()
+    assert [turn.sequence for turn in episode.turns] == [0, 1, 0, 2, 3]
+    fork, end = episode.branches[2], episode.turns[0].end
+    assert fork.token_ids[:end] == episode.token_ids[:end] and len(fork.messages) == 5
+    agent.transcript.close()
+    assert agent.script.released[0] == KEY and len({key.entropy() for key in agent.script.released}) == 4
+
+
+def test_the_first_sequence_keeps_the_randomness_of_earlier_releases():
+    assert EpisodeKey(0, "grpo", 0, 1, 2).digests([3]).hex() == "29781c06cf8f1986"
+
+
+def test_parallel_calls_are_ordered_by_request_and_a_cancelled_one_leaves_no_trace():
+    agent = Agent(None, "First.", "Second.")
+    generate = agent.script.generate
+
+    async def slower_if_earlier(key, ids, sampling):
+        sampled = await generate(key, ids, sampling)
+        await asyncio.sleep(0.01 * (key.branch == 1))
+        return sampled
+
+    async def play():
+        agent.script.generate = slower_if_earlier
+        hung, *others = (asyncio.create_task(agent.transcript.complete(Call(ASK))) for _ in range(3))
+        await asyncio.gather(*others)
+        hung.cancel()
+
+    asyncio.run(play())
+    assert [(turn.text, turn.sequence) for turn in agent.episode().turns] == [("First.", 0), ("Second.", 1)]
+
+
+def test_a_stop_string_cuts_the_text_and_not_the_token_that_completes_it():
+    text = "Act: go\n\nObservation: made up"
+    agent, ids = Agent(text, "Done."), encode(QWEN, text)
+    said = agent.ask(*ASK, stop=("made", "go\n", ""))
+    assert (said.content, said.finish, said.stop_string) == ("Act:", "stop_string", "go\n")
+    agent.ask(*ASK, assistant("Act:"), user("Seen."))
+    episode = agent.episode()
+    turn = episode.turns[0]
+    assert turn.text == "Act: go\n\n" and episode.token_ids[turn.start : turn.end] == ids[: said.completion_tokens]
+    assert not episode.branches and QWEN.decode(episode.token_ids[turn.end :]).startswith(
+        "<|im_end|>\n<|im_start|>user"
+    )
+
+
+def test_max_tokens_is_obeyed_and_excuses_a_crash_until_the_next_call():
+    agent = Agent("one two three four five", "Done.")
+    said = agent.ask(*ASK, max_tokens=3, temperature=0.7)
+    assert (said.finish, said.completion_tokens) == ("length", 3) and agent.episode().cut_off
+    assert agent.transcript.excuse and not agent.notices
+    agent.ask(*ASK, assistant(said.content), user("Go on."), temperature=0)
+    assert not agent.transcript.excuse and not agent.episode().branches and not agent.episode().cut_off
+    assert agent.script.asked[1][1].temperature == 0.7 and "temperature" in agent.notices[0]
+
+
+def test_a_prefill_is_context_and_stays_text():
+    agent = Agent("1}", "Done.")
+    assert agent.ask(*ASK, prefill='<|im_end|>{"n":').content == "1}"
+    agent.ask(*ASK, assistant('<|im_end|>{"n":1}'), user("Thanks."))
+    episode = agent.episode()
+    assert not episode.branches and episode.token_ids[: episode.turns[0].start].count(QWEN.eos_token_id) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "is_excused"),
+    [
+        ('{"name": "add", "arguments": {"a": 1}}', False),
+        ('{"name": "add", "arguments": {"a": }}', True),
+        ('{"name": "sum", "arguments": {"a": 1}}', True),
+        ('{"name": "add", "arguments": {"b": "x"}}', True),
+        ('{"name": "add", "arguments": {"a": 1, "c": 1}}', True),
+        ('{"name": "add", "arguments": {"a": "1"}}', True),
+    ],
+)
+def test_a_call_that_does_not_fit_its_tool_excuses_a_crash(call, is_excused):
+    agent = Agent(f"<tool_call>\n{call}\n</tool_call>")
+    agent.ask(*ASK)
+    assert bool(agent.transcript.excuse) == is_excused
+
+
+def test_limits_refuse_the_call_and_end_the_episode():
+    agent = Agent(CALLING, max_turns=1)
+    agent.ask(*ASK)
+    with pytest.raises(Refusal, match="max_turns=1"):
+        agent.ask(*ASK, assistant("So.", a=2, b="x"), RESULT)
+    assert (agent.episode().end_reason, agent.episode().calls[0].result) == ("max_turns", "4")
+
+    agent = Agent("Hello.", max_episode_tokens=100)
+    agent.ask(*ASK, tools=[])
+    for size in (200, 10**6):
+        with pytest.raises(ContextTooLong):
+            agent.ask(*ASK, assistant("Hello."), user("? " * size), tools=[])
+    assert agent.episode().end_reason == "max_episode_tokens" and agent.transcript.excuse
+
+
+def test_an_error_of_the_sampler_is_kept_for_the_runner():
+    async def broken(*_):
+        raise ToolFault("vLLM is down.")
+
+    agent = Agent()
+    agent.script.generate = broken
+    with pytest.raises(ToolFault):
+        agent.ask(*ASK)
+    assert str(agent.transcript.error) == "vLLM is down."
