@@ -8,6 +8,7 @@ from mtgrpo_jax.concurrency import is_interruption
 from mtgrpo_jax.config import PRESETS, Config, flatten, resolve, spec_of, value_type
 from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, reporting
 from mtgrpo_jax.list_flags import read_literal, split_items
+from mtgrpo_jax.tasks.sources import is_local, looks_like_a_source
 from mtgrpo_jax.user_code import bundled, describe, load_file
 from mtgrpo_jax.workdir import MASK, read_config
 
@@ -37,6 +38,8 @@ def overridden(path: Path, overrides: dict[str, Any], report: Report = refuse) -
     for lengths in ({"sft.steps", "sft.epochs"}, {"train.steps", "train.epochs"}):
         if any(overrides.get(name) is not None for name in lengths):
             values |= dict.fromkeys(lengths)  # a flag for one takes the place of the file's other
+    if overrides.get("data.train") or overrides.get("data.mix"):
+        values |= dict.fromkeys(("data.train", "data.mix"))  # likewise
     if path.suffix == ".json" and "algo.preset" in overrides:  # a saved config has its own preset filled in
         filled = PRESETS.get(values.get("algo.preset", ""), {})
         values |= {f"algo.{key}": None for key, value in filled.items() if values.get(f"algo.{key}") == value}
@@ -86,10 +89,19 @@ def _next_override(rest: list[str]) -> tuple[str, Any]:
         text = "true"
     if text == "None":
         return name, None
-    if not many:
+    if not (many or (name == "data.eval" and _lists_sources(text))):
         return name, _value(text, kind)
     literal = read_literal(name, text)
     return name, [_value(item, kind) for item in split_items(name, text)] if literal is None else literal
+
+
+def _lists_sources(text: str) -> bool:
+    """A comma may also be part of one source's name, as in `sums, hard.jsonl`."""
+    if is_local(text):
+        return False
+    items = split_items("data.eval", text)
+    is_bracketed = text.startswith(("(", "[")) and items != [text]
+    return is_bracketed or ("," in text and any(map(looks_like_a_source, items[:1])))
 
 
 def _value(text: str, kind: type) -> Any:

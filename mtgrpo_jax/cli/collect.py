@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 
 from mtgrpo_jax.cli.arguments import add_run_arguments, trained_folder
-from mtgrpo_jax.config import changed
+from mtgrpo_jax.config import DataConfig, changed
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.files import new_folder, writing_to
 from mtgrpo_jax.monitor.console import steps_with_bar
@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> None:
             "collect samples what the GRPO steps would, and there are none. Set train.steps or train.epochs."
         )
     name = args.model or model_names.usual_model(config, workdir)
-    config = changed(model_names.with_model(config, name), {"eval.enabled": False, "algo.replace_rounds": 0})
+    every_task = {"algo.replace_rounds": 0, "data.retire_after": 0, "data.revisit": DataConfig.revisit}
+    config = changed(model_names.with_model(config, name), every_task | {"eval.enabled": False})
     folder = new_folder(workdir / "collected", args.output)
     folder.mkdir(parents=True, exist_ok=True)
     written = {folder / "episodes.jsonl": 0, folder / "successful.jsonl": 0}

@@ -28,6 +28,8 @@ _ROWS = {  # a name that ends in / or @ stands for all that start with it
     "episodes": "{}",
     "unscored": "{}",
 }
+_SOURCE_ROWS = {name: _ROWS[name] for name in ("success_rate", "success_interval", "gain", "gain_interval")}
+_SOURCE_ROWS |= {"reward": _ROWS["reward/mean"], "episodes": _ROWS["episodes"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +57,9 @@ def run(args: argparse.Namespace) -> None:
 def _table(results: list[dict[str, Any]]) -> Iterator[str]:
     names = dict.fromkeys(name for result in results for name in result)
     rows = [["", *(result["model"] for result in results)]]
-    for start, form in _ROWS.items():
+    sources = dict.fromkeys(name.rpartition("/")[0] for name in names if name.startswith("sources/"))
+    forms = _ROWS | {f"{source}/{name}": form for source in sources for name, form in _SOURCE_ROWS.items()}
+    for start, form in forms.items():
         for name in names:
             values = [result.get(name) for result in results]
             is_row = name.startswith(start) if start.endswith(("/", "@")) else name == start

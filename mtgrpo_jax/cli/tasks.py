@@ -4,15 +4,25 @@ import argparse
 import json
 import os
 import sys
+from collections.abc import Iterator
 
-from mtgrpo_jax.config import DataConfig, spec_of
+from mtgrpo_jax.config import DataConfig, resolve, spec_of
+from mtgrpo_jax.episode import Task
+from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.recipes import parse_overrides
 from mtgrpo_jax.tasks.loading import open_conversations, open_tasks
+from mtgrpo_jax.tasks.mix import Mix
+from mtgrpo_jax.tasks.source_names import by_name, source_names
 
 _COLUMNS = ("prompt_column", "answer_column", "id_column")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="A file, folder, pattern or hub data set; [:N] after it takes the first N rows.")
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("file", nargs="?", help="A file, folder, pattern or hub data set; [:N] takes its first N rows.")
+    what.add_argument(
+        "--mix", "--config.data.mix", metavar="SOURCE=NUMBER,...", help="Show an epoch of this data.mix, unshuffled."
+    )
     for name in _COLUMNS:
         flags = f"--{name.replace('_', '-')}", f"--config.data.{name}"
         parser.add_argument(*flags, default="", metavar="NAME", help=spec_of(f"data.{name}").metadata["help"])
@@ -21,7 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     columns = DataConfig(**{name: getattr(args, name) for name in _COLUMNS})
-    items = open_conversations(args.file, columns) if args.sft else open_tasks(args.file, columns)
+    if args.mix is not None and args.sft:
+        raise UserError("--mix is for tasks, and --sft for the conversations of one source. Keep one of them.")
+    read = open_conversations if args.sft else open_tasks
+    items = read(args.file, columns) if args.mix is None else _epoch(args.mix, columns)
     try:
         for item in items:
             line = json.dumps(vars(item), ensure_ascii=False) + "\n"
@@ -29,3 +42,11 @@ def run(args: argparse.Namespace) -> None:
         sys.stdout.buffer.flush()
     except BrokenPipeError:  # `| head` has seen enough; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _epoch(text: str, columns: DataConfig) -> Iterator[Task]:
+    if not (weights := resolve(parse_overrides([f"--config.data.mix={text}"])).data.weights):
+        raise UserError("--mix names no source.")
+    sources = by_name("data.mix", weights, source_names(weights))
+    mix = Mix({name: open_tasks(source, columns, name=name) for name, source in sources.items()}, [*weights.values()])
+    return (mix[mix.row(position, 0, shuffle=False)] for position in range(len(mix)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mtgrpo_jax.config.sections import Config, TeacherConfig
+from mtgrpo_jax.config.sections import Config, DataConfig, TeacherConfig
 
 
 def contradictions(config: Config) -> Iterator[str]:
@@ -60,10 +60,14 @@ def _agent_contradictions(config: Config) -> Iterator[str]:
 
 
 def _programme_contradictions(config: Config) -> Iterator[str]:
-    """Those of the mix, the judge and the teacher."""
+    """Those of the mix, the curriculum, the judge and the teacher."""
     judge, teacher = config.judge, config.teacher
     if config.data.mix and config.data.train:
         yield "data.mix takes the place of data.train, and both are set. Keep one of them."
+    if config.data.revisit != DataConfig.revisit and not config.data.retire_after:
+        yield "data.revisit does nothing without data.retire_after."
+    if config.eval.enabled and config.eval.max_tasks < (count := len(config.data.held_out)):
+        yield f"eval.max_tasks={config.eval.max_tasks} leaves no task for some of the {count} sources of data.eval."
     if "judge" not in config.env.group_rewards and (judge.url or judge.model or judge.rubric):
         yield "The judge's settings do nothing unless env.group_rewards names judge."
     if teacher.name and teacher.url:

@@ -1,10 +1,11 @@
 """From the values that a user gives to a checked `Config`."""
 
+import contextlib
 import dataclasses
 import math
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -94,10 +95,32 @@ def _checked(name: str, value: Any) -> Any:
     kind, many = value_type(spec)
     if value is None:
         return spec.default
-    if not many:
+    if not (many or (name == "data.eval" and isinstance(value, list | tuple))):
         return _checked_item(name, value, kind, spec.metadata)
-    items = value if isinstance(value, list | tuple) else [value]
-    return tuple(_checked_item(name, item, kind, spec.metadata) for item in items)
+    given = value if isinstance(value, list | tuple) else [value]
+    items = tuple(_checked_item(name, item, kind, spec.metadata) for item in given)
+    if name in ("data.mix", "data.eval"):
+        _check_sources(name, list(map(_source_in_mix, items)) if many else items)
+    return items if many or len(items) > 1 else "".join(items)
+
+
+def _source_in_mix(entry: str) -> str:
+    source, _, weight = entry.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if source.strip() and 0 < float(weight) < math.inf:
+            return source.strip()
+    raise UserError(
+        f"data.mix holds {entry!r}, which is not source=number with a number above 0. "
+        """On the command line, a source with a comma is written "('a,b.jsonl=3', 'c.jsonl=1')"."""
+    )
+
+
+def _check_sources(name: str, sources: Sequence[str]) -> None:
+    for source in sources:
+        if len(sources) > 1 and not source:
+            raise UserError(f"{name} holds an empty source.")
+        if sources.count(source) > 1:
+            raise UserError(f"{name} names {source} twice.")
 
 
 def _checked_item(name: str, value: Any, kind: type, rules: Mapping[str, Any]) -> Any:

@@ -50,16 +50,30 @@ class MeshConfig:
 @dataclass(frozen=True)
 class DataConfig:
     train: str = setting("", "Training tasks: a file or a hub data set; unset takes the environment's.")
-    eval: str = setting("", "Held-out tasks, in the same forms; unset takes the environment's, if it has any.")
+    eval: str | tuple[str, ...] = setting(
+        "", "Held-out tasks, from one such source or several; unset takes the environment's, if it has any."
+    )
     prompt_column: str = setting("", "Column that holds the prompt, where it has no usual name; a.b looks inside a.")
     answer_column: str = setting("", "Column that holds the answers, likewise.")
     id_column: str = setting("", "Column that holds the task's id, likewise.")
     shuffle: bool = setting(True, "Shuffle tasks and SFT conversations anew for each epoch.")
     mix: tuple[str, ...] = setting((), "Several sources of training tasks with their weights, as source=number.")
     retire_after: int = setting(
-        0, "Skip a task once this many of its groups in a row have succeeded in every episode; 0 never does.", least=0
-    )
+        0, "Skip a task once this many of its groups in a row have succeeded in every episode; 0 never does.",
+        least=0, most=255,
+    )  # fmt: skip
     revisit: float = setting(0.1, "Share of the retired tasks that are tried again in each epoch.", least=0, most=1)
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The sources of training tasks, whether `mix` names them or `train`."""
+        parts = (entry.rpartition("=") for entry in self.mix)
+        return {self.train: 1.0} if self.train else {source.strip(): float(weight) for source, _, weight in parts}
+
+    @property
+    def held_out(self) -> tuple[str, ...]:
+        """The sources of `eval`."""
+        return self.eval if isinstance(self.eval, tuple) else (self.eval,) if self.eval else ()
 
 
 @dataclass(frozen=True)

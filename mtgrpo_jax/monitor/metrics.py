@@ -13,8 +13,8 @@ from mtgrpo_jax.learn.advantages import has_signal, total_reward
 from mtgrpo_jax.rollout.collector import Batch
 
 
-def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """Means are over the scored episodes, and are left out if there are none."""
+def episode_metrics(episodes: Sequence[Episode], sources: Sequence[str] = ()) -> Metrics:
+    """Means are over the scored episodes, and are left out if there are none. `sources` may have no episode here."""
     scored = [episode for episode in episodes if episode.scored]
     series: dict[str, list[float]] = {
         "reward/mean": [episode.reward or 0.0 for episode in scored],
@@ -33,7 +33,22 @@ def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
     for reason in typing.get_args(EndReason):
         series[f"end/{reason}"] = [episode.end_reason == reason for episode in episodes]
     means = {name: statistics.fmean(values) for name, values in series.items() if values}
-    return means | {"unscored": len(episodes) - len(scored)} | token_counts(episodes)
+    return (
+        means | {"unscored": len(episodes) - len(scored)} | token_counts(episodes) | _source_metrics(episodes, sources)
+    )
+
+
+def _source_metrics(episodes: Sequence[Episode], sources: Sequence[str]) -> Metrics:
+    by_source: dict[str, list[Episode]] = {name: [] for name in sources}
+    for episode in episodes:
+        by_source.setdefault(episode.task.source, []).append(episode)
+    metrics: Metrics = {}
+    for name, own in by_source.items():
+        if scored := [episode for episode in own if episode.scored]:
+            metrics[f"sources/{name}/success_rate"] = statistics.fmean(episode.success for episode in scored)
+            metrics[f"sources/{name}/reward"] = statistics.fmean(episode.reward or 0.0 for episode in scored)
+        metrics[f"sources/{name}/episodes"] = len(own)
+    return metrics if len(by_source) > 1 else {}
 
 
 def token_counts(episodes: Sequence[Episode]) -> Metrics:
@@ -47,11 +62,12 @@ def token_counts(episodes: Sequence[Episode]) -> Metrics:
 def batch_metrics(batch: Batch, version: int, algo: AlgoConfig) -> Metrics:
     episodes = [episode for group in batch.groups for episode in group]
     lags = [version - episode.policy_version for episode in episodes if episode.turns] or [0]
-    metrics = episode_metrics(episodes) | {
+    metrics = episode_metrics(episodes, batch.sources) | {
         "groups/no_signal": statistics.fmean(not has_signal(group, algo) for group in batch.groups),
         "staleness/mean": statistics.fmean(lags),
         "staleness/max": max(lags),
         "tasks/skipped": batch.place.skipped,
+        **batch.curriculum,
         "time/sampler_waited": batch.idle,
     }
     if algo.replace_rounds:

@@ -2,20 +2,22 @@
 
 import asyncio
 import collections
+import functools
 import itertools
 import logging
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from mtgrpo_jax.concurrency import cancel_all, gather_or_cancel
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Episode, Task
 from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.rollout.curriculum import Curriculum
 from mtgrpo_jax.rollout.runner import Runner
 from mtgrpo_jax.sampling.protocol import EpisodeKey
-from mtgrpo_jax.tasks import TaskStream
+from mtgrpo_jax.tasks import Mix
 from mtgrpo_jax.tools.faults import timeout_advice
 
 logger = logging.getLogger(__name__)
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 Group = list[Episode]
 
 _EVALUATED_AT_ONCE = 256
+_PASSED_AT_ONCE = 64  # positions, before the event loop gets a turn
 
 # While no episode gets a score. A run stops only after so many batches and groups, since a task may fail by itself.
 _LEAST_BATCHES, _LEAST_GROUPS = 3, 8
@@ -35,7 +38,8 @@ class Cursor(NamedTuple):
 
     next: int = 0
     pending: Sequence[int] = ()  # handed out, and not trained on yet
-    skipped: int = 0
+    skipped: int = 0  # for their prompts' length
+    streaks: bytes = b""  # the curriculum's record
 
 
 class Batch(NamedTuple):
@@ -43,6 +47,8 @@ class Batch(NamedTuple):
     replaced: list[Group]  # had no signal
     place: Cursor  # from which a run goes on once this batch is trained on
     idle: float  # seconds before it in which the sampler had nothing to do
+    sources: Sequence[str] = ()  # of all the run's training tasks
+    curriculum: Mapping[str, float] = {}  # its metrics
 
 
 class _Flight(NamedTuple):
@@ -64,8 +70,14 @@ class Collector:
         fits: Callable[[Task], bool],
         has_signal: Callable[[Group], bool],
     ) -> None:
-        self._config, self._runner, self._fits, self._has_signal = config, runner, fits, has_signal
-        self._tasks = TaskStream(tasks, config.seed, config.data.shuffle)
+        self._config, self._runner, self._has_signal = config, runner, has_signal
+        self._tasks = mix = tasks if isinstance(tasks, Mix) else Mix({"": tasks})
+        self._row = functools.partial(mix.row, seed=config.seed, shuffle=config.data.shuffle)
+        self._fits = functools.lru_cache(4096)(lambda row: fits(mix[row]))
+        self._curriculum = Curriculum(config.data, config.seed, len(mix), place.streaks)
+        self._replace_rounds = 0 if config.teacher.is_set else config.algo.replace_rounds
+        if config.teacher.is_set and config.algo.replace_rounds:
+            logger.warning("With a teacher, groups with equal rewards teach too, so algo.replace_rounds is not used.")
         self._next, self._pending, self._skipped = place.next, list(place.pending), place.skipped
         self._flights: list[_Flight] = []  # oldest first
         self._last_finish = time.monotonic()
@@ -77,7 +89,7 @@ class Collector:
         size = self._config.train.groups_per_step
         ahead = size * min(self._config.rollout.max_staleness, steps_left - 1)
         groups, replaced = await self._take_scored(size, ahead, version), list[Group]()
-        for _ in range(self._config.algo.replace_rounds):
+        for _ in range(self._replace_rounds):
             if flat := [group for group in groups if not self._has_signal(group)]:
                 kept = [group for group in groups if self._has_signal(group)]
                 take = self._take if kept else self._take_scored
@@ -88,7 +100,8 @@ class Collector:
             await asyncio.sleep(0)
         pending = [flight.number for flight in self._flights] + self._pending
         groups.sort(key=lambda group: group[0].group)
-        return Batch(groups, replaced, Cursor(self._next, pending, self._skipped), idle)
+        place = Cursor(self._next, pending, self._skipped, self._curriculum.streaks)
+        return Batch(groups, replaced, place, idle, self._tasks.sources, self._curriculum.metrics())
 
     async def abandon(self) -> None:
         await cancel_all(flight.task for flight in self._flights)
@@ -125,7 +138,7 @@ class Collector:
     async def _take(self, count: int, ahead: int, version: int) -> list[Group]:
         """The oldest finished groups. It waits for a slow one only if that could not be trained on in time later."""
         while len(self._flights) < count + ahead:
-            number = self._pending.pop(0) if self._pending else self._next_number()
+            number = self._pending.pop(0) if self._pending else await self._next_number()
             self._flights.append(_Flight(number, version, asyncio.create_task(self._group(number))))
         size, bound = self._config.train.groups_per_step, self._config.rollout.max_staleness
         while True:
@@ -135,20 +148,28 @@ class Collector:
             in_time = all(version + 1 + n // size <= flight.version + bound for n, flight in enumerate(rest))
             if len(taken) == count and in_time:
                 self._flights = rest
+                # Here and not as each group finishes, so that without overlap no timing decides what is skipped.
+                self._curriculum.note((self._row(number), group) for number, group in taken.items())
                 return list(taken.values())
             running = [flight.task for flight in self._flights if flight.number not in finished]
             await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
 
-    def _next_number(self) -> int:
-        while not self._fits(self._tasks[self._next]):
-            self._next, self._skipped = self._next + 1, self._skipped + 1
-            if self._next >= max(len(self._tasks.items), 1000) and 2 * self._skipped > self._next:
-                raise UserError(f"{self._skipped} of {self._next} prompts were longer than rollout.max_prompt_tokens.")
-        self._next += 1
-        return self._next - 1
+    async def _next_number(self) -> int:
+        first = self._next
+        while True:
+            number, self._next = self._next, self._next + 1
+            if not self._curriculum.skips(row := self._row(number), number, passed=number - first):
+                if self._fits(row):
+                    return number
+                self._skipped += 1
+                if self._next >= max(len(self._tasks), 1000) and 2 * self._skipped > self._next:
+                    count = f"{self._skipped} of {self._next}"
+                    raise UserError(f"{count} prompts were longer than rollout.max_prompt_tokens.")
+            if (self._next - first) % _PASSED_AT_ONCE == 0:
+                await asyncio.sleep(0)
 
     async def _group(self, number: int) -> Group:
-        config, task = self._config, self._tasks[number]
+        config, task = self._config, self._tasks[self._row(number)]
         # The step stays out of the key: with overlap it is not known yet, and the number is unique anyway.
         keys = (EpisodeKey(config.seed, "grpo", 0, number, index) for index in range(config.rollout.group_size))
         group = await gather_or_cancel(self._runner.run(task, key, config.rollout.temperature) for key in keys)

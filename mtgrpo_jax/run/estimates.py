@@ -28,7 +28,7 @@ def outcomes(episodes: Sequence[Episode]) -> Outcomes:
     by_task = collections.defaultdict(list)
     for episode in episodes:
         if episode.scored:  # another tokenizer may skip other prompts as too long, so a task's place is no key
-            by_task[episode.task.id, repr(episode.task.messages)].append(episode.success)
+            by_task[episode.task.source, episode.task.id, repr(episode.task.messages)].append(episode.success)
     return by_task
 
 

@@ -40,17 +40,29 @@ def evaluate_models(
         episodes, metrics = _play(own, place, samples, given, model, tools_state)
         tasks = estimates.outcomes(episodes)
         result = {"model": model, "folder": str(place), "tasks": len(episodes) // samples} | metrics
+        result |= _estimated(tasks, first)
         if tasks:
-            rate = estimates.success(tasks)
-            result |= {"success_rate": rate.value, "success_interval": rate[1:]}
             result |= {f"pass@{k}": estimates.pass_at(k, tasks) for k in range(1, samples + 1) if _is_shown(k, samples)}
+        for source in dict.fromkeys(episode.task.source for episode in episodes):
+            if f"sources/{source}/episodes" in metrics:
+                of_source = estimates.outcomes([episode for episode in episodes if episode.task.source == source])
+                result |= {f"sources/{source}/{name}": value for name, value in _estimated(of_source, first).items()}
         if number == 1:
             first = tasks
-        elif gain := estimates.gain(first, tasks):
-            result |= {"gain": gain.value, "gain_interval": gain[1:]}
         summary["models"].append(result)
         write_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
     return summary
+
+
+def _estimated(tasks: estimates.Outcomes, first: estimates.Outcomes) -> dict[str, Any]:
+    """Success, and the gain over the first model, with their intervals."""
+    found: dict[str, Any] = {}
+    if tasks:
+        rate = estimates.success(tasks)
+        found |= {"success_rate": rate.value, "success_interval": rate[1:]}
+    if gain := estimates.gain(first, tasks):
+        found |= {"gain": gain.value, "gain_interval": gain[1:]}
+    return found
 
 
 def _play(

@@ -24,7 +24,9 @@ from mtgrpo_jax.rollout.lengths import excessive_sft_length
 from mtgrpo_jax.rollout.scoring import Scorer
 from mtgrpo_jax.rollout.task_checks import TaskChecks
 from mtgrpo_jax.rollout.user_calls import blaming
-from mtgrpo_jax.tasks import Listed, TaskStream, open_conversations, open_tasks
+from mtgrpo_jax.tasks import Listed, Mix, TaskStream, open_conversations, open_tasks
+from mtgrpo_jax.tasks.mix import first_of_each
+from mtgrpo_jax.tasks.source_names import by_name, source_names
 from mtgrpo_jax.tools import ToolPool
 
 logger = logging.getLogger(__name__)
@@ -86,7 +88,7 @@ class Inputs:
         self.pool = ToolPool(tools, workdir / "servers", given.tools, report, _arguments(config))
 
         self._checks: list[TaskChecks] = []
-        self.tasks: Sequence[Task] = []
+        self.tasks = Mix({})
         self.eval_tasks: list[Task] = []
         self.conversations: Sequence[Conversation] = []
         self.steps = self.sft_steps = 0
@@ -96,11 +98,9 @@ class Inputs:
     def _read_data(self, config: Config, report: Report) -> None:
         train, sft = config.train, config.sft
         with reporting(report):
-            self.tasks = self._tasks("train") if train.runs else []
+            self.tasks = self._tasks("train", config.data.weights) if train.runs else Mix({})
         with reporting(report):
-            self.eval_tasks = (
-                list(itertools.islice(self._tasks("eval"), config.eval.max_tasks)) if config.eval.enabled else []
-            )
+            self.eval_tasks = self._held_out() if config.eval.enabled else []
         with reporting(report):
             has_data = self._source("sft.data", sft.data) and sft.epochs is None
             self.conversations = (
@@ -141,12 +141,17 @@ class Inputs:
                     raise UserError(f"{finding} (up to {max(lengths)}, with the tools' schemas). Raise {setting}.")
                 logger.warning("%s. Such ones are skipped.", finding)
 
-        prompts = []
-        for what, tasks in (("training", _spread(self.tasks, rows)), ("held-out", self.eval_tasks)):
-            with reporting(self._report):
-                prompts += (lengths := [self._prompt_length(task) for task in tasks])
-                setting = "rollout.max_prompt_tokens, and rollout.max_episode_tokens beyond it"
-                check(lengths, self.config.rollout.longest_prompt, f"{what} prompts", setting)
+        prompts, setting = [], "rollout.max_prompt_tokens, and rollout.max_episode_tokens beyond it"
+        training = {name: _spread(part, rows) for name, part in self.tasks.parts.items()}
+        held_out: dict[str, list[Task]] = {}
+        for task in self.eval_tasks:
+            held_out.setdefault(task.source if self.config.data.eval else "", []).append(task)
+        for kind, sources in (("training", training), ("held-out", held_out)):
+            for name, tasks in sources.items():
+                with reporting(self._report):
+                    prompts += (lengths := [self._prompt_length(task) for task in tasks])
+                    what = f"{kind} prompts of {name}" if len(sources) > 1 else f"{kind} prompts"
+                    check(lengths, self.config.rollout.longest_prompt, what, setting)
         with reporting(self._report):
             checked = _spread(self.conversations, rows)
             lengths = [self._excessive_length(each) or len(self._demonstration(each).token_ids) for each in checked]
@@ -178,19 +183,54 @@ class Inputs:
         rows = self._given.rows.get(setting)
         return named if rows is None else Listed(f"The list for {setting}", rows)
 
-    def _tasks(self, split: str) -> Sequence[Task]:
-        source = self._source(f"data.{split}", getattr(self.config.data, split))
+    def _held_out(self) -> list[Task]:
+        mix, most = self._tasks("eval", dict.fromkeys(self.config.data.held_out, 1.0)), self.config.eval.max_tasks
+        enough = most if len(mix.sources) <= len(mix.parts) else None  # else a part has several, in any order
+        return first_of_each((task for part in mix.parts.values() for task in itertools.islice(part, enough)), most)
+
+    def _tasks(self, split: str, weights: Mapping[str, float]) -> Mix:
+        """Those that the program gave, or else those of the sources in `weights`, or else the environment's."""
+        names, listed = self._source_names(), self._source(f"data.{split}", "")
+        if listed and split == "train" and self.config.data.mix:
+            raise UserError("data.mix takes the place of a list of tasks, and both are given. Keep one of them.")
+        sources: Mapping[str, str | Listed] = by_name("data.mix" if split == "train" else "data.eval", weights, names)
+        if listed or not sources:
+            sources, weights = {split if listed else names[self._environment_name]: listed}, {}
+        parts, found = dict[str, Sequence[Task]](), dict[str, None]()
+        for name, source in sources.items():
+            with reporting(self._report):
+                parts[name] = self._checked_tasks(split, name, source, found)
+        return Mix(parts, list(weights.values()) if len(parts) == len(weights) else (), found)
+
+    def _checked_tasks(self, split: str, name: str, source: str | Listed, found: dict[str, None]) -> Sequence[Task]:
+        """Adds each task's `source` to `found`."""
         own = f"the environment {self.config.env.name}"
         self._checks.append(checks := TaskChecks(str(source) or own, self.scorer, self.environment))
+
+        def check(task: Task) -> str | None:
+            found[task.source] = None
+            return checks.problem(task)
+
         if source:
-            return open_tasks(source, self.config.data, checks.problem, self._report)
+            return open_tasks(source, self.config.data, check, self._report, name)
         tasks = _own_items(Task, self.environment.tasks, split)
         if not tasks and split == "train":
             raise UserError("There are no training tasks. Set data.train, or train.steps=0 to skip GRPO.")
-        for task in tasks:
-            if problem := checks.problem(task):
+        for task in Mix({name: tasks}):
+            if problem := check(task):
                 raise UserError(f"Task {task.id} of {own}: {problem}")
         return tasks
+
+    def _source_names(self) -> dict[str, str]:
+        """From all that the config names, read or not, so that each command gives a source the same name."""
+        data = self.config.data
+        is_own = not (data.weights and data.held_out) and type(self.environment).tasks is not Environment.tasks
+        own = {self._environment_name: self._environment_name}
+        return own | source_names([*data.weights, *data.held_out, *(own if is_own else ())])
+
+    @property
+    def _environment_name(self) -> str:
+        return self.config.env.name.rpartition(":")[2] or type(self.environment).__name__
 
     def _conversations(self) -> Sequence[Conversation]:
         if source := self._source("sft.data", self.config.sft.data):

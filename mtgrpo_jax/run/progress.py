@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import tempfile
+import zlib
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from mtgrpo_jax.config import Config, ModelConfig
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.source import ModelSource
 from mtgrpo_jax.rollout.collector import Cursor
+from mtgrpo_jax.rollout.curriculum import packed, unpacked
 from mtgrpo_jax.run.inputs import Inputs, model_source
 from mtgrpo_jax.tasks import fingerprint
+from mtgrpo_jax.tasks.mix import MIX_PREFIX
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2  # 2 added "environment" to the progress, and "streaks" to its place
 WEIGHTS = "model.weights"  # in an identity: the fingerprint of the base model's files
 _TARGETS = "model.lora_targets"
 _UNRECORDED = {"model.quantise": "none", "optim.name": "adamw"}  # in checkpoints from before these settings
@@ -43,11 +46,16 @@ class Progress:
         return f"GRPO step {self.grpo_step}" if self.grpo_step else f"SFT step {self.sft_step}"
 
     def record(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"place": self.place._asdict()}
+        return dataclasses.asdict(self) | {"place": self.place._asdict() | {"streaks": packed(self.place.streaks)}}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Progress":
-        return dataclasses.replace(cls(**record), place=Cursor(**record["place"]))
+        progress, place = cls(**record), Cursor(**record["place"])
+        try:
+            streaks = unpacked(record["place"].get("streaks", ""))
+        except (ValueError, zlib.error) as error:
+            raise Damaged(f"the curriculum's record cannot be read: {error}") from error
+        return dataclasses.replace(progress, place=place._replace(streaks=streaks))
 
 
 def checkpoint_folders(workdir: Path) -> list[Path]:
@@ -71,7 +79,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise Damaged(f"{path} cannot be read: {error}") from error
     if not (isinstance(manifest, dict) and "format" in manifest):
         raise Damaged(f"{path} is no manifest")
-    if manifest["format"] != CHECKPOINT_FORMAT:
+    if manifest["format"] not in range(1, CHECKPOINT_FORMAT + 1):
         raise NewerFormat(
             f"{folder} has format {manifest['format']}, which this release cannot read. Upgrade mtgrpo_jax."
         )
@@ -138,7 +146,7 @@ def identity(inputs: Inputs) -> dict[str, Any]:
         "data.shuffle": config.data.shuffle,
         "algo.advantage": "gae" if config.algo.advantage == "gae" else "without a value head",
         "algo.kl_coef": "above 0" if config.algo.kl_coef else "0",
-        "data.train": fingerprint(inputs.tasks) if inputs.tasks else None,
+        "data.train": inputs.tasks.fingerprint() if inputs.tasks else None,
         "sft.data": fingerprint(inputs.conversations) if inputs.conversations else None,
     }
 
@@ -169,13 +177,7 @@ def check_resumable(saved: Progress, wanted: dict[str, Any], sft_steps: int) -> 
     if saved.grpo_step or sft_steps <= saved.sft_step:
         free.add("sft.data")
     was = _UNRECORDED | saved.identity
-    changes = [
-        f"the content of {name}"
-        if name in ("data.train", "sft.data")
-        else f"{name} (was {was[name]}, now {wanted[name]})"
-        for name in differences(was, wanted)
-        if name not in free
-    ]
+    changes = [_change(name, was[name], wanted[name]) for name in differences(was, wanted) if name not in free]
     if saved.grpo_step and sft_steps > saved.sft_step:
         changes.append(f"sft.steps (was {saved.sft_step}, now {sft_steps}, and GRPO has begun)")
     if changes:
@@ -183,3 +185,9 @@ def check_resumable(saved: Progress, wanted: dict[str, Any], sft_steps: int) -> 
             f"This work folder has a checkpoint that cannot go on with a change of {', '.join(changes)}. "
             "Undo that, or choose another --workdir; model.init_from starts a new run from this one's weights."
         )
+
+
+def _change(name: str, was: Any, now: Any) -> str:
+    if name == "data.train" and any(str(each).startswith(MIX_PREFIX) for each in (was, now)):
+        return "the content, order or weights of the sources in data.mix"
+    return f"the content of {name}" if name in ("data.train", "sft.data") else f"{name} (was {was}, now {now})"

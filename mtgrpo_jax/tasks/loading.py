@@ -4,7 +4,6 @@ import itertools
 import logging
 import marshal
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +14,10 @@ from mtgrpo_jax.tasks.columns import PROMPT, BadRow, Row, names_of, snake_case
 from mtgrpo_jax.tasks.files import file_rows
 from mtgrpo_jax.tasks.messages import messages_in
 from mtgrpo_jax.tasks.padding import unpadded_rows
+from mtgrpo_jax.tasks.recorded import sequence_rows
 from mtgrpo_jax.tasks.row_formats import RowReader
-from mtgrpo_jax.tasks.sources import source_files
+from mtgrpo_jax.tasks.source_names import source_names
+from mtgrpo_jax.tasks.sources import source_files, without_limit
 from mtgrpo_jax.tasks.store import Store
 
 _log = logging.getLogger(__name__)
@@ -41,14 +42,22 @@ def open_tasks(
     columns: DataConfig = _USUAL_COLUMNS,
     check: Callable[[Task], str | None] | None = None,
     report: Report = refuse,
+    name: str = "",
 ) -> Sequence[Task]:
-    """The tasks of a file, folder, pattern or hub data set. `check` returns what is wrong with a task, or None."""
+    """The tasks of a file, folder, pattern or hub data set. `check` returns what is wrong with a task, or None.
+
+    `name` is the `source` of the tasks that bring none. By default it is a file's stem.
+    """
     reader = RowReader(columns, for_sft=False)
     numbers, listed = itertools.count(1), isinstance(source, Listed)
+    name = name or ("" if listed else source_names([str(source)])[str(source)])
 
     def read(row: Row | Task, unit: str, line: int) -> _Record:
         number = next(numbers)
-        fields = task_fields(row) if isinstance(row, Task) else reader.task(as_row(row) if listed else row, number)
+        if isinstance(row, Task):
+            fields = (*task_fields(row), str(row.source or name))
+        else:
+            fields = (*reader.task(as_row(row) if listed else row, number), name)
         if check and (problem := check(Task(*fields))):
             raise BadRow(problem)
         return fields
@@ -78,7 +87,7 @@ def open_conversations(
             return None
         return kept.messages, kept.tools, found.place
 
-    return Store(_records(source, columns, read, reader.notices, report), Conversation)
+    return Store(_records(source, columns, read, reader.notices, report, sequence_rows), Conversation)
 
 
 def _records(
@@ -87,8 +96,12 @@ def _records(
     read: Callable[[Any, str, int], _Record | None],
     notices: list[str],
     report: Report,
+    split: Callable[[Any], list[Any]] | None = None,
 ) -> Iterator[bytes]:
-    """Each usable row, marshalled. `read` adds to `notices`, and each of those is logged once at the end."""
+    """Each usable row, marshalled. `read` adds to `notices`, and each of those is logged once at the end.
+
+    `split` gives the rows that one row stands for.
+    """
     counts: dict[str, tuple[str, int]] = {}  # each notice's first place and count
     is_empty, faults = True, 0
 
@@ -97,7 +110,10 @@ def _records(
         if (faults := faults + 1) <= _MOST_REPORTED:
             report(problem)
 
-    for unit, line, row in _rows(source, columns, fault):
+    rows = _rows(source, columns, fault)
+    if split:
+        rows = ((unit, line, part) for unit, line, row in rows for part in split(row))
+    for unit, line, row in rows:
         record = None
         try:
             fields = read(row, unit, line)
@@ -134,10 +150,10 @@ def _rows(source: str | Listed, columns: DataConfig, report: Report) -> Iterator
     source, prompt_names = str(source), names_of(PROMPT)
     if named := snake_case(columns.prompt_column):
         prompt_names |= {named, named.partition(".")[0]}
-    first = re.fullmatch(r"(.+)\[:(\d{1,15})\]", source)
-    files = source_files(first[1] if first else source, held_out=source == columns.eval)
+    whole, limit = without_limit(source)
+    files = source_files(whole, held_out=source in columns.held_out)
     rows = itertools.chain.from_iterable(file_rows(path, name, prompt_names, report) for path, name in files)
-    return itertools.islice(rows, int(first[2])) if first else rows
+    return rows if limit is None else itertools.islice(rows, limit)
 
 
 def as_row(item: Any) -> Row:
@@ -151,7 +167,7 @@ def as_row(item: Any) -> Row:
 
 
 def task_fields(task: Task) -> tuple[Any, ...]:
-    name, messages, answers, extra = _as_json(list(vars(task).values()))
+    name, messages, answers, extra = _as_json([task.id, task.messages, task.answers, task.extra])
     if not (isinstance(answers, list) and all(isinstance(answer, str) for answer in answers)):
         raise BadRow(f"a Task's answers must be a list of texts, not {task.answers!r:.60}.")
     return str(name), messages_in(messages, "messages"), answers, extra

@@ -14,15 +14,41 @@ from mtgrpo_jax.tasks.splits import files_under, matching, mention_mixed_splits,
 
 _log = logging.getLogger(__name__)
 
-_HUB_PREFIX = "hf://datasets/"
+HUB_PREFIX = "hf://datasets/"
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^/]+))?(/(?P<pattern>.+))?")
+
+
+def without_limit(source: str) -> tuple[str, int | None]:
+    """The two parts of `SOURCE[:N]`."""
+    first = re.fullmatch(r"(.+)\[:(\d{1,15})\]", source)
+    return (first[1], int(first[2])) if first else (source, None)
+
+
+def name_and_choice(source: str) -> tuple[str, list[str]]:
+    """The parts of `NAME:subset:split`. A file's own name may hold colons."""
+    name, *choice = [source] if os.path.exists(os.path.expanduser(source)) else re.split(r":(?!//)", source)
+    return name, choice
+
+
+def is_local(source: str) -> bool:
+    """Whether it names files of this machine."""
+    path = os.path.expanduser(without_limit(source)[0])
+    name, choice = name_and_choice(path)
+    is_folder = os.path.isdir(name) and "," not in "".join(choice)  # data:test,other.jsonl is two sources
+    return is_folder or os.path.exists(path) or any(glob.iglob(path, recursive=True))
+
+
+def looks_like_a_source(text: str) -> bool:
+    name, _ = name_and_choice(without_limit(text)[0])
+    hub = _HUB_NAME.fullmatch(name.removeprefix(HUB_PREFIX))
+    return bool(format_of(name) or (hub and not hub["pattern"]) or is_local(text))
 
 
 def source_files(source: str, *, held_out: bool) -> Iterator[tuple[Path, str]]:
     """Each file, with its name for messages. `held_out` says that the source is for evaluation."""
     path = os.path.expanduser(source)
-    name, *choice = [path] if os.path.exists(path) else re.split(r":(?!//)", path)
-    hub = _HUB_NAME.fullmatch(name.removeprefix(_HUB_PREFIX))
+    name, choice = name_and_choice(path)
+    hub = _HUB_NAME.fullmatch(name.removeprefix(HUB_PREFIX))
     looks_like_a_path = format_of(name) or os.path.isdir(os.path.dirname(name))
     if os.path.isdir(name):
         for file in split_files(name, Path(name), files_under(Path(name)), choice, held_out=held_out):
@@ -32,7 +58,7 @@ def source_files(source: str, *, held_out: bool) -> Iterator[tuple[Path, str]]:
     elif matches := sorted(glob.glob(path, recursive=True)):
         mention_mixed_splits(source, matches)
         yield from ((Path(match), match) for match in matches if not os.path.isdir(match))
-    elif hub and (name.startswith(_HUB_PREFIX) or not (hub["pattern"] or looks_like_a_path)):
+    elif hub and (name.startswith(HUB_PREFIX) or not (hub["pattern"] or looks_like_a_path)):
         yield from hub_files(hub["repo"], hub["revision"], hub["pattern"], choice, held_out=held_out)
     else:
         close = did_you_mean(path, glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "*")))

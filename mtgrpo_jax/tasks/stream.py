@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
-from mtgrpo_jax.episode import Conversation
+from mtgrpo_jax.episode import Conversation, Task
 
 T = TypeVar("T")
 
@@ -63,5 +63,7 @@ def fingerprint(items: Sequence[Any]) -> str:
 def _content(item: Any) -> Any:
     if isinstance(item, Conversation):
         return item.messages, item.tools
+    if isinstance(item, Task):
+        return {name: value for name, value in vars(item).items() if name != "source"}
     # Not repr, which may hold an address that differs from run to run.
     return vars(item) if dataclasses.is_dataclass(item) else type(item).__name__

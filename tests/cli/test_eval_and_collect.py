@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from running import TWO_TURNS, metrics, read_lines
 from safetensors.numpy import load_file
+from task_files import write_rows
 
 from mtgrpo_jax import Task
 from mtgrpo_jax.cli import main
@@ -59,6 +60,24 @@ def test_eval_takes_the_work_folders_checkpoint_and_prints_a_table(spoilt, tmp_p
     assert header == [str(workdir)]
     assert (table["success_rate"], table["success_interval"]) == ("0.0%", "0.0% to 19.4%")
     assert (table["rewards/solved"], table["unscored"], table["episodes"]) == ("0.000", "0", "16")
+
+
+def test_several_held_out_sources_are_scored_apart(spoilt, tmp_path, capsys):
+    workdir, settings = spoilt
+    files = [write_rows(tmp_path / word / "test.jsonl", [{"prompt": word * 4}] * 20) for word in "ab"]
+    flags = "--samples=1", "--model=base", f"--model={workdir}", "--output", tmp_path / "scores"
+    assert mtgrpo("eval", workdir, settings | {"data.eval": ",".join(files)}, *flags) == 0
+    table = {name: cells for name, *cells in map(str.split, filter(None, capsys.readouterr().out.splitlines()))}
+    base, trained = json.loads((tmp_path / "scores" / "summary.json").read_text())["models"]
+    episodes = read_lines(f"{base['folder']}/eval/step_000000.jsonl")
+    assert base["success_rate"] > 0
+    for name in ("a/test", "b/test"):
+        rate = statistics.fmean(episode["success"] for episode in episodes if episode["source"] == name)
+        assert base[f"sources/{name}/success_rate"] == base[f"sources/{name}/reward"] == rate
+        assert trained[f"sources/{name}/gain"] == -rate
+        assert table[f"sources/{name}/success_rate"] == [f"{rate:.1%}", "0.0%"]
+        assert table[f"sources/{name}/success_interval"][3:] == ["0.0%", "to", "32.4%"]  # Wilson's, for 0 of 8
+        assert table[f"sources/{name}/episodes"] == ["8", "8"]
 
 
 def test_the_best_adapter_can_be_merged_again(spoilt, tmp_path):

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from task_files import SHAPES, write_rows
 
+from mtgrpo_jax.cli import main
+
 SCRIPT = """
 import argparse, sys
 from mtgrpo_jax.tasks import command
@@ -30,7 +32,8 @@ def output(*arguments):
 def test_tasks_go_to_stdout_and_notices_to_stderr(tmp_path):
     lines, notices = output(write_rows(tmp_path / "a.jsonl", [shape["row"] for shape in SHAPES]))
     assert [(line["messages"], line["answers"]) for line in lines] == [(s["messages"], s["answers"]) for s in SHAPES]
-    assert (list(lines[0]), lines[0]["extra"]) == (["id", "messages", "answers", "extra"], {"level": 2})
+    assert (list(lines[0]), lines[0]["extra"]) == (["id", "messages", "answers", "extra", "source"], {"level": 2})
+    assert {line["source"] for line in lines} == {"a"}
     assert "cut before the first reply" in notices
 
 
@@ -38,6 +41,17 @@ def test_flags_name_columns_and_show_conversations(tmp_path):
     file = write_rows(tmp_path / "a.csv", [{"q": "Où?", "a": "Là"}])
     [line], _ = output(file, "--prompt-column", "q", "--config.data.answer_column=a", "--sft")
     assert line["messages"] == [{"role": "user", "content": "Où?"}, {"role": "assistant", "content": "Là"}]
+
+
+def test_a_mix_is_shown_for_one_epoch(tmp_path, capsys):
+    a, b = (write_rows(tmp_path / name, [{"prompt": "Q"}] * 3) for name in ("a/t.csv", "b/t.jsonl"))
+    assert main(["tasks", f"--mix={a}=1,{b}[:2]=2"]) == 0
+    lines = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [f"{line['source']} {line['id']}" for line in lines] == [
+        "b/t row-1", "a/t row-1", "b/t row-2", "b/t row-1", "a/t row-2"
+    ]  # fmt: skip
+    assert main(["tasks", f"--mix={a}"]) == 1
+    assert "is not source=number" in capsys.readouterr().err
 
 
 def test_a_reader_that_stops_early_causes_no_complaint(tmp_path):

@@ -26,6 +26,9 @@ class Runner:
         episode.reward = None if episode.fault else 1.0
         return episode
 
+    async def score_group(self, group):
+        pass
+
 
 async def at_once(group):
     pass
@@ -86,6 +89,13 @@ def test_groups_without_signal_are_replaced_up_to_the_bound(rounds, kept, replac
     )
     batch = asyncio.run(groups.batch(0, 9))
     assert (numbers(batch.groups), numbers(batch.replaced)) == (kept, replaced)
+
+
+def test_with_a_teacher_no_group_is_replaced(caplog):
+    groups = collector(Runner(at_once), {"algo.preset": "dapo", "teacher.name": "a/b"}, has_signal=lambda group: False)
+    batch = asyncio.run(groups.batch(0, 9))
+    assert (numbers(batch.groups), batch.replaced) == ([0, 1], [])
+    assert "algo.replace_rounds is not used" in caplog.text
 
 
 @pytest.fixture

@@ -1,17 +1,21 @@
 """What a run asks of tasks and conversations before the model loads."""
 
 import asyncio
+import itertools
 import json
 from datetime import date
 
 import pytest
 from rollout.tokenised import tokenised_lengths
 from servers.launch import faulty, server_file
+from task_files import write_rows
 
-from mtgrpo_jax import UserError
+from mtgrpo_jax import Environment, Task, UserError
 from mtgrpo_jax.config import resolve
-from mtgrpo_jax.recipes import parse_overrides
-from mtgrpo_jax.run.inputs import Inputs, model_source
+from mtgrpo_jax.recipes import overridden, parse_overrides
+from mtgrpo_jax.run.inputs import Given, Inputs, model_source
+from mtgrpo_jax.run.progress import Progress, check_resumable, identity
+from mtgrpo_jax.workdir import write_config
 
 CARELESS = """\
 from mtgrpo_jax import Environment, UserError
@@ -194,3 +198,116 @@ def test_a_list_flag_that_is_malformed_is_refused(name, text, message):
 def test_a_pattern_that_is_split_in_the_middle_of_a_sentence_gets_a_notice(caplog):
     assert flag_value("tools.fault_patterns", "busy, try later") == ("busy", "try later")
     assert "read as 2 patterns" in caplog.text
+
+
+@pytest.fixture
+def sources(tmp_path):
+    for name in ("a.jsonl", "b.csv", "x=1:y, z.jsonl", "[a].csv", "set/train.jsonl", "set/test.jsonl", "held/a.jsonl"):
+        write_rows(tmp_path / name, [{"prompt": f"{name} {n}", "answer": "A"} for n in range(6)])
+    write_rows(tmp_path / "long.jsonl", [{"prompt": "word " * 3000, "answer": "A"}])
+
+
+def counted(tasks):
+    return [(name, len(list(alike))) for name, alike in itertools.groupby(task.source for task in tasks)]
+
+
+def test_a_mix_takes_every_form_of_source_and_no_held_out_source_is_starved(sources, tmp_path):
+    mix = ["a.jsonl=3", "x=1:y, z.jsonl = 0.5", "set:train[:4]=1", "b*.csv=1.5"]
+    held_out = [tmp_path / "held/a.jsonl", "set:test", "b*.csv[:1]"]
+    inputs = Inputs(resolve({"data.mix": mix, "data.eval": held_out, "eval.max_tasks": 8}), tmp_path)
+    assert counted(inputs.tasks) == [("a", 6), ("x=1:y, z", 6), ("set:train", 4), ("b", 6)]
+    assert counted(inputs.eval_tasks) == [("held/a", 4), ("set:test", 3), ("b", 1)]
+    drawn = [inputs.tasks[inputs.tasks.row(position, 0, True)].source for position in range(12)]
+    assert [drawn.count(name) for name in inputs.tasks.sources] == [6, 1, 2, 3]
+    assert inputs.steps == 3  # 22 tasks in steps of 8
+    scoring = Inputs(resolve({"data.mix": mix, "data.eval": held_out, "train.steps": 0}), tmp_path)
+    assert [name for name, _ in counted(scoring.eval_tasks)] == ["held/a", "set:test", "b"]
+
+
+def test_tasks_of_an_environment_keep_their_source_or_get_its_name(sources, tmp_path):
+    class Levels(Environment):
+        def tasks(self, split):
+            prompt = [{"role": "user", "content": "Q"}]
+            return [Task(str(n), prompt, ["A"], source="easy" * (n < 9)) for n in range(12)]
+
+        def check_task(self, task):
+            return None if task.source else "it has no source."
+
+    inputs = Inputs(resolve({"eval.max_tasks": 4}), tmp_path, Given(environment=Levels()))
+    assert inputs.tasks.sources == ("easy", "Levels")
+    assert counted(inputs.eval_tasks) == [("easy", 2), ("Levels", 2)]
+    rows = {"data.train": [{"prompt": "Q", "answer": "A"}]}
+    inputs = Inputs(resolve({"env.name": "lookup"}), tmp_path, Given(rows))
+    assert (counted(inputs.tasks), counted(inputs.eval_tasks)) == ([("train", 1)], [("lookup", 64)])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        *(
+            ({"data.mix": [entry]}, "data.mix holds .* not source=number")
+            for entry in ("a.jsonl", "a.jsonl=", "=2", "a.jsonl=0", "a.jsonl=-1", "a.jsonl=nan", "a.jsonl=1e999")
+        ),
+        ({"data.mix": ["a.jsonl=1", "a.jsonl=2"]}, "data.mix names a.jsonl twice"),
+        ({"data.mix": ["a.jsonl=1", "./a.jsonl[:2]=2"]}, "data.mix names one source twice"),
+        ({"data.mix": ["a.jsonl=1", "c.csv=2"]}, "There is no file c.csv"),
+        ({"data.mix": ["a.jsonl=9", "long.jsonl=1"]}, "1 of 1 training prompts of long that"),
+        ({"data.train": "a.jsonl", "data.eval": ["b.csv", "long.jsonl"]}, "1 of 1 held-out prompts of long that"),
+        ({"data.train": "a.jsonl", "data.eval": ["b.csv", "set"]}, "set has several splits"),
+        ({"data.eval": ["a.jsonl", ""]}, "data.eval holds an empty source"),
+        ({"data.eval": ["a.jsonl", 3]}, "data.eval must be text, not 3"),
+        ({"data.eval": ["a.jsonl", "b.csv"], "eval.max_tasks": 1}, "leaves no task for some of the 2 sources"),
+        ({"data.revisit": 0.5}, "does nothing without data.retire_after"),
+    ],
+)
+def test_a_mistake_in_a_mix_is_named(sources, tmp_path, settings, message):
+    with pytest.raises(UserError, match=message):
+        config = resolve({"model.name": "random:qwen3"} | settings)
+        Inputs(config, tmp_path).open_chat(model_source(config, tmp_path), date.today())
+
+
+def test_each_broken_source_of_a_mix_is_reported(sources, tmp_path):
+    problems = []
+    inputs = Inputs(resolve({"data.mix": ["c.csv=1", "a.jsonl=1", "d.csv=1"]}), tmp_path, report=problems.append)
+    assert [problem.split()[4] for problem in problems] == ["c.csv.", "d.csv."]
+    assert counted(inputs.tasks) == [("a", 6)]
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *((text, text) for text in ("", "a.jsonl", "x=1:y, z.jsonl", "x=1:y, z.jsonl[:2]", "x*, z.jsonl", "[a].csv")),
+        *((text, text) for text in ("o/n:main:test[:5]", "gone, too.jsonl", "hf://datasets/o/n/a,b.csv", "[ab]*.csv")),
+        *((text, ("a.jsonl", "b.csv")) for text in ("a.jsonl,b.csv", "[a.jsonl, b.csv]", "('a.jsonl', 'b.csv')")),
+        ("set:test,o/n:test[:5]", ("set:test", "o/n:test[:5]")),
+        ("o/n:main:test,typo.csv", ("o/n:main:test", "typo.csv")),
+        ("['x=1:y, z.jsonl', 'b.csv']", ("x=1:y, z.jsonl", "b.csv")),
+        ("('a.jsonl',)", "a.jsonl"),
+        ("[]", ""),
+    ],
+)
+def test_the_flag_for_held_out_tasks_is_one_source_or_a_list(sources, text, value):
+    assert flag_value("data.eval", text) == value
+
+
+def test_a_saved_config_keeps_its_sources_and_a_flag_for_a_mix_takes_the_place_of_its_tasks(tmp_path):
+    config = resolve({"data.train": "a.jsonl", "data.eval": ["a,b.csv", "c.csv"]})
+    write_config(tmp_path, config, str)
+    assert overridden(tmp_path / "config.json", {}) == config
+    write_config(tmp_path, mixed := overridden(tmp_path / "config.json", {"data.mix": ["a.csv=1", "b.csv=2"]}), str)
+    assert mixed.data.weights == {"a.csv": 1, "b.csv": 2}
+    assert overridden(tmp_path / "config.json", {}) == mixed
+    assert overridden(tmp_path / "config.json", {"data.train": "a.jsonl"}) == config
+
+
+def test_a_changed_mix_is_refused_once_grpo_has_begun(sources, tmp_path):
+    def of(*mix):
+        return identity(Inputs(resolve({"data.mix": mix}), tmp_path))
+
+    saved = of("a.jsonl=1", "b.csv=3")
+    check_resumable(Progress(saved, grpo_step=1), of("./a.jsonl=0.25", "b.csv=0.75"), 0)
+    assert of("a.jsonl=2") == identity(Inputs(resolve({"data.train": "a.jsonl"}), tmp_path))
+    for other in (of("a.jsonl=1", "b.csv=2"), of("a.jsonl=1", "b.csv[:5]=3"), of("a.jsonl=1")):
+        check_resumable(Progress(saved), other, 0)
+        with pytest.raises(UserError, match=r"weights of the sources in data\.mix"):
+            check_resumable(Progress(saved, grpo_step=1), other, 0)

@@ -4,8 +4,9 @@ import pyarrow as pa
 import pytest
 from task_files import FORMATS, SHAPES, write_rows
 
-from mtgrpo_jax import Episode, Task, UserError
+from mtgrpo_jax import Episode, Task, Turn, UserError
 from mtgrpo_jax.config import DataConfig
+from mtgrpo_jax.episode import Branch
 from mtgrpo_jax.tasks import Listed, open_conversations, open_tasks
 
 
@@ -115,6 +116,23 @@ def test_a_runs_episodes_are_conversations_unless_cut_off(read, caplog):
     assert [each.messages for each in conversations] == [chat[:2], episodes[3].messages]
     assert "line 2 and 1 more: an episode that was cut off" in caplog.text
     assert "line 1: an episode that did not succeed" in caplog.text
+
+
+def test_each_sequence_of_an_episode_is_a_conversation_that_learns_only_its_own_replies(read):
+    first = [say("user", "Q"), say("assistant", "", CALL), say("tool", "1200")]
+    fork = [*first, say("assistant", "A"), say("user", "Sure?"), say("assistant", "Yes.")]
+    aside = [say("user", "Sum it up."), say("assistant", "B")]
+    turns = [Turn(0, 0, sequence=sequence) for sequence in (0, 1, 2, 1)]
+    episode = Episode(Task("t", first[:1]), messages=first, turns=turns, branches=[Branch(fork), Branch(aside)])
+    episode.given_answer = "from the agent's code"
+    record = episode.record()
+    record["tools"] = tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    record["branches"][1]["tools"] = []
+    assert [(each.messages, each.tools) for each in read(record)] == [
+        (first[:2], tools),
+        ([fork[0], fork[1] | {"weight": 0}, *fork[2:]], None),
+        (aside, []),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,104 @@
+"""The tasks of several sources, and the order in which a run draws on them."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from typing import overload
+
+from mtgrpo_jax.episode import Task
+from mtgrpo_jax.tasks.stream import TaskStream, fingerprint
+
+MIX_PREFIX = "mix-"  # of the fingerprint of more than one source
+_SEEDS = 2**32
+
+
+class Mix(Sequence[Task]):
+    """One source's tasks after another's, so that each has a row number. `row` gives the order of a run.
+
+    `parts` are by name, and a task that names no source gets that name. `sources` are all that the tasks then name.
+    """
+
+    def __init__(
+        self, parts: Mapping[str, Sequence[Task]], weights: Sequence[float] = (), sources: Collection[str] = ()
+    ) -> None:
+        self.parts = {name: _Named(name, tasks) for name, tasks in parts.items()}
+        self.sources = tuple(sources or parts)
+        self._starts = [0, *itertools.accumulate(map(len, parts.values()))]
+        # Whole numbers in lowest terms, so that 1:3 and 0.25:0.75 are one mix, and no rounding decides the order.
+        exact = [Fraction(str(weight)) for weight in weights or [1] * len(parts)]
+        shares = [weight / sum(exact) for weight in exact]
+        self._round = math.lcm(*(share.denominator for share in shares))
+        self._weights = [int(share * self._round) for share in shares]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[Task]:
+        return itertools.chain.from_iterable(self.parts.values())
+
+    @overload
+    def __getitem__(self, index: int) -> Task: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Task]: ...
+    def __getitem__(self, index: int | slice) -> Task | list[Task]:
+        row = range(len(self))[index]
+        if isinstance(row, range):
+            return [self[each] for each in row]
+        places = zip(self.parts.values(), self._starts, strict=False)
+        return next(part[row - start] for part, start in places if row - start < len(part))
+
+    def row(self, position: int, seed: int, shuffle: bool) -> int:
+        """Of the task that a run hands out at this position. Each source goes through epochs of its own."""
+        part, draw = self._turn(position)
+        return TaskStream(range(*self._starts[part : part + 2]), seed + part * _SEEDS, shuffle)[draw]
+
+    def fingerprint(self) -> str:
+        """That of a single source is the source's own, since so is the order."""
+        prints = [fingerprint(part) for part in self.parts.values()]
+        return prints[0] if len(prints) == 1 else MIX_PREFIX + fingerprint([prints, self._weights])
+
+    def _turn(self, position: int) -> tuple[int, int]:
+        """The source that this position falls to, and how many earlier ones fell to it.
+
+        A source's draw k is due at the time (k + 1/2) / weight, and draws go by that time, as seats do under
+        Sainte-Laguë. So weights of 3 and 1 give a a b a, over and over. The count starts from a time by which at most
+        `position` draws are due, and fewer than twice the number of sources are left.
+        """
+        weights = self._weights
+        time = max(position - len(weights) // 2, 0)
+        draws = [(2 * time * weight + self._round - 1) // (2 * self._round) for weight in weights]
+        while True:
+            part = 0
+            for other, weight in enumerate(weights):
+                if (2 * draws[other] + 1) * weights[part] < (2 * draws[part] + 1) * weight:
+                    part = other
+            if sum(draws) == position:
+                return part, draws[part]
+            draws[part] += 1
+
+
+class _Named(Sequence[Task]):
+    """Names the tasks as they are read, since an environment may make its own only then."""
+
+    def __init__(self, name: str, tasks: Sequence[Task]) -> None:
+        self._name, self._tasks = name, tasks
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def __getitem__(self, index: int) -> Task:  # type: ignore[override]
+        task = self._tasks[range(len(self))[index]]
+        return task if task.source else dataclasses.replace(task, source=self._name)
+
+
+def first_of_each(tasks: Iterable[Task], most: int) -> list[Task]:
+    """Up to `most` tasks in their order: equally many of each source, as far as it has them."""
+    counts, ranked = collections.Counter[str](), []
+    for place, task in enumerate(tasks):
+        if (rank := counts[task.source]) < most:
+            ranked.append((rank, place, task))
+        counts[task.source] += 1
+    return [task for _, _, task in sorted(sorted(ranked)[:most], key=lambda each: each[1])]
