@@ -5,15 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 from mtgrpo_jax import moved as moved
 from mtgrpo_jax.config import default_config
-from mtgrpo_jax.episode import Conversation, Episode, Task, ToolCall, Turn
+from mtgrpo_jax.episode import Branch, Conversation, Episode, Task, ToolCall, Turn
 from mtgrpo_jax.errors import UserError
 
 if TYPE_CHECKING:
     from mtgrpo_jax.api import TrainedModel, Trainer
+    from mtgrpo_jax.rollout.chat_client import ChatClient
     from mtgrpo_jax.rollout.environment import Environment
     from mtgrpo_jax.tools import ToolFault
 
 __all__ = [
+    "Branch",
+    "ChatClient",
     "Conversation",
     "Environment",
     "Episode",
@@ -27,7 +30,13 @@ __all__ = [
     "default_config",
 ]
 
-_ON_FIRST_USE = {"Environment": "rollout.environment", "ToolFault": "tools", "TrainedModel": "api", "Trainer": "api"}
+_ON_FIRST_USE = {
+    "ChatClient": "rollout.chat_client",
+    "Environment": "rollout.environment",
+    "ToolFault": "tools",
+    "TrainedModel": "api",
+    "Trainer": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

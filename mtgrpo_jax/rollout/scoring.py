@@ -1,19 +1,20 @@
-"""Finds the rewards that the settings name, and scores finished episodes with them."""
+"""Scores finished episodes with the rewards that the settings name. A reward's None means "not for this task"."""
 
 import asyncio
-import inspect
 import logging
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from mtgrpo_jax.config import EnvConfig, JudgeConfig
 from mtgrpo_jax.episode import Episode, Task, Turn
-from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, reporting
-from mtgrpo_jax.rollout.environment import Environment, load_named
+from mtgrpo_jax.errors import Report, UserError, refuse, reporting
+from mtgrpo_jax.rollout.environment import Environment
+from mtgrpo_jax.rollout.judge import Judge
+from mtgrpo_jax.rollout.reward_lookup import Reward, find_rewards
 from mtgrpo_jax.rollout.rewards import BUILT_IN, well_formed
-from mtgrpo_jax.rollout.user_calls import blaming, call, source_of
+from mtgrpo_jax.rollout.user_calls import call, source_of
 from mtgrpo_jax.tools import ToolFault
 
 logger = logging.getLogger(__name__)
@@ -22,15 +23,12 @@ logger = logging.getLogger(__name__)
 _OURS = (*(built_in.reward for built_in in BUILT_IN.values()), Environment.success)
 
 
-@dataclass(frozen=True)
-class _Reward:
-    name: str
-    function: Callable[..., Any]
-    weight: float = 1.0
-
-
 class Scorer:
-    """`given` are further rewards that the settings may name."""
+    """`given` are further rewards that the settings may name. `mixed` says that the tasks come from several sources.
+
+    With several sources or a group reward, a built-in reward passes over the tasks that lack what it needs. Otherwise
+    such a task is a mistake in the file, and `check` refuses it.
+    """
 
     def __init__(
         self,
@@ -39,76 +37,163 @@ class Scorer:
         given: Mapping[str, Callable[..., Any]] | None = None,
         report: Report = refuse,
         judge: JudgeConfig | None = None,
+        *,
+        mixed: bool = False,
     ) -> None:
-        known = {name: built_in.reward for name, built_in in BUILT_IN.items()}
-        with reporting(report), blaming(environment.rewards, "The environment's rewards() failed"):
-            known |= environment.rewards()
-        known |= given or {}
-        self._outcome = _resolve("env.rewards", config.rewards, config.reward_weights, known, report)
-        self._turn = _resolve("env.turn_rewards", config.turn_rewards, config.turn_reward_weights, known, report)
-        chosen = _resolve("env.success", [config.success] if config.success else [], (), known, report)
-        self._success = chosen[0] if chosen else _Reward("success", environment.success)
-        self._report = report
-        self._timeout = config.reward_timeout
-        used = [reward.function for reward in (*self._outcome, self._success)]
-        self._objections = {name: built_in.objection for name, built_in in BUILT_IN.items() if built_in.reward in used}
-        self.pays_for_tools = "expected_tools" in self._objections
+        found = find_rewards(config, environment, given or {}, judge or JudgeConfig(), report)
+        self._outcome, self._turn, self._group, chosen = found
+        self._success_rules = [*chosen, Reward("success", environment.success)]  # the first that applies decides
+        self._environment, self._report, self._timeout = environment, report, config.reward_timeout
+        self._may_pass_over = mixed or bool(config.group_rewards)
+        used = [reward.function for reward in (*self._outcome, *chosen)]
+        self._built_ins = {name: built_in for name, built_in in BUILT_IN.items() if built_in.reward in used}
+        self.pays_for_tools = "expected_tools" in self._built_ins
         has_rule = bool(config.success) or getattr(environment.success, "__func__", None) is not Environment.success
-        self._success_notice = "" if has_rule else _success_notice(self._outcome)
+        self._doubts_success = not has_rule
+        self._noticed: set[tuple[str, str]] = set()  # each a reward, and a source in which it passed over a task
 
     def check(self, task: Task) -> str | None:
         """Why the chosen built-in rewards cannot score this task, if so. It warns once if success is ill-defined."""
-        if self._success_notice and not (task.answers or task.extra.get("expected_tools")):
-            logger.warning("Task %s has no answer, so %s", task.id, self._success_notice)
-            self._success_notice = ""
-        for name, objection in self._objections.items():
-            if reason := objection(task):
+        for name, built_in in self._built_ins.items():
+            if not (reason := built_in.objection(task)):
+                continue
+            if not (self._may_pass_over and (self._turn or self._paying(task) or not self._outcome)):
                 return f"The reward {name} {reason}."
+            self._notice_passing_over(name, task, reason)
+        if self._doubts_success and not (task.answers or task.extra.get("expected_tools")):
+            self._doubts_success = False
+            if notice := _success_notice(self._paying(task)):
+                logger.warning("Task %s has no answer, so %s", task.id, notice)
         return None
 
     async def score(self, episode: Episode) -> None:
-        """Fills in rewards and success. Raises `ToolFault` if a reward is late, or raises that itself."""
-        for turn in episode.turns[:-1]:  # the last one got no reply
-            turn.rewards = {reward.name: await self._value(reward, episode, turn) for reward in self._turn}
+        """Fills in rewards, and success unless that waits for group rewards. Raises `ToolFault` if a reward is late."""
+        for turn in _answered_turns(episode):
+            turn.rewards = await self._values(self._turn, episode, turn)
             turn.reward = _weighted(self._turn, turn.rewards)
-        episode.rewards = {reward.name: await self._value(reward, episode) for reward in self._outcome}
+        episode.rewards = await self._values(self._outcome, episode)
         episode.reward = _weighted(self._outcome, episode.rewards)
-        # A judge that serves as both is not asked twice.
-        paid = [episode.rewards[reward.name] for reward in self._outcome if reward.function == self._success.function]
-        episode.success = (paid[0] if paid else await self._value(self._success, episode)) > 0
+        if not self._group:
+            await self._conclude(episode)
 
-    async def score_group(self, episodes: Sequence[Episode]) -> None:
-        """Adds the group rewards to a task's scored episodes. Raises `ToolFault` if the group cannot be scored."""
+    async def score_group(self, episodes: Sequence[Episode], mask: Callable[[str], str] = str) -> None:
+        """Adds the group rewards to a task's scored episodes. Raises `ToolFault` if the group cannot be scored.
 
-    async def _value(self, reward: _Reward, episode: Episode, *turn: Turn) -> float:
+        `mask` hides secrets in what the judge is sent.
+        """
+        if not (self._group and episodes):
+            return
+        columns = {}
+        for reward in self._group:
+            with reporting(self._report):
+                columns[reward.name] = await self._group_values(reward, episodes, mask)
+        for at, episode in enumerate(episodes):
+            episode.rewards |= {name: value for name, column in columns.items() if (value := column[at]) is not None}
+            episode.reward = _weighted([*self._outcome, *self._group], episode.rewards)
+            await self._conclude(episode)
+
+    async def _conclude(self, episode: Episode) -> None:
+        """Once the episode has all its rewards."""
+        asked = [*self._outcome, *self._group, *self._turn]
+        # An episode that ends with its first turn has no turn to reward, whatever its task.
+        had_its_chance = not self._turn or bool(_answered_turns(episode))
+        if asked and had_its_chance and not (episode.rewards or any(turn.rewards for turn in episode.turns)):
+            blamed = next((reward for reward in asked if reward.function not in _OURS), asked[0])
+            self._report(_wrong(blamed, episode.task, "it returned None, and no other reward applies to the task"))
+        episode.success = await self._succeeded(episode)
+
+    async def _succeeded(self, episode: Episode) -> bool:
+        for rule in self._success_rules:
+            # A reward that serves as both is not asked twice.
+            paid = [reward.name for reward in (*self._outcome, *self._group) if reward.function == rule.function]
+            if (value := episode.rewards.get(paid[0]) if paid else await self._value(rule, episode)) is not None:
+                return value > 0
+        return Environment.success(self._environment, episode)
+
+    def _paying(self, task: Task) -> list[Reward]:
+        """The outcome and group rewards that may apply to the task."""
+        return [reward for reward in (*self._outcome, *self._group) if not self._passes_over(reward, task)]
+
+    def _passes_over(self, reward: Reward, task: Task) -> bool:
+        return self._may_pass_over and any(
+            built_in.reward is reward.function and built_in.objection(task) for built_in in self._built_ins.values()
+        )
+
+    def _notice_passing_over(self, name: str, task: Task, reason: str) -> None:
+        if (name, task.source) not in self._noticed:
+            self._noticed.add((name, task.source))
+            place = f"task {task.id} of {task.source}" if task.source else f"task {task.id}"
+            logger.warning("The reward %s is left out for %s, and for any like it: it %s.", name, place, reason)
+
+    async def _values(self, rewards: Sequence[Reward], episode: Episode, *turn: Turn) -> dict[str, float]:
+        values = {reward.name: await self._value(reward, episode, *turn) for reward in rewards}
+        return {name: value for name, value in values.items() if value is not None}
+
+    async def _value(self, reward: Reward, episode: Episode, *turn: Turn) -> float | None:
         if getattr(reward.function, "__func__", reward.function) in _OURS:
-            return float(reward.function(episode))
+            return None if self._passes_over(reward, episode.task) else float(reward.function(episode))
         with reporting(self._report):
-            return await self._users_value(reward, episode, *turn)
+            return self._number(reward, episode.task, await self._ask(reward, episode.task, episode, *turn))
         return 0.0
 
-    async def _users_value(self, reward: _Reward, episode: Episode, *turn: Turn) -> float:
-        what = f"The reward {reward.name} failed on task {episode.task.id}"
+    async def _group_values(
+        self, reward: Reward, episodes: Sequence[Episode], mask: Callable[[str], str]
+    ) -> Sequence[float | None]:
+        if isinstance(reward.function, Judge):  # it has time-outs of its own, which leave out its queue
+            return await reward.function(episodes, mask)
+        task, handed = episodes[0].task, list(episodes)
+        values = await self._ask(reward, task, handed)
+        if len(handed) != len(episodes) or not all(map(operator.is_, handed, episodes)):
+            raise UserError(_wrong(reward, task, "it changed the list of episodes, whose order its values must have"))
+        values = [None] * len(episodes) if values is None else values
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple):
+            raise UserError(_wrong(reward, task, f"it returned {values!r:.80}, which is not a list of numbers"))
+        if len(values) != len(episodes):
+            raise UserError(_wrong(reward, task, f"it returned {len(values)} values for {len(episodes)} episodes"))
+        return [self._number(reward, task, value) for value in values]
+
+    async def _ask(self, reward: Reward, task: Task, *arguments: Any) -> Any:
         try:
             async with asyncio.timeout(self._timeout):
-                value = await call(reward.function, episode, *turn, what=what)
+                return await call(reward.function, *arguments, what=_failed(reward, task))
         except TimeoutError:
             raise ToolFault(f"The reward {reward.name} ran past env.reward_timeout={self._timeout:g} s.") from None
+
+    def _number(self, reward: Reward, task: Task, value: Any) -> float | None:
+        if value is None:  # which is also what a function gives that lacks its `return`
+            self._notice_passing_over(reward.name, task, "returned None")
+            return None
         if not _is_finite(value):
-            file, line = source_of(reward.function)
-            raise UserError(f"{what}: {file}:{line}: it returned {value!r:.80}, which is not a finite number.")
+            raise UserError(_wrong(reward, task, f"it returned {value!r:.80}, which is not a finite number"))
         return float(value)
 
 
-def _success_notice(rewards: Sequence[_Reward]) -> str:
-    """Why the last resort of `Environment.success`, a reward above 0, would mislead with these outcome rewards."""
+def _answered_turns(episode: Episode) -> list[Turn]:
+    """Those that get turn rewards. The last one got no reply."""
+    return episode.turns[:-1]
+
+
+def _success_notice(rewards: Sequence[Reward]) -> str:
+    """Why the last resort of `Environment.success`, a reward above 0, would mislead with these rewards."""
     advice = "Set env.success to the reward that means a task is solved."
     if not rewards:
-        return f"with only turn rewards success_rate stays at 0. {advice}"
-    if len(rewards) == 1 and rewards[0].function is not well_formed:
+        return f"without outcome rewards success_rate stays at 0. {advice}"
+    if len(rewards) == 1 and isinstance(rewards[0].function, Judge):
+        advice = "Go by rewards/judge, or have the rubric give 0 to every failure and set env.success=judge."
+    elif len(rewards) == 1 and rewards[0].function is not well_formed:
         return ""
     total = " + ".join(reward.name for reward in rewards)
     return f"success_rate counts every episode in which {total} is above 0, even if it solves nothing. {advice}"
+
+
+def _failed(reward: Reward, task: Task) -> str:
+    return f"The reward {reward.name} failed on task {task.id}"
+
+
+def _wrong(reward: Reward, task: Task, problem: str) -> str:
+    file, line = source_of(reward.function)
+    return f"{_failed(reward, task)}: {file}:{line}: {problem}."
 
 
 def _is_finite(value: Any) -> bool:
@@ -118,38 +203,5 @@ def _is_finite(value: Any) -> bool:
         return False
 
 
-def _weighted(rewards: Sequence[_Reward], values: Mapping[str, float]) -> float:
-    return math.fsum(reward.weight * values[reward.name] for reward in rewards)
-
-
-def _resolve(
-    setting: str,
-    specs: Sequence[str],
-    weights: Sequence[float],
-    known: Mapping[str, Callable[..., Any]],
-    report: Report,
-) -> list[_Reward]:
-    short_names = [spec.rpartition(":")[2] for spec in specs]
-    rewards = []
-    for spec, name, weight in zip(specs, short_names, [*weights, *[1.0] * len(specs)], strict=False):
-        with reporting(report):
-            if specs.count(spec) > 1:
-                raise UserError(f"{setting} names {spec} twice.")
-            rewards.append(_Reward(name if short_names.count(name) == 1 else spec, _find(setting, spec, known), weight))
-    return rewards
-
-
-def _find(setting: str, spec: str, known: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
-    if spec not in known and ":" not in spec:
-        names = ", ".join(known)
-        raise UserError(f"{setting}: {spec} is neither file.py:function nor one of {names}.{did_you_mean(spec, known)}")
-    function = known[spec] if spec in known else load_named(spec, setting)
-    if not callable(function) or isinstance(function, type):
-        raise UserError(f"{setting}: {spec} is not a function.")
-    arguments = ("episode", "turn") if setting == "env.turn_rewards" else ("episode",)
-    try:
-        inspect.signature(function).bind(*arguments)
-    except TypeError:
-        taken = ", ".join(inspect.signature(function).parameters)
-        raise UserError(f"{setting}: {spec} must take ({', '.join(arguments)}), but takes ({taken}).") from None
-    return function
+def _weighted(rewards: Sequence[Reward], values: Mapping[str, float]) -> float:
+    return math.fsum(reward.weight * values[reward.name] for reward in rewards if reward.name in values)

@@ -1,19 +1,18 @@
 import dataclasses
 import functools
-import importlib
 import json
 import re
-import threading
 import time
 from email.utils import formatdate
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import running
+from chat_server import chat_server, completion
 from servers.scripted import call, open_stage, turns_of
 
 from mtgrpo_jax.config import DataConfig, EnvConfig
 from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.rollout import chat_client
 from mtgrpo_jax.rollout.environment import load_environment
 from mtgrpo_jax.tasks import open_tasks
 from mtgrpo_jax.user_code import bundled, load_file
@@ -162,47 +161,20 @@ def test_the_recipe_trains_a_tiny_model(tmp_path):
 KEY = "short-key"  # too short for the pool to take it for a secret, so the environment must mask it itself
 
 
-def completion(text, **choice):
-    return {"choices": [{"message": {"content": text}, **choice}]}
-
-
 @pytest.fixture
 def chat(monkeypatch):
-    """A stand-in for the chat API on loopback. It gives its `replies` in order: texts, or (status, body, *headers)."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-            server.requests.append({"path": self.path, "key": self.headers["authorization"], **body})
-            reply = server.replies.pop(0) if len(server.replies) > 1 else server.replies[0]
-            if reply is None:
-                return  # hangs up
-            status, body, *headers = reply if isinstance(reply, tuple) else (200, completion(reply))
-            server.times.append(time.monotonic())
-            self.send_response(status)
-            for header in headers:
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.times, url = [], [], f"http://127.0.0.1:{server.server_port}/v1/"
-        server.as_user = {"options": (f"user_url={url}", "user_model=actor")}
+    with chat_server() as server:
+        server.as_user = {"options": (f"user_url={server.url}", "user_model=actor")}
         server.as_judge = {
-            "options": (f"judge_url={url}", "judge_model=critic"),
+            "options": (f"judge_url={server.url}", "judge_model=critic"),
             "rewards": ("judge",),
             "reward_weights": (),
         }
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("MTGRPO_USER_API_KEY", KEY)
         monkeypatch.setenv("MTGRPO_JUDGE_API_KEY", KEY)
-        monkeypatch.setattr(importlib.import_module("chat_endpoint"), "_PAUSES", (0, 0, 0))
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr(chat_client, "_PAUSE", 0)
         yield server
-        server.shutdown()
 
 
 def transcript(request):

@@ -1,8 +1,10 @@
 import asyncio
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mtgrpo_jax.config import EnvConfig
@@ -133,6 +135,10 @@ def test_a_broken_reward_is_named_with_its_line_and_task(name, line, cause):
         ({"rewards": ("mine.py:words",)}, r"must take \(episode\), but takes \(episode, turn\)"),
         ({"turn_rewards": ("format",)}, r"env.turn_rewards: format must take \(episode, turn\)"),
         ({"rewards": ("format", "format")}, "names format twice"),
+        ({"group_rewards": ("mine.py:length",)}, r"must take \(episodes\), but takes \(episode\)"),
+        ({"group_rewards": ("exact_match",)}, "env.rewards and env.group_rewards both name exact_match"),
+        ({"group_rewards": ("jugde",)}, "nor one of judge. Did you mean judge"),
+        ({"rewards": ("judge",)}, "name it in env.group_rewards"),
         ({"name": "shopp"}, "Did you mean shop"),
         ({"name": "mine.py:Judge"}, "not a subclass of Environment"),
         ({"name": "shop"}, "missing a required argument: 'city'"),
@@ -235,3 +241,162 @@ def test_it_is_said_once_if_success_would_count_shaping_rewards(caplog, settings
     scorer = Scorer(EnvConfig(**settings), environment())
     assert [scorer.check(Task("t", [], **task)) for _ in range(2)] == [None, None]
     assert [notice in said and "env.success" in said for said in caplog.messages] == [True] * bool(notice)
+
+
+def play(env, answers=("Paris", "Rome"), task=None, environment=None, mixed=False, **functions):
+    """A group with these final replies, scored as in a run. `functions` are rewards that `env` may name."""
+    scorer = Scorer(EnvConfig(**env), environment or Environment(), functions, mixed=mixed)
+    task = task or Task("t7", [], ["paris"])
+    assert scorer.check(task) is None
+    group = [Episode(task, turns=[Turn(0, 0, content="Hm."), Turn(0, 0, content=answer)]) for answer in answers]
+
+    async def main():
+        for episode in group:
+            await scorer.score(episode)
+        await scorer.score_group(group)
+
+    asyncio.run(main())
+    return group
+
+
+def paid(group):
+    return [(episode.rewards, episode.reward, episode.success) for episode in group]
+
+
+def test_a_reward_that_gives_none_is_left_out_with_one_notice_each(caplog):
+    env = {
+        "rewards": ("no_outcome", "exact_match"),
+        "reward_weights": (5, 2),
+        "turn_rewards": ("no_turn", "mine.py:words"),
+        "turn_reward_weights": (5, 3),
+        "group_rewards": ("no_group", "second"),
+        "group_reward_weights": (5, 4),
+    }
+    nothing = dict.fromkeys(("no_outcome", "no_turn", "no_group"), lambda *_: None)
+    group = play(env, second=lambda episodes: [None, 1], **nothing)
+    assert paid(group) == [({"exact_match": 1}, 2, True), ({"exact_match": 0, "second": 1}, 4, False)]
+    assert [(turn.rewards, turn.reward) for turn in group[0].turns] == [({"words": 1}, 3), ({}, 0)]
+    assert [said.split()[2] for said in caplog.messages] == ["no_turn", "no_outcome", "no_group", "second"]
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"rewards": ("none",), "turn_rewards": ("none",)},
+        {"rewards": (), "turn_rewards": ("none",)},
+        {"rewards": ("exact_match",), "group_rewards": ("none",)},
+    ],
+)
+def test_an_episode_to_which_no_reward_applies_stops_the_run(env):
+    with pytest.raises(UserError, match=r"reward none failed on task t: .*returned None, and no other reward applies"):
+        play(env, task=Task("t", []), none=lambda *_: None)
+
+
+@pytest.mark.parametrize("other", ["turn_rewards", "group_rewards"])
+def test_one_reward_of_any_kind_is_enough(other):
+    functions = {"turn_rewards": lambda episode, turn: 0, "group_rewards": lambda episodes: [0, 0]}
+    group = play({"rewards": ("mine.py:nothing",), other: (other,)}, **functions)
+    assert [episode.reward for episode in group] == [0, 0]
+
+
+def test_an_early_answer_does_not_stop_a_run_whose_task_has_only_turn_rewards():
+    scorer = Scorer(EnvConfig(rewards=("mine.py:nothing",), turn_rewards=("mine.py:words",)), Environment())
+    asyncio.run(scorer.score(episode := Episode(Task("t", []), turns=[Turn(0, 0, content="Done.")])))
+    assert episode.reward == 0
+
+
+def test_without_any_reward_episodes_get_zero_and_success_follows_the_answers():
+    assert paid(play({"rewards": ()})) == [({}, 0.0, True), ({}, 0.0, False)]
+
+
+class Undecided(Environment):
+    def success(self, episode):
+        return True if episode.answer == "Rome" else None
+
+
+def test_a_rule_of_success_that_gives_none_hands_over_to_the_next():
+    answers, rule = ("Paris", "Rome", "Oslo", "Bern"), lambda episode: 1 if episode.answer == "Oslo" else None
+    for rewards in (("format",), ("format", "rule")):
+        group = play({"rewards": rewards, "success": "rule"}, answers, environment=Undecided(), rule=rule)
+        assert [episode.success for episode in group] == [True, True, True, False]
+
+
+def test_in_a_mix_each_built_in_scores_the_tasks_that_have_its_column(caplog):
+    env = {"rewards": ("exact_match", "expected_tools"), "success": "numeric"}
+    words, tools = Task("w", [], ["paris"], source="words"), Task("t", [], [], {"expected_tools": ["a"]}, "tools")
+    assert paid(play(env, task=words, mixed=True)) == [({"exact_match": 1}, 1, True), ({"exact_match": 0}, 0, False)]
+    assert paid(play(env, ["Done."], tools, mixed=True)) == [({"expected_tools": 0}, 0, False)]
+
+    caplog.clear()
+    scorer = Scorer(EnvConfig(rewards=env["rewards"]), Environment(), mixed=True)
+    for task in (tools, tools, dataclasses.replace(tools, source="misnamed")):
+        assert scorer.check(task) is None
+    assert [said.partition(", and")[0] for said in caplog.messages] == [
+        f"The reward exact_match is left out for task t of {source}" for source in ("tools", "misnamed")
+    ]
+    assert "data.answer_column" in caplog.text
+    assert "exact_match needs an answer" in scorer.check(Task("neither", []))
+
+
+def test_a_single_source_that_lacks_its_answers_is_refused_beside_other_rewards():
+    scorer = Scorer(EnvConfig(rewards=("exact_match", "mine.py:length")), Environment())
+    assert "exact_match needs an answer" in scorer.check(Task("t", []))
+
+
+def test_group_rewards_are_weighted_and_added_after_the_outcome_and_may_decide_success():
+    def behind(episodes):
+        return np.array([max(each.reward for each in episodes) - episode.reward for episode in episodes])
+
+    async def shortest(episodes):
+        return tuple(len(episode.answer) == min(len(each.answer) for each in episodes) for episode in episodes)
+
+    env = {"group_rewards": ("shortest", "behind"), "group_reward_weights": (0.25, -1), "success": "shortest"}
+    group = play(env, behind=behind, shortest=shortest)
+    assert paid(group) == [
+        ({"exact_match": 1, "shortest": 0, "behind": 0}, 1, False),
+        ({"exact_match": 0, "shortest": 1, "behind": 1}, -0.75, True),
+    ]
+    assert {type(value) for value in group[0].rewards.values()} == {float}
+
+
+def test_the_environments_rule_of_success_sees_the_group_rewards():
+    class Picky(Environment):
+        def success(self, episode):
+            return episode.rewards["rank"] > 1
+
+    group = play({"group_rewards": ("rank",)}, environment=Picky(), rank=lambda episodes: [1, 2])
+    assert [episode.success for episode in group] == [False, True]
+
+
+def test_a_group_reward_and_an_outcome_reward_with_one_name_stay_apart():
+    Path("other.py").write_text("def length(episodes): return [9] * len(episodes)")
+    env = {"rewards": ("mine.py:length",), "group_rewards": ("other.py:length",), "success": "other.py:length"}
+    assert paid(play(env, ["Rome"])) == [({"mine.py:length": 4, "other.py:length": 9}, 13, True)]
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda episodes: [1], "it returned 1 values for 2 episodes"),
+        (lambda episodes: [1, float("nan")], "it returned nan, which is not a finite number"),
+        (lambda episodes: [1, "2"], "it returned '2', which is not a finite number"),
+        (lambda episodes: 0.5, "it returned 0.5, which is not a list"),
+        (lambda episodes: {0: 1, 1: 0}, "it returned {0: 1, 1: 0}, which is not a list"),
+        (lambda episodes: episodes.reverse() or [0, 1], "it changed the list of episodes"),
+        (lambda episodes: episodes[2], "IndexError"),
+    ],
+)
+def test_a_broken_group_reward_is_named_with_its_line_and_task(function, cause):
+    with pytest.raises(UserError) as error:
+        play({"group_rewards": ("rank",)}, rank=function)
+    assert f"The reward rank failed on task t7: {__file__}:{function.__code__.co_firstlineno}: {cause}" in str(
+        error.value
+    )
+
+
+def test_a_stuck_group_reward_is_a_fault():
+    async def rank(episodes):
+        await asyncio.sleep(600)
+
+    with pytest.raises(ToolFault, match=r"rank ran past env.reward_timeout=0.01 s"):
+        play({"group_rewards": ("rank",), "reward_timeout": 0.01}, rank=rank)

@@ -1,0 +1,227 @@
+"""A client for a model behind an OpenAI-compatible URL. Whatever goes wrong there is a fault, and never a score."""
+
+import asyncio
+import collections
+import contextlib
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx2
+
+from mtgrpo_jax.episode import Message
+from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.tools import ToolFault
+from mtgrpo_jax.tools.masking import MASK, Masker, secrets_in
+
+_PAUSE = 1.0  # seconds before the second try; later ones wait 4, 9, ... times as long
+_LONGEST_WAIT = 60.0  # seconds, of a pause or a Retry-After
+_UNFINISHED = ("length", "model_length", "content_filter", "abort", "insufficient_system_resource")
+# What may start a control token such as <|im_end|> or [INST], what some readers take for a line end, and surrogates.
+_UNSAFE = re.compile(r"<(?![ =0-9])|\[(?=/?[a-z]?[A-Z]{2})|[\x85\u2028\u2029\ud800-\udfff]")
+
+
+class _Failure(Exception):
+    """What the server did in one try, in words that follow its name."""
+
+    def __init__(self, what: str, status: int = 0, *, is_final: bool) -> None:
+        super().__init__(what)
+        self.status, self.is_final = status, is_final
+
+
+class ChatClient:
+    """Asks `model` at `url`, which ends in /v1, with the key in the environment variable `key_variable`.
+
+    `name` is what messages call the model. `timeout` is for one request, and does not run while that waits for its
+    turn. The run saves and stops after `patience` seconds of nothing but faults, and with `stop_if_refused` as soon as
+    a server that has never answered refuses the key or the model.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        *,
+        name: str = "chat",
+        key_variable: str = "",
+        timeout: float = 60.0,
+        retries: int = 2,
+        max_concurrency: int = 32,
+        patience: float = math.inf,
+        stop_if_refused: bool = False,
+    ) -> None:
+        self._url, self._key = _completions_url(url, name), os.environ.get(key_variable, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"{key_variable} must be one line of ASCII text.")
+        self._mask = Masker([self._key, *secrets_in("url", url)])
+        self._model, self._name, self._key_variable = model, name, key_variable or "the key"
+        self._timeout, self._retries, self._slots = timeout, retries, asyncio.Semaphore(max_concurrency)
+        self._tls = httpx2.create_ssl_context()
+        self._patience, self._failing_since, self._stops_if_refused = patience, math.inf, stop_if_refused
+        self._not_before, self._why_wait = -math.inf, ""
+
+    @staticmethod
+    def quote(transcript: Iterable[tuple[str, str]]) -> str:
+        """A JSON line for each (speaker, text). No text can leave its line, or hold a tag or a control token."""
+        lines = (json.dumps({"from": speaker, "text": text}, ensure_ascii=False) for speaker, text in transcript)
+        return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", "\n".join(lines))
+
+    async def ask(
+        self,
+        messages: Sequence[Message],
+        read: Callable[[str], Any] = str,
+        *,
+        insist: bool = False,
+        usage: collections.Counter[str] | None = None,
+    ) -> Any:
+        """What `read` makes of the reply without its thinking. Raises `ToolFault` if there is none to be had.
+
+        `read` raises ValueError for a reply out of form. With `insist` the model is then told why and asked again.
+        `usage` gains the `prompt_tokens` and `completion_tokens` of every try.
+        """
+        asked = list(messages)
+        for tries in range(self._retries + 1):
+            await asyncio.sleep(min(_PAUSE * tries**2, _LONGEST_WAIT))
+            try:
+                response = await self._post(asked, usage)
+                text = self._mask(_reply_in(response, is_final=not insist))
+            except _Failure as error:
+                if (failure := error).is_final:
+                    break
+                continue
+            try:
+                value = read(text)
+            except ValueError as error:
+                failure = _Failure(f"did not reply in the form asked for. {error} ...{text[-100:]}", is_final=True)
+                if not insist:
+                    break
+                *earlier, last = messages
+                asked = [*earlier, last | {"content": f"{last['content']}\nYour last reply was not accepted. {error}"}]
+                continue
+            self._failing_since = math.inf
+            return value
+        raise self._fault(failure)
+
+    async def _post(self, messages: list[Message], usage: collections.Counter[str] | None) -> httpx2.Response:
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        body = {"model": self._model, "messages": messages}
+        async with self._slots, httpx2.AsyncClient(verify=self._tls, timeout=None, follow_redirects=False) as client:
+            await self._wait_as_asked()
+            try:
+                async with asyncio.timeout(self._timeout):  # httpx's own would start anew with each byte
+                    response = await client.post(self._url, json=body, headers=headers)
+            except TimeoutError:
+                raise _Failure(f"did not answer within {self._timeout:g} s", is_final=False) from None
+            except httpx2.HTTPError as error:
+                raise _Failure(f"did not answer ({type(error).__name__})", is_final=False) from None
+        if usage is not None:
+            usage.update(_usage_in(response))
+        self._check_status(response)
+        self._stops_if_refused = False
+        return response
+
+    def _check_status(self, response: httpx2.Response) -> None:
+        status, said = response.status_code, f": {response.text}"
+        if response.is_success:
+            if (error := _error_in(response)) is None:
+                return
+            status, said = _status_of(error), f" with an error: {json.dumps(error, ensure_ascii=False)}"
+        if status in (401, 403):  # its text may quote a part of the key
+            advice = f"Check {self._key_variable}{'' if self._key else ', which is not set'}."
+            raise _Failure(f"refused the request with HTTP {status}. {advice}", status, is_final=True)
+        if 300 <= status < 400:
+            said = ". Redirects are not followed, so give the URL that it leads to."
+        problem = f"answered HTTP {response.status_code}{said}"
+        if status == 404:
+            problem = f"was not found. Check the URL, and the model's name {self._model}. The server {problem}"
+        is_final = status not in (408, 429) and status < 500
+        if not is_final and (until := time.monotonic() + _retry_after(response)) > self._not_before:
+            self._not_before, self._why_wait = until, problem
+        raise _Failure(problem, status, is_final=is_final)
+
+    async def _wait_as_asked(self) -> None:
+        """A Retry-After holds back the requests of all episodes."""
+        while (seconds := self._not_before - time.monotonic()) > 0:
+            if seconds > max(_LONGEST_WAIT, self._timeout):
+                what = f"wants no request for {seconds:.0f} s (Retry-After). It {self._why_wait}"
+                raise _Failure(what, is_final=True)
+            await asyncio.sleep(seconds)
+
+    def _fault(self, failure: _Failure) -> Exception:
+        url = self._url.copy_with(userinfo=b"", query=None)
+        words = self._mask(f"The {self._name} model at {url} {failure}").split()
+        message = " ".join(MASK if "***" in word else word for word in words)[:400]  # as in sk-abc***xyz
+        message = message.encode(errors="replace").decode()  # JSON may hold half a surrogate pair
+        if self._stops_if_refused and failure.status in (401, 404):
+            return RunStopped(message)
+        if time.monotonic() - self._failing_since > self._patience:
+            return RunStopped(f"There were nothing but faults for {self._patience:g} s. The last: {message}")
+        self._failing_since = min(self._failing_since, time.monotonic())
+        return ToolFault(message)
+
+
+def _completions_url(base: str, name: str) -> httpx2.URL:
+    if MASK in base:
+        raise UserError(f"The {name} model's URL was saved without its secret. Give it again.")
+    with contextlib.suppress(httpx2.InvalidURL, ValueError):
+        url = httpx2.URL(base.strip())
+        if url.scheme in ("http", "https") and url.host and (url.port is None or 0 < url.port < 2**16):
+            return url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
+    raise UserError(f"The {name} model's URL must be one such as http://127.0.0.1:8000/v1.")
+
+
+_NOT_AS_EXPECTED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # from reading any JSON
+
+
+def _reply_in(response: httpx2.Response, *, is_final: bool) -> str:
+    try:
+        choice = response.json()["choices"][0]
+        reason, message = choice.get("finish_reason"), choice["message"]
+        text = (message.get("content") or "").strip()
+    except _NOT_AS_EXPECTED:
+        raise _Failure(f"gave an answer that is no chat completion: {response.text}", is_final=is_final) from None
+    if not text.startswith(("{", "[", "```")):  # there the tag is a part of the answer
+        text = text.rpartition("</think>")[2].strip()
+    if not text or text.startswith("<think>") or reason in _UNFINISHED:
+        what = f"gave an empty or unfinished reply (finish_reason {reason}) {message.get('refusal') or ''}"
+        raise _Failure(what, is_final=is_final)
+    return text
+
+
+def _usage_in(response: httpx2.Response) -> dict[str, int]:
+    with contextlib.suppress(*_NOT_AS_EXPECTED):
+        usage = response.json()["usage"]
+        return {name: usage[name] for name in ("prompt_tokens", "completion_tokens") if type(usage.get(name)) is int}
+    return {}
+
+
+def _error_in(response: httpx2.Response) -> Any:
+    """The error in an HTTP 200. A gateway such as OpenRouter sends that status before the model has finished."""
+    with contextlib.suppress(*_NOT_AS_EXPECTED):
+        body = response.json()
+        if error := body.get("error") or body["choices"][0].get("error"):
+            return error
+        if body["choices"][0].get("finish_reason") == "error":
+            return {"finish_reason": "error"}
+    return None
+
+
+def _status_of(error: Any) -> int:
+    """The HTTP status that the error names, or else that of a gateway whose model has failed."""
+    code = str(error.get("code")) if isinstance(error, dict) else ""
+    return int(code) if re.fullmatch("[45][0-9][0-9]", code) else 502
+
+
+def _retry_after(response: httpx2.Response) -> float:
+    """Seconds. The header holds a number of them, or a date."""
+    text = response.headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
+        return float(text)
+    with contextlib.suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(text).timestamp() - time.time()
+    return 0.0
