@@ -18,6 +18,7 @@ COMMANDS = {
     "report": ("mtgrpo_jax.cli.report", "Write a run's curves and episodes as one HTML page."),
     "plan": ("mtgrpo_jax.cli.plan", "Say whether a run fits the GPUs that plan.gpu and plan.gpus name."),
     "export": ("mtgrpo_jax.cli.export", "Write a checkpoint as a Hugging Face folder."),
+    "serve": ("mtgrpo_jax.cli.serve", "Serve a model with OpenAI's and Anthropic's APIs, on this machine."),
     "tasks": ("mtgrpo_jax.cli.tasks", "Print what is understood of a task file."),
     "tools": ("mtgrpo_jax.cli.tools", "List the tools of a server file, or call one."),
     "index": ("search/search_command.py", "Index a corpus for the search environment."),

@@ -28,7 +28,8 @@ class ChatCompletion(Exchange):
             if (role := role_of(message, "tool")) == "tool":
                 history.result(message, "tool_call_id", text_of(message, "content"))
                 continue
-            history.say(role, text_of(message, "content"))
+            if (text := text_of(message, "content")) or role != "assistant" or not message.values.get("tool_calls"):
+                history.say(role, text)
             if role == "assistant":
                 _refuse_unsupported(message)
                 history.think(text_of(message, "reasoning_content") or text_of(message, "reasoning"))

@@ -104,8 +104,8 @@ class Exchange(ABC):
     def notice_unused(self, fields: Fields) -> None:
         for name, value in fields.values.items():
             if name not in fields.asked and name not in _HARMLESS and value not in (None, [], {}, _NEUTRAL.get(name)):
-                hint = " The setting rollout.thinking decides how the model thinks." if name in _THINKING else ""
-                self.notice(f"The request field {name!r:.60} has no effect here.{hint}")
+                hint = " Only the setting rollout.thinking decides how it thinks." if name in _THINKING else ""
+                self.notice(f"The request field {name!r:.60} has no effect on the model.{hint}")
 
     def _call(self, messages: list[Message], tools: list[Json], max_tokens: str, stop: str, prefill: str = "") -> Call:
         """`max_tokens` and `stop` are this provider's names for those fields."""

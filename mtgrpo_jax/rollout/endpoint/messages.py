@@ -34,11 +34,8 @@ class AnthropicMessage(Exchange):
         refuse_format(body, "output_format")
         refuse_format(output := body.object("output_config", {}), "format")
         self.notice_unused(output)
-        # A client that has not asked for thinking expects the first block to be text.
-        self._shows_thinking = Fields(body.values.get("thinking") or {}, "thinking").values.get("type") not in (
-            None,
-            "disabled",
-        )
+        thinking = Fields(body.values.get("thinking") or {}, "thinking").get("type", str, default="disabled")
+        self._shows_thinking = thinking != "disabled"  # other clients expect the first block to be text
         history.say("system", text_of(body, "system"))
         for message in body.objects("messages"):
             _add(history, message)
@@ -113,12 +110,10 @@ class AnthropicMessage(Exchange):
 
 def _add(history: History, message: Fields) -> None:
     role = role_of(message)
-    if isinstance(content := message.get("content", str, list), str):
+    if isinstance(content := message.get("content", str, list) or "", str):
         history.say(role, content)
         return
     texts = []
-    if role == "assistant":
-        history.say(role, "")
     for block in message.objects("content"):
         match role, block.get("type", str):
             case "assistant", "thinking":
@@ -134,5 +129,5 @@ def _add(history: History, message: Fields) -> None:
                 history.result(block, "tool_use_id", text_of(block, "content"), is_error=is_error)
             case _:
                 texts.append(text_of_part(block))
-    if role != "assistant" and (texts or not content):
+    if texts:
         history.say(role, "\n".join(texts))

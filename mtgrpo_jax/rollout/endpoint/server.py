@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-import errno
 import hashlib
 import logging
+import os
 import re
 import secrets
+import socket
 from collections.abc import Iterator
 from typing import Self
 
@@ -78,20 +79,15 @@ class Endpoint:
         self._noticed: set[str] = set()
 
     async def __aenter__(self) -> Self:
+        listener = listen(self._port)
+        self._port = listener.getsockname()[1]
         app = web.Application(client_max_size=MAX_REQUEST_BYTES)
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(
             app, access_log=None, logger=_SILENT, handler_cancellation=True, shutdown_timeout=1
         )
         await self._runner.setup()
-        try:
-            await web.TCPSite(self._runner, "127.0.0.1", self._port, backlog=4096).start()
-        except OSError as error:
-            await self._runner.cleanup()
-            if error.errno == errno.EADDRINUSE:
-                raise UserError(f"Port {self._port} is in use. Choose another with --port.") from None
-            raise
-        self._port = self._runner.addresses[0][1]
+        await web.SockSite(self._runner, listener, backlog=4096).start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -203,6 +199,15 @@ class Endpoint:
             self._noticed.add(cause)
             last = " The endpoint gives no further notices." * (len(self._noticed) == MAX_NOTICES)
             logger.warning("%s", printable(text) + last)
+
+
+def listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise UserError(
+            f"Port {port} cannot be used: {os.strerror(error.errno or 0)}. Choose another --port."
+        ) from None
 
 
 async def _body(request: web.Request) -> bytes:

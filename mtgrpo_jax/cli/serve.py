@@ -1,0 +1,37 @@
+"""The arguments of `mtgrpo serve`."""
+
+import argparse
+import contextlib
+import signal
+
+from mtgrpo_jax.errors import UserError, printable
+from mtgrpo_jax.recipes import parse_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="WORKDIR_OR_MODEL", help="a work folder, checkpoint, export, adapter or hub name"
+    )
+    parser.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
+    parser.add_argument("--debug", action="store_true", help="print errors' tracebacks")
+    parser.set_defaults(overrides=[])
+    parser.epilog = (
+        "Settings are given as --config.NAME=VALUE: rollout.max_episode_tokens for the context, "
+        "rollout.max_turn_tokens for a reply, rollout.thinking, and the others in docs/serving.md."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from mtgrpo_jax.run.serving import serve
+
+    def announce(url: str) -> None:
+        print(printable(f"Serving {args.model} at {url} until Ctrl-C."), flush=True)
+
+    if not 0 <= args.port < 2**16:
+        raise UserError(f"--port must be from 0 to 65535, not {args.port}.")
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):  # which is how a server is meant to end
+            serve(args.model, args.port, parse_overrides(args.overrides), announce)
+    finally:
+        signal.signal(signal.SIGTERM, before)
