@@ -156,8 +156,8 @@ def test_a_million_retired_tasks_cost_a_bounded_search_that_lets_the_event_loop_
     asyncio.run(main())
 
 
-def chance(task, key):
-    return random.Random(f"{key}").random() < (0.85 if task.source == "easy" else 0.6)
+def mostly_easy(task, key):
+    return (key.group + key.number) % (7 if task.source == "easy" else 3) > 0
 
 
 MIX = Mix({"easy": Numbered(5), "hard": Numbered(7)}, [2, 1])
@@ -165,11 +165,11 @@ MIX = Mix({"easy": Numbered(5), "hard": Numbered(7)}, [2, 1])
 
 @pytest.mark.parametrize("more", [{}, {"algo.replace_rounds": 2}])
 def test_a_resume_from_any_step_goes_on_as_the_unbroken_run(more):
-    settings = {"data.shuffle": True, "data.revisit": 0.5} | more
-    unbroken = run(16, chance, MIX, settings)
+    settings = {"data.shuffle": True, "data.revisit": 0.5, "train.groups_per_step": 3} | more
+    unbroken = run(16, mostly_easy, MIX, settings)
     assert all(any(batch.curriculum[name] for batch in unbroken) for name in unbroken[0].curriculum)
     for step in range(1, 16):  # each place is saved only now, long after the collector has moved on
-        resumed = run(16 - step, chance, MIX, settings, restored(saved(unbroken[step - 1].place)))
+        resumed = run(16 - step, mostly_easy, MIX, settings, restored(saved(unbroken[step - 1].place)))
         assert [batch._replace(idle=0) for batch in resumed] == [batch._replace(idle=0) for batch in unbroken[step:]]
 
 

@@ -13,6 +13,7 @@ from task_files import write_rows
 from mtgrpo_jax import Environment, Task, UserError
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.recipes import overridden, parse_overrides
+from mtgrpo_jax.rollout.environment_state import restore_state, saved_state
 from mtgrpo_jax.run.inputs import Given, Inputs, model_source
 from mtgrpo_jax.run.progress import Progress, check_resumable, identity
 from mtgrpo_jax.workdir import write_config
@@ -300,6 +301,22 @@ def test_a_saved_config_keeps_its_sources_and_a_flag_for_a_mix_takes_the_place_o
     assert overridden(tmp_path / "config.json", {"data.train": "a.jsonl"}) == config
 
 
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [({1, 2}, r"state\(\) gave something that is not JSON"), ({}, r"restore\(\) failed.*KeyError")],
+)
+def test_a_mistake_in_an_environments_state_is_named(state, message):
+    class Levels(Environment):
+        def state(self):
+            return state
+
+        def restore(self, state):
+            self.level = state["level"]
+
+    with pytest.raises(UserError, match=message):
+        restore_state(Levels(), saved_state(Levels()))
+
+
 def test_a_changed_mix_is_refused_once_grpo_has_begun(sources, tmp_path):
     def of(*mix):
         return identity(Inputs(resolve({"data.mix": mix}), tmp_path))
@@ -311,3 +328,5 @@ def test_a_changed_mix_is_refused_once_grpo_has_begun(sources, tmp_path):
         check_resumable(Progress(saved), other, 0)
         with pytest.raises(UserError, match=r"weights of the sources in data\.mix"):
             check_resumable(Progress(saved, grpo_step=1), other, 0)
+    with pytest.raises(UserError, match=r"the content of data\.train"):
+        check_resumable(Progress(of("a.jsonl=1"), grpo_step=1), of("b.csv=1"), 0)
