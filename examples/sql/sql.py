@@ -1,0 +1,42 @@
+"""SmolLM2-135M learns to answer questions with SQL. Run make_data.py first."""
+
+from pathlib import Path
+from typing import Any
+
+from make_data import TABLES
+
+from mtgrpo_jax import default_config
+
+HERE = Path(__file__).parent
+
+
+def get_config() -> Any:
+    config = default_config()
+    config.model.name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    config.model.recompute = False
+    config.data.train = HERE / "data/train.jsonl"
+    config.data.eval = HERE / "data/validation.jsonl"
+    config.tools.servers = HERE / "mcp.json"
+
+    schema = "\n".join(f"{table}({columns.replace(' ', ', ')})" for table, columns in TABLES.items())
+    config.env.system_prompt = f"Query these tables, then reply with the value alone.\n{schema}"
+    config.env.rewards = (f"{HERE}/rewards.py:right_query", "exact_match")
+    config.env.success = config.env.rewards[0]
+    config.rollout.max_turns = 3
+    config.rollout.max_turn_tokens = 64
+    config.rollout.max_episode_tokens = 512
+
+    config.sft.data = HERE / "data/demonstrations.jsonl"
+    config.sft.steps = 32
+    config.sft.batch_size = 4
+    config.sft.learning_rate = 2e-3
+
+    config.algo.kl_coef = 0.0
+    config.optim.learning_rate = 2e-4
+    config.optim.decay = "linear"
+    config.train.steps = 30
+    config.train.groups_per_step = 6
+    config.train.micro_batch_tokens = 1024
+    config.eval.every = 15
+    config.checkpoint.every = 5
+    return config
