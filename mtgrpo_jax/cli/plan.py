@@ -18,12 +18,14 @@ def run(args: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
 
     from mtgrpo_jax.run.inputs import model_source
+    from mtgrpo_jax.run.teacher import find_teacher
 
     with tempfile.TemporaryDirectory() as folder:
         architecture = model_source(config, Path(folder)).architecture
+        teacher = find_teacher(config, Path(folder))
 
     from mtgrpo_jax.plan.advice import describe
     from mtgrpo_jax.plan.machine import named_machine
     from mtgrpo_jax.plan.plan import Plan
 
-    print(describe(Plan(config, architecture, named_machine(config))))
+    print(describe(Plan(config, architecture, named_machine(config), teacher=teacher)))

@@ -24,9 +24,17 @@ def largest_shape(config: Config, spec: ModelSpec) -> Shape:
 
 
 def activation_bytes(spec: ModelSpec, shape: Shape) -> int:
+    return int(_saved(spec, shape) + _table_gradients(spec) + _transposed_weights(spec) + _working(spec, shape))
+
+
+def forward_bytes(spec: ModelSpec, shape: Shape) -> int:
+    """A bound for a pass without a gradient, which saves nothing from one layer to the next."""
+    return int(_transposed_weights(spec) + _working(spec, shape))
+
+
+def _working(spec: ModelSpec, shape: Shape) -> float:
     layer = max(_attention(spec, shape) + _mlp(spec, shape), _delta_net(spec, shape)) + _layer_weights(spec)
-    working = max(_head(spec, shape), layer)
-    return int(_saved(spec, shape) + _table_gradients(spec) + _transposed_weights(spec) + working)
+    return max(_head(spec, shape), layer)
 
 
 def _saved(spec: ModelSpec, shape: Shape) -> float:

@@ -17,6 +17,7 @@ def describe(plan: Plan) -> str:
     """The plan as text, with remedies if it does not fit."""
     if not plan.machine.card_bytes:
         parts = plan.trainer._asdict() | {"sampler": plan.embedded.total if plan.embedded else 0}
+        parts |= {"teacher": sum(plan.teacher)} if plan.teacher.weights else {}
         listed = ", ".join(f"{name} {size / GIB:.2f}" for name, size in parts.items())
         summary = f"Memory plan: about {plan.total / GIB:.2f} GiB for each device ({listed})."
         return "\n".join([summary, *choices(plan)])
@@ -107,6 +108,8 @@ def _table(plan: Plan) -> Iterator[str]:
     notes = {"activations": f"of {largest_shape(plan.config, plan.spec).nodes:,} tokens"}
     for name, size in plan.trainer._asdict().items():
         yield _row(name, size, notes.get(name, ""))
+    if plan.teacher.weights:
+        yield _row("teacher", sum(plan.teacher), plan.config.teacher.name)
     if plan.embedded:
         *_, tokens, states = plan.embedded
         yield _row("sampler", plan.embedded.total - states, f"with a cache of {tokens:,} tokens")

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from mtgrpo_jax.config import Config, changed
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.learn.teacher import teacher_spec
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.spec import ModelSpec
+from mtgrpo_jax.model.teacher_source import TeacherSource
 from mtgrpo_jax.plan.activations import largest_shape
 from mtgrpo_jax.plan.machine import Machine, found_machine
 from mtgrpo_jax.plan.samplers import SamplerBytes, embedded_bytes, vllm_bytes
-from mtgrpo_jax.plan.trainer import TrainerBytes, trainer_bytes
+from mtgrpo_jax.plan.trainer import TeacherBytes, TrainerBytes, teacher_bytes, trainer_bytes
 
 MARGIN = 0.1  # of JAX's memory stays free: activations are an estimate, and the plan leaves out fragmentation
 # Unset settings are settled in this order, and tried from the left. Each value has its own compiled programs.
@@ -35,19 +37,30 @@ class _Held(NamedTuple):
     trainer: TrainerBytes
     offloaded: int
     embedded: SamplerBytes | None
+    teacher: TeacherBytes
     total: int
 
 
 class Plan:
     """Sizes are bytes on one device. `given` is the user's config, and `config` has the unset settings filled in.
 
-    Without `trains` the model only samples, as in `mtgrpo eval`.
+    Without `trains` the model only samples, as in `mtgrpo eval`. `teacher` is one that the trainer holds.
     """
 
-    def __init__(self, config: Config, architecture: Architecture, machine: Machine, *, trains: bool = True) -> None:
+    def __init__(
+        self,
+        config: Config,
+        architecture: Architecture,
+        machine: Machine,
+        *,
+        trains: bool = True,
+        teacher: TeacherSource | None = None,
+    ) -> None:
+        self._teacher = teacher if trains else None
         machine, *others = machine.arrangements(config, architecture)
         if others:  # the first that is comfortable has the most devices at work
-            machine = max(machine, *others, key=lambda each: Plan(config, architecture, each, trains=trains)._comfort())
+            plans = (Plan(config, architecture, each, trains=trains, teacher=teacher) for each in (machine, *others))
+            machine = max(plans, key=Plan._comfort).machine
         self.given, self.machine, self.trains, self.division = config, machine, trains, machine.divide(config)
         self._architecture, self._layout = architecture, machine.layout(config, architecture)
         self.jax_limit = machine.jax_limit(config)
@@ -55,10 +68,11 @@ class Plan:
         if not self.jax_limit and architecture.recurrent and config.rollout.max_rows is None:
             config = self._with_affordable_states(config)
         self.config = config = settle(config, lambda tried: self._held(tried).total, self.jax_limit, trains=trains)
-        self.spec, self.trainer, self.offloaded, self.embedded, self._total = self._held(config)
+        self.spec, self.trainer, self.offloaded, self.embedded, self.teacher, self._total = self._held(config)
         self.vllm = vllm_bytes(config, self.spec, self.vllm_limit) if machine.sidecar else None
         # This part of the total is known from real shapes, and only it can refuse a run.
-        self.counted = self.total - self.trainer.activations - (self.embedded.working if self.embedded else 0)
+        estimated = self.trainer.activations + self.teacher.working + (self.embedded.working if self.embedded else 0)
+        self.counted = self.total - estimated
         self.refused = 0 < self.jax_limit < self.counted
 
     def _held(self, config: Config) -> _Held:
@@ -69,7 +83,11 @@ class Plan:
             trainer, offloaded = trainer._replace(gradients=0, optimiser=0, reference=0), 0
         embeds = config.embeds_sampler if self.trains else config.rollout.engine == "jax"
         embedded = embedded_bytes(config, spec, self.jax_limit) if embeds else None
-        return _Held(spec, trainer, offloaded, embedded, sum(trainer) + (embedded.total if embedded else 0))
+        teacher = TeacherBytes()
+        if self._teacher:
+            teacher = teacher_bytes(config, teacher_spec(config, self._teacher, self._layout), trainer)
+        total = sum(trainer) + sum(teacher) + (embedded.total if embedded else 0)
+        return _Held(spec, trainer, offloaded, embedded, teacher, total)
 
     def _with_affordable_states(self, config: Config) -> Config:
         """A CPU has no limit to plan for, so it takes fewer rows than usual where their states would be large."""
@@ -113,7 +131,7 @@ class Plan:
         found = []
         for words, config, machine in self._alternatives():
             try:
-                other = Plan(config, self.spec.architecture, machine, trains=self.trains)
+                other = Plan(config, self.spec.architecture, machine, trains=self.trains, teacher=self._teacher)
             except UserError:  # such as a mesh that does not fit
                 continue
             gain = other.spare - self.spare
@@ -137,6 +155,8 @@ class Plan:
         config = self.config
         yield self._at_most(max(16, largest_shape(config, self.spec).nodes // 2))
         yield {"model.quantise": "nf4"} if config.model.lora_rank else {"model.lora_rank": 32}
+        if self._teacher:
+            yield {"teacher.quantise": "nf4"}
         yield {"model.recompute": True}
         yield {"optim.name": "adamw_8bit"}
         yield {"optim.offload": True}

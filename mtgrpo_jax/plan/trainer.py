@@ -10,7 +10,7 @@ from mtgrpo_jax.learn import pairs
 from mtgrpo_jax.learn.step import state_shapes
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.spec import ModelSpec
-from mtgrpo_jax.plan.activations import activation_bytes, largest_shape
+from mtgrpo_jax.plan.activations import activation_bytes, forward_bytes, largest_shape
 
 GIB = 2**30
 
@@ -21,6 +21,11 @@ class TrainerBytes(NamedTuple):
     optimiser: int
     reference: int
     activations: int
+
+
+class TeacherBytes(NamedTuple):
+    weights: int = 0
+    working: int = 0
 
 
 def shard_bytes(shapes: Any) -> int:
@@ -43,6 +48,12 @@ def trainer_bytes(config: Config, spec: ModelSpec) -> tuple[TrainerBytes, int]:
         activations=activation_bytes(spec, largest_shape(config, spec)),
     )
     return held, moments - held.optimiser + reference - held.reference
+
+
+def teacher_bytes(config: Config, spec: ModelSpec, trainer: TrainerBytes) -> TeacherBytes:
+    """It scores before the update, so of its working memory only what exceeds gradients and activations counts."""
+    working = forward_bytes(spec, largest_shape(config, spec)) - trainer.gradients - trainer.activations
+    return TeacherBytes(shard_bytes(weight_shapes(spec)), max(0, working))
 
 
 def in_compute_type(spec: ModelSpec, float32_bytes: int) -> int:

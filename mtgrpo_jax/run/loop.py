@@ -27,6 +27,7 @@ from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import Progress
 from mtgrpo_jax.run.results import is_finished
 from mtgrpo_jax.run.session import Session
+from mtgrpo_jax.run.teacher_scores import TeacherScores
 from mtgrpo_jax.run.worker import HostWorker
 from mtgrpo_jax.signals import Signals
 
@@ -55,6 +56,7 @@ class Run:
         self.runner, self.wait_for = self.session.runner, self.session.wait_for
         self._saved, self._synced = self.progress.number, -1
         self._speed = Speedometer(self.worker.learner.spec, self.config.algo.passes)
+        self._teacher = TeacherScores(self.session) if self.config.teacher.is_set else None
         saved_state(self.inputs.environment)  # fails now, and not at the first checkpoint
 
     @property
@@ -132,12 +134,15 @@ class Run:
         with watch("rollout"):
             batch = session.wait_for(collector.batch(version=step - 1, steps_left=total - step + 1))
         with watch("update"):
-            samples = to_samples(batch.groups, self.config, lambda some: session.serve_during(worker.predict(some)))
+            samples = to_samples(
+                batch.groups, self.config, lambda some: session.serve_during(worker.predict(some)), self._teacher
+            )
             metrics |= session.serve_during(worker.update(samples, step, rate))
         episodes = [episode for group in batch.groups for episode in group]
         note_advantages(episodes, samples)
         metrics |= batch_metrics(batch, step - 1, self.config.algo) | self.inputs.pool.metrics()
-        metrics |= {"learning_rate": rate} | watch.read()
+        metrics |= {"learning_rate": rate} | watch.read() | (self._teacher.metrics() if self._teacher else {})
+        metrics["time/update"] -= metrics.get("time/teacher", 0.0)
         self.records.write("grpo", step, metrics | self._speed.read(metrics, episodes), episodes)
         self.progress.grpo_step, self.progress.place = step, batch.place
 

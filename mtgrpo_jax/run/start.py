@@ -5,6 +5,7 @@ import functools
 import gc
 import logging
 import os
+import tempfile
 from collections.abc import Iterator
 from datetime import date
 from pathlib import Path
@@ -16,6 +17,7 @@ from mtgrpo_jax.coordination import on_each_host
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.random_model import PREFIX
 from mtgrpo_jax.model.source import ModelSource
+from mtgrpo_jax.model.teacher_source import TeacherSource, about_the_teacher
 from mtgrpo_jax.monitor.console import log_to, mask_notices
 from mtgrpo_jax.rollout.environment_state import restore_state
 from mtgrpo_jax.run.hosts import HostGroup, find_place
@@ -31,6 +33,7 @@ from mtgrpo_jax.run.progress import (
     newest_progress,
     saved_tools,
 )
+from mtgrpo_jax.run.teacher import check_teacher, find_teacher
 from mtgrpo_jax.workdir import check_usable, locked, write_config
 
 if TYPE_CHECKING:
@@ -91,6 +94,8 @@ def _lead(setup: "_Setup", given: Given, profile: bool) -> dict[str, Any]:
     source = as_trained(setup.open_chat(inputs, date.fromisoformat((saved or fresh).began)), workdir)
     if saved:
         check_base_weights(saved.identity, source)
+    if (saved or fresh).grpo_step < inputs.steps:
+        check_teacher(config, inputs.tokenizer)
 
     from mtgrpo_jax.monitor.records import Records
     from mtgrpo_jax.run.loop import Run, is_finished  # JAX takes seconds to import, so what needs none comes first
@@ -176,6 +181,12 @@ class _Setup:
         return source
 
     def worker(self, source: ModelSource, *, trains: bool = True) -> "HostWorker":
+        with tempfile.TemporaryDirectory() as scratch:
+            teacher = on_each_host(lambda: find_teacher(self.config, Path(scratch))) if trains else None
+            return self._worker(source, teacher, trains)
+
+    def _worker(self, source: ModelSource, teacher: TeacherSource | None, trains: bool) -> "HostWorker":
+        from mtgrpo_jax.learn.teacher import teacher_spec
         from mtgrpo_jax.model.kernels.choice import check_hosts_agree
         from mtgrpo_jax.plan.advice import announce, explained_exhaustion
         from mtgrpo_jax.plan.machine import agreed_machine, found_machine
@@ -200,11 +211,14 @@ class _Setup:
             return self.stack.enter_context(contextlib.closing(engine))
 
         machine = on_each_host(lambda: agreed_machine(found_machine(self._gpus), config))
-        plan = on_each_host(lambda: Plan(config, source.architecture, machine, trains=trains))
+        plan = on_each_host(lambda: Plan(config, source.architecture, machine, trains=trains, teacher=teacher))
         on_each_host(lambda: check_hosts_agree(plan.spec))
         on_each_host(lambda: announce(plan))
         self.stack.enter_context(explained_exhaustion(plan))
         on_each_host(source.weight_files)  # one host's download may take longer than a collective waits
+        if teacher:
+            on_each_host(lambda: check_hosts_agree(teacher_spec(plan.config, teacher, plan.spec.layout)))
+            on_each_host(about_the_teacher()(teacher.base.weight_files))
         return on_each_host(
             lambda: HostWorker(
                 plan.config,  # the work folder keeps `config`, so a resume on other hardware chooses again
@@ -214,6 +228,7 @@ class _Setup:
                 sidecar=None if plan.embedded else sidecar,
                 trains=trains,
                 devices=plan.machine.mesh_devices(),
+                teacher=teacher,
             )
         )
 

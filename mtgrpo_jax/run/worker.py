@@ -5,19 +5,23 @@ from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Metrics
 from mtgrpo_jax.learn.losses import Predictions
 from mtgrpo_jax.learn.passes import Yielding, finish
 from mtgrpo_jax.learn.samples import Sample
 from mtgrpo_jax.learn.step import TrainState
+from mtgrpo_jax.learn.teacher import Teacher, teacher_spec
 from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.decoder import snapshot
 from mtgrpo_jax.model.export import model_tensors
-from mtgrpo_jax.model.load import load_weights
-from mtgrpo_jax.model.sharding import make_layout
+from mtgrpo_jax.model.load import load_adapter, load_weights
+from mtgrpo_jax.model.sharding import Layout, make_layout
 from mtgrpo_jax.model.source import ModelSource
 from mtgrpo_jax.model.spec import ModelSpec
+from mtgrpo_jax.model.teacher_source import TeacherSource, about_the_teacher
 from mtgrpo_jax.run.checkpoints import CheckpointStore
 from mtgrpo_jax.run.exports import write_model
 from mtgrpo_jax.run.hosts import HostGroup
@@ -34,6 +38,7 @@ _COMMANDS = {
     "start_grpo": (),
     "sync": ("version",),
     "predict": ("samples",),
+    "teach": ("samples",),
     "sft_update": ("samples", "step", "rate"),
     "update": ("samples", "step", "rate"),
     "save": ("progress",),
@@ -60,6 +65,7 @@ class HostWorker:
         sidecar: Callable[[ModelSpec], Engine] | None,
         trains: bool = True,
         devices: Sequence[Any] | None = None,
+        teacher: TeacherSource | None = None,
     ) -> None:
         self._source, self._hosts = source, hosts
         layout = make_layout(config.mesh, source.architecture, devices)
@@ -76,6 +82,7 @@ class HostWorker:
         if start:
             weights |= start_weights(start, spec)
         self.learner = Learner(config, spec, weights, trains=trains)
+        self.teacher = load_teacher(config, teacher, layout) if teacher else None
         self.engine: Engine = engine or EmbeddedEngine(spec, config.rollout)
 
     def obey(self, name: str, data: dict[str, Any]) -> None:
@@ -100,6 +107,10 @@ class HostWorker:
 
     def predict(self, samples: Sequence[Sample]) -> Yielding[Predictions]:
         return self._stoppable(self.learner.predict(samples), "predict", samples)
+
+    def teach(self, samples: Sequence[Sample]) -> Yielding[np.ndarray]:
+        assert self.teacher is not None
+        return self._stoppable(self.teacher.logprobs(samples), "teach", samples)
 
     def sft_update(self, samples: Sequence[Sample], step: int, rate: float) -> Yielding[Metrics]:
         return self._stoppable(
@@ -135,6 +146,13 @@ class HostWorker:
         with self._hosts.command("export", folder=str(folder), stop_ids=stop_ids):
             whole = model_tensors(spec, weights) if spec.merges_cheaply else None
             write_model(folder, spec, self._source, weights, whole, stop_ids, self.learner.config)
+
+
+def load_teacher(config: Config, source: TeacherSource, layout: Layout) -> Teacher:
+    spec = teacher_spec(config, source, layout)
+    with about_the_teacher():
+        weights = load_weights(spec, source.base.weight_files(), seed=config.seed)
+        return Teacher(config, spec, weights | (load_adapter(spec, source.adapter) if source.adapter else {}))
 
 
 def restore_learner(learner: Learner, checkpoints: CheckpointStore) -> Progress | None:

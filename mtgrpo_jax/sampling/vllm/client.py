@@ -38,17 +38,17 @@ class Sampled:
     labels: set[str]  # of the weights that sampled
 
 
-def checked_url(url: str) -> str:
+def checked_url(url: str, setting: str = "vllm.urls") -> str:
     """Also takes the base URL that OpenAI clients are given, which ends in /v1."""
     try:
         parts = urlsplit(url.strip())
         if "@" in url:
-            raise UserError("vllm.urls may not hold a password, which would be saved. Set VLLM_API_KEY instead.")
+            raise UserError(f"{setting} may not hold a password, which would be saved. Set VLLM_API_KEY instead.")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query:
             return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
     except ValueError:
         pass
-    raise UserError(f"vllm.urls: {url.partition('?')[0]!r} is not a URL such as http://127.0.0.1:8000.")
+    raise UserError(f"{setting}: {url.partition('?')[0]!r} is not a URL such as http://127.0.0.1:8000.")
 
 
 async def exchange(method: str, url: str, body: Any, token: str, seconds: float | None) -> tuple[int, str]:
@@ -102,6 +102,33 @@ class Client:
             choice["finish_reason"] == "abort",
             {span["version"] for span in choice["weight_versions"] or ()},
         )
+
+    async def prompt_logprobs(self, model: str, ids: list[int]) -> list[float]:
+        """At temperature 1, with 0 for the first id."""
+        body = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        answer = await self._json("POST", "/v1/completions", body)
+        try:
+            entries = zip(ids[1:], answer["choices"][0]["prompt_logprobs"][1:], strict=True)
+            return [0.0, *(float(entry[str(token)]["logprob"]) for token, entry in entries)]
+        except (LookupError, TypeError, ValueError):
+            raise RunStopped(f"{self.url} does not give prompt_logprobs for each id, as vLLM does.") from None
+
+    async def takes(self, model: str, token: int) -> bool:
+        """Whether the id is in the model's vocabulary."""
+        try:
+            await self.prompt_logprobs(model, [token])
+        except RunStopped as error:
+            if "out of vocabulary" in str(error):
+                return False
+            raise
+        return True
+
+    async def tokenize(self, model: str, text: str) -> list[int] | None:
+        """None from a server that has no tokenizer, or does not offer this route."""
+        body = {"model": model, "prompt": text, "add_special_tokens": False}
+        with contextlib.suppress(RunStopped, ServerError, KeyError, TypeError):
+            return list((await self._json("POST", "/tokenize", body))["tokens"])
+        return None
 
     async def pause(self) -> None:
         """Ends running requests with what they have so far, empties the cache, and holds back new ones."""

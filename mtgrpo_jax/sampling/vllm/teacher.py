@@ -1,0 +1,87 @@
+"""A running vLLM server as the teacher. It scores each sequence of ids as a prompt."""
+
+import asyncio
+import logging
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from mtgrpo_jax.concurrency import gather_or_cancel
+from mtgrpo_jax.config import Config
+from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.sampling.vllm.client import Client, ServerFault, checked_url
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MOST_REQUESTS = 16  # at once: the server holds the logits of every token that it is scoring
+_SHORTEST_TIMEOUT, _FIRST_PAUSE, _LONGEST_PAUSE = 30.0, 0.25, 10.0  # seconds
+
+
+class ServedTeacher:
+    def __init__(self, config: Config) -> None:
+        self._patience, self._longest = config.tools.fault_patience, config.rollout.max_episode_tokens
+        self._client = Client(checked_url(config.teacher.url, "teacher.url"), max(self._patience, _SHORTEST_TIMEOUT))
+        self._model = ""
+        self._knows: dict[int, bool] = {}
+        self._is_down = False
+
+    async def check(self, text: str) -> list[int] | None:
+        """Refuses a server that cannot teach. Returns its ids for `text`, or None if it does not tokenise."""
+        client = Client(self._client.url, _SHORTEST_TIMEOUT)
+        try:
+            model, context = await client.base_model()
+            if context <= self._longest:  # it also samples one token
+                raise UserError(
+                    f"teacher.url: vLLM at {client.url} takes {context} tokens. "
+                    f"Start it with --max-model-len={self._longest + 1}, or lower rollout.max_episode_tokens."
+                )
+            await client.prompt_logprobs(model, [0, 0])
+            return await client.tokenize(model, text)
+        except ServerFault as fault:
+            raise UserError(f"teacher.url: vLLM at {client.url} does not answer: {fault}. Start it first.") from fault
+
+    async def vocab(self, ids: Iterable[int]) -> int:
+        """A bound below which the server takes these ids. It hides its vocab_size, so each id is tried once."""
+        for token in sorted(ids):
+            if token not in self._knows:
+                self._knows[token] = await self._patiently(self._client.takes, token)
+            if not self._knows[token]:
+                return token
+        return sys.maxsize
+
+    async def logprobs(self, sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Of every id of each sequence, with 0 for its first. Equal sequences are sent once."""
+        room, distinct = asyncio.Semaphore(MOST_REQUESTS), {ids.tobytes(): ids for ids in sequences}
+
+        async def score(ids: np.ndarray) -> np.ndarray:
+            async with room:
+                return np.array(await self._patiently(self._client.prompt_logprobs, ids.tolist()), np.float32)
+
+        scores = dict(zip(distinct, await gather_or_cancel(map(score, distinct.values())), strict=True))
+        return [scores[ids.tobytes()] for ids in sequences]
+
+    async def _patiently(self, request: Callable[..., Awaitable[T]], argument: object) -> T:
+        deadline, pause = time.monotonic() + self._patience, _FIRST_PAUSE
+        while True:
+            try:
+                self._model = self._model or (await self._client.base_model())[0]
+                answer = await request(self._model, argument)
+            except ServerFault as fault:
+                if time.monotonic() >= deadline:
+                    raise RunStopped(
+                        f"The teacher at {self._client.url} has failed for tools.fault_patience={self._patience:g} "
+                        f"seconds: {fault}."
+                    ) from fault
+                if not self._is_down:
+                    logger.warning("The teacher at %s failed, and is asked again: %s.", self._client.url, fault)
+                self._is_down = True
+                await asyncio.sleep(min(pause, deadline - time.monotonic()))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            else:
+                self._is_down = False
+                return answer

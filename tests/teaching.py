@@ -1,0 +1,43 @@
+"""A real worker with its teacher, and the advantages that they give to episodes."""
+
+import asyncio
+import types
+
+import jax
+import numpy as np
+from branched_episodes import in_turn_order
+from tiny_models import flat, perturb
+
+from mtgrpo_jax.config import resolve
+from mtgrpo_jax.learn.passes import finish
+from mtgrpo_jax.learn.samples import note_advantages, to_samples
+from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.run.hosts import HostGroup
+from mtgrpo_jax.run.teacher import find_teacher
+from mtgrpo_jax.run.teacher_scores import TeacherScores
+from mtgrpo_jax.run.worker import HostWorker
+
+
+def make_worker(policy, settings, scratch, devices=1):
+    """Under GAE its weights have moved, so that the values are not 0."""
+    config = resolve({"model.name": str(policy), "model.lora_rank": 4, "train.micro_batch_tokens": 128} | settings)
+    options = {"devices": jax.devices()[:devices], "teacher": find_teacher(config, scratch)}
+    worker = HostWorker(config, find_model(str(policy)), scratch, HostGroup(), sidecar=lambda _: "none", **options)
+    if config.algo.advantage == "gae":
+        perturb(worker.learner)
+    return worker
+
+
+def distil(worker, groups):
+    """The samples, the scored episodes' advantages in the order of their turns, and the teacher's metrics."""
+    config = worker.learner.config
+    inputs = types.SimpleNamespace(config=config, tokenizer=find_model(config.model.name).tokenizer())
+    session = types.SimpleNamespace(inputs=inputs, worker=worker, serve_during=finish, wait_for=asyncio.run)
+    samples = to_samples(groups, config, lambda some: finish(worker.predict(some)), scores := TeacherScores(session))
+    return samples, noted(groups, samples), scores.metrics()
+
+
+def noted(groups, samples):
+    note_advantages(flat(groups), samples)
+    scored = [episode for episode in flat(groups) if episode.scored]
+    return np.array(flat(in_turn_order(e, [each.advantages for each in e.sequences]) for e in scored))
