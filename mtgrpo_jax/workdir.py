@@ -21,6 +21,7 @@ SAVED_MARKER = ".has_checkpoints"  # an empty file, which stays if checkpoints/ 
 
 _SECRET_NAME = r"[\w-]*(?:api[_-]?key|token|secret|password)"  # however short the value; `secrets_in` judges others
 _SECRET_VALUES = re.compile(rf"(?i)((?:^|[?&]){_SECRET_NAME}=)[^&]+")
+_EARLIER_CONFIG = re.compile(r"config_until_([1-9][0-9]*)\.json")
 # What a run replaces or removes.
 _OUTPUTS = ("config.json", "summary.json", "metrics.jsonl", "checkpoints", "episodes", "eval", "export", "export_best")
 
@@ -70,7 +71,10 @@ def locked(workdir: Path) -> Iterator[None]:
 
 
 def write_config(workdir: Path, config: Config, mask: Callable[[str], str], steps_taken: int = 0) -> None:
-    """Other settings that led to the checkpoint numbered `steps_taken` stay beside it."""
+    """Other settings that led to the checkpoint numbered `steps_taken` stay beside it.
+
+    Those of later steps go, as their metrics do, since a run that fell back to an older checkpoint takes them again.
+    """
 
     def hide(value: Any, before: Any = None) -> Any:
         if isinstance(value, dict):
@@ -86,12 +90,20 @@ def write_config(workdir: Path, config: Config, mask: Callable[[str], str], step
 
     saved = {"format": CONFIG_FORMAT} | hide(dataclasses.asdict(config))
     path, text = workdir / "config.json", json.dumps(saved, indent=2) + "\n"
-    earlier = workdir / f"config_until_{steps_taken}.json"
-    if steps_taken and path.exists() and not earlier.exists():
-        before = path.read_text(encoding="utf-8", errors="replace")
-        if before != text:
-            write_text(earlier, before)
+    later = [found for number, found in earlier_configs(workdir).items() if number >= steps_taken]
+    source, kept = [*later, path][0], workdir / f"config_until_{steps_taken}.json"
+    if steps_taken and source.exists() and (before := source.read_text(encoding="utf-8", errors="replace")) != text:
+        write_text(kept, before)
+        later = [found for found in later if found != kept]
     write_text(path, text)
+    for found in reversed(later):
+        found.unlink()
+
+
+def earlier_configs(workdir: Path) -> dict[int, Path]:
+    """By the number of the last checkpoint that each led to, oldest first."""
+    names = ((_EARLIER_CONFIG.fullmatch(path.name), path) for path in workdir.glob("config_until_*.json"))
+    return dict(sorted((int(name[1]), path) for name, path in names if name))
 
 
 def read_config(path: Path) -> dict[str, Any]:

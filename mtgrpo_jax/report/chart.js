@@ -1,7 +1,8 @@
 // A line chart with axes, whose values are read with the pointer or the arrow keys.
 
 const SMOOTHED_FROM = 80; // points
-const DOTTED_UP_TO = 30;
+const DOTTED_UP_TO = 30; // or, for a held-out curve, until it is smoothed
+const REACH = { mouse: 7, other: 14 }; // pixels around a held-out point within which the pointer means that point
 
 function shape(tag, attributes, ...children) {
   const element = withAttributes(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes);
@@ -39,10 +40,11 @@ function nearest(values, wanted) {
 const chartSteps = (chart) => [...new Set(chart.curves.flatMap((curve) => curve.steps))].sort((a, b) => a - b);
 const chartValue = (chart, value) => (chart.share ? percent(value) : number(value, 4));
 const curveColour = (curve) => `is-${curve.label.toLowerCase().replace(/[^a-z]/g, "-")}`;
+const isDotted = (curve) => curve.steps.length < (curve.phase === "eval" ? SMOOTHED_FROM : DOTTED_UP_TO + 1);
 const swatch = (curve) => el(`i.swatch.${curveColour(curve)}`);
 
-// `onPick(step)`, if given, is called on a click or Enter.
-function lineChart(chart, onPick) {
+// `onPick(step, phase, source)`, if given, is called on a click or Enter. `changes` of the settings are marked.
+function lineChart(chart, onPick, changes) {
   const labelled = chart.curves.length > 1 || !["training", "SFT"].includes(chart.curves[0].label) || chart.section === "other";
   const keys = chart.curves.map((curve) => el("span", swatch(curve), curve.label));
   const title = withAttributes(el("b", chart.title), { title: chart.curves.map((curve) => curve.metric).join(", ") });
@@ -50,11 +52,12 @@ function lineChart(chart, onPick) {
   const plot = shape("svg", { tabindex: 0, role: "img", "aria-label": label, class: onPick ? "pickable" : "" });
   const figure = el("figure.card.chart", el("figcaption", title, labelled && el("span.keys", keys)), plot);
   const steps = chartSteps(chart);
-  let scales, cursor, place = steps.length - 1;
+  const marked = changes.filter(({ axis, step }) => axis === chart.axis && step <= steps.at(-1));
+  let scales, cursor, onHeldOut, place = steps.length - 1;
 
-  function read(next, pointerY) {
+  function read(next, pointerY, heldOut = false) {
     if (!scales) return;
-    place = next;
+    [place, onHeldOut] = [next, heldOut];
     const step = steps[place];
     const points = chart.curves.map((curve) => {
       const at = nearest(curve.steps, step);
@@ -71,7 +74,27 @@ function lineChart(chart, onPick) {
       chartValue(chart, value),
     ]);
     const box = plot.getBoundingClientRect();
-    showTip(box.left + x, pointerY ?? box.top, el("b", `${chart.axis} ${whole(step)}`), pairs(rows));
+    const near = marked.filter((change) => Math.abs(scales.x(change.step) - x) < 3);
+    const changed = near.map((change) => el("p", `Changed ${changeTime(change)}: ${change.settings.map(([name]) => name).join(", ")}`));
+    showTip(box.left + x, pointerY ?? box.top, el("b", `${chart.axis} ${whole(step)}`), pairs(rows), changed);
+  }
+
+  // A long run has several steps to a pixel, so a dot near the pointer goes before the step right under it.
+  function point(event) {
+    if (!scales) return;
+    const box = plot.getBoundingClientRect();
+    const [x, y] = [event.clientX - box.left, event.clientY - box.top];
+    const dots = chart.curves
+      .filter((curve) => curve.phase === "eval" || isDotted(curve))
+      .flatMap(({ phase, steps, values }) => steps.map((step, n) => ({ phase, step, distance: Math.hypot(scales.x(step) - x, scales.y(values[n]) - y) })));
+    const dot = dots.reduce((best, next) => (next.distance <= best.distance ? next : best), { distance: REACH[event.pointerType] ?? REACH.other });
+    read(dot.phase ? steps.indexOf(dot.step) : nearest(steps.map(scales.x), x), event.clientY, dot.phase === "eval");
+  }
+
+  function pick() {
+    const isTrained = chart.curves.some((curve) => curve.phase === "grpo" && curve.steps.includes(steps[place]));
+    leave();
+    onPick(steps[place], isTrained && !onHeldOut ? "grpo" : "eval", chart.source);
   }
 
   function leave() {
@@ -81,26 +104,25 @@ function lineChart(chart, onPick) {
 
   new ResizeObserver(([{ contentRect: box }]) => {
     if (!box.width) return;
-    scales = drawChart(plot, chart, steps, box);
+    scales = drawChart(plot, chart, steps, marked, box);
     plot.append((cursor = shape("g", { class: "cursor" })));
   }).observe(plot);
-  const point = (event) => scales && read(nearest(steps.map(scales.x), event.clientX - plot.getBoundingClientRect().left), event.clientY);
   plot.addEventListener("pointermove", point);
   plot.addEventListener("pointerdown", point);
   plot.addEventListener("pointerleave", leave);
   // The page scrolls to the chart only after the event.
   plot.addEventListener("focus", () => requestAnimationFrame(() => plot.matches(":focus-visible") && read(place)));
   plot.addEventListener("blur", leave);
-  plot.addEventListener("click", () => onPick?.(steps[place]));
+  plot.addEventListener("click", () => onPick && pick());
   plot.addEventListener("keydown", (event) => {
     const next = moved(event, place, steps.length, ["ArrowLeft", "ArrowRight"]);
     if (next !== null) read(next);
-    else if (event.key === "Enter") onPick?.(steps[place]);
+    else if (event.key === "Enter" && onPick) pick();
   });
   return figure;
 }
 
-function drawChart(plot, chart, steps, { width, height }) {
+function drawChart(plot, chart, steps, changes, { width, height }) {
   const levels = valueTicks(chart);
   const labels = levels.map((level) => (chart.share ? `${number(100 * level, 6)}%` : number(level, 6)));
   const [left, right] = [12 + 7 * Math.max(4, ...labels.map((label) => label.length)), width - 16];
@@ -119,9 +141,10 @@ function drawChart(plot, chart, steps, { width, height }) {
     ]),
     marks.map((step) => shape("text", { x: x(step), y: bottom + 16, "text-anchor": "middle" }, whole(step))),
     shape("text", { x: (left + right) / 2, y: height - 3, "text-anchor": "middle" }, chart.axis),
+    changes.filter(({ step }) => step >= first).map(({ step }) => shape("line", { class: "change", x1: x(step), x2: x(step), y1: top, y2: bottom })),
     chart.curves.map((curve) => {
       const { values } = curve;
-      const dots = values.length > DOTTED_UP_TO ? [] : values;
+      const dots = isDotted(curve) ? values : [];
       return shape(
         "g",
         { class: `curve ${curveColour(curve)}` },

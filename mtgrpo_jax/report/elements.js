@@ -28,9 +28,12 @@ function withAmount(element, amount) {
 }
 
 // Its content is made when it is first opened.
-function folded(summary, makeContent) {
+function folded(summary, makeContent, open = false) {
   const details = el("details", el("summary", summary));
-  details.addEventListener("toggle", () => details.append(...present([makeContent()])), { once: true });
+  const make = () => details.append(...present([makeContent()]));
+  if (open) make();
+  else details.addEventListener("toggle", make, { once: true });
+  details.open = open;
   return details;
 }
 
@@ -40,6 +43,7 @@ function pairs(rows) {
 
 const DECIMAL = new Intl.NumberFormat("en", { maximumFractionDigits: 12 });
 
+const distinct = (values) => [...new Set(values)];
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const mean = (values) => sum(values) / values.length;
 const whole = (value) => DECIMAL.format(Math.round(value));

@@ -2,11 +2,13 @@
 
 const MARKS = { success: "✓", failure: "✕", unscored: "–" };
 const CARDS_AT_ONCE = 32;
+const FIELDS_UNFOLDED = 6;
 
-async function unpacked(group) {
+// Format 1 has only the sum of a turn's rewards. `turnRewardNames` are those of the run.
+async function unpacked(group, turnRewardNames) {
   const bytes = Uint8Array.from(atob(group.packed), (character) => character.charCodeAt(0));
   const episodes = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
-  return episodes.map((episode, n) => ({ ...episode, index: n, outcome: group.results[n][0], end: group.results[n][1] }));
+  return episodes.map((episode, n) => ({ ...episode, turnRewardNames, index: n, outcome: group.results[n][0], end: group.results[n][1] }));
 }
 
 function messageBlock(message, heading = line(message.role, message.name), facts = "") {
@@ -22,72 +24,133 @@ function messageBlock(message, heading = line(message.role, message.name), facts
   );
 }
 
-function conversation(episode, trained) {
+// An episode's messages or runs in the order of its requests, cut wherever the next request belongs to another sequence.
+// What is no turn goes with the next turn of its sequence, whose request it was part of.
+function stretches(episode, itemsOf) {
+  const placed = sequencesOf(episode).flatMap((sequence, branch) => {
+    const items = itemsOf(sequence);
+    let turn = items.findLast((item) => item.turn !== null)?.turn ?? 0;
+    return items.toReversed().map((item) => ({ item, branch, turn: (turn = item.turn ?? turn) })).reverse();
+  });
+  const found = [];
+  for (const { item, branch } of placed.sort((a, b) => a.turn - b.turn)) {
+    if (found.at(-1)?.branch !== branch) found.push({ branch, isStart: !found.some((earlier) => earlier.branch === branch), items: [] });
+    found.at(-1).items.push(item);
+  }
+  return found;
+}
+
+function stretchBlock(episode, { branch, isStart }, ...content) {
+  if (!episode.branches.length) return content;
+  const name = `${branch ? `Branch ${branch}` : "First sequence"}${isStart ? "" : ", continued"}`;
+  return el(branch ? "div.sequence.branch" : "div.sequence", el("h5", name), content);
+}
+
+function turnReward(episode, turn) {
+  const [reward, named] = [episode.turnRewards[turn], episode.namedTurnRewards[turn]];
+  const parts = named?.filter(([, value]) => value !== 0).map(([name, value]) => `${name} ${number(value)}`);
+  if (reward === undefined || (reward === 0 && !parts?.length)) return false;
+  const origin = parts ? parts.join(", ") : episode.turnRewardNames.join(" + ");
+  return `reward ${number(reward)}${origin && ` (${origin})`}`;
+}
+
+function conversation(episode, messages, trained) {
   const turns = turnsOf(episode);
-  let done = 0;
-  return episode.messages.map((message) => {
-    if (message.role !== "assistant") return messageBlock(message, message.role === "tool" ? line("result", message.name) : undefined);
-    const [turn, reward] = [turns[done], episode.turnRewards[done++]];
-    const facts = line(
-      turn && counted(turn.count, "token"),
-      reward !== 0 && reward !== undefined && `reward ${number(reward)}`,
-      turn && trained && `advantage ${signed(mean(turn.advantages))}`,
-    );
-    return messageBlock(message, `turn ${done}`, facts);
+  return messages.map((message) => {
+    if (message.turn === null) return messageBlock(message, message.role === "tool" ? line("result", message.name) : undefined);
+    const run = turns.find(({ turn }) => turn === message.turn);
+    const facts = line(run && counted(run.count, "token"), turnReward(episode, message.turn), run && trained && `advantage ${signed(mean(run.advantages))}`);
+    return messageBlock(message, `turn ${message.turn + 1}`, facts);
   });
 }
 
-function episodeCard(episode, body) {
-  const tokens = sum(episode.runs.map((run) => run.count));
-  const facts = line(`end: ${episode.end}`, counted(tokens, "token"), `policy v${episode.version}`);
-  return el(
+function fieldList(fields) {
+  return el("dl.fields", fields.map(([name, text]) => el("div", el("dt", name), el("dd.text", text))));
+}
+
+const extraBlock = (title, fields) => fields.length > 0 && folded(title, () => fieldList(fields), fields.length <= FIELDS_UNFOLDED);
+
+function noteBlock([name, fields]) {
+  const isCount = ([field]) => field.endsWith("_tokens");
+  const counts = fields.filter(isCount).map(([field, count]) => `${count} ${field.replaceAll("_", " ")}`);
+  const said = fields.filter((field) => !isCount(field)).map(([field, text]) => [field === "reason" ? "" : field, text]);
+  return el("div.note", el("div.role", el("b", name), el("span", line(counts))), fieldList(said));
+}
+
+// Only where it is more than the last reply again.
+function answerBlock(episode) {
+  const last = episode.messages.findLast((message) => message.turn !== null);
+  const adds = episode.answer && (episode.branches.length > 0 || episode.answer !== last?.content);
+  return adds && el("div.message.answer", el("div.role", el("b", "answer")), el("div.text", episode.answer));
+}
+
+function rewardList(episode) {
+  const byTurns = new Map();
+  for (const [name, value] of episode.namedTurnRewards.flat()) byTurns.set(name, (byTurns.get(name) ?? 0) + value);
+  const chips = [...episode.rewards, ...[...byTurns].map(([name, value]) => [`turns: ${name}`, value])];
+  return el("p.rewards", chips.map(([name, value]) => el("span", `${name} ${number(value)}`)));
+}
+
+function episodeCard(episode, body, extra) {
+  const [tokens, branches, ofTurns] = [sum(runsOf(episode).map((run) => run.count)), episode.branches.length, sum(episode.turnRewards)];
+  const branched = branches > 0 && (branches > 1 ? `${branches} branches` : "1 branch");
+  const isScored = episode.reward !== null;
+  const card = el(
     "article.card.episode",
     el(
       "header",
       el(
         "h4",
-        el("span.quiet", `#${episode.index + 1}`),
+        withAttributes(el("button.quiet", `#${episode.index + 1}`), { title: "Put this episode in the address" }),
         el(`span.outcome.${episode.outcome}`, `${MARKS[episode.outcome]} ${episode.outcome}`),
-        episode.reward !== null && el("span.reward", `reward ${number(episode.reward)}`),
+        isScored && el("span.reward", `reward ${number(episode.reward + ofTurns)}`),
       ),
-      el("p.quiet", facts),
-      el("p.rewards", episode.rewards.map(([name, value]) => el("span", `${name} ${number(value)}`))),
+      isScored && ofTurns !== 0 && el("p.quiet.total", `${number(episode.reward)} for the outcome, ${number(ofTurns)} for turns`),
+      el("p.quiet", line(`end: ${episode.end}`, branched, counted(tokens, "token"), `policy v${episode.version}`)),
+      rewardList(episode),
       episode.fault && el("p.notice", episode.fault),
     ),
-    el("div.body", body),
+    el("div.body", body, answerBlock(episode), episode.notes.map(noteBlock), extraBlock("extra of this episode", extra)),
   );
+  card.dataset.number = episode.index + 1;
+  return card;
 }
 
 // What the episodes have in common as one element, and a function that makes the rest of an episode.
 function layout(episodes, view, trained) {
   const allEqual = (part) => new Set(episodes.map((episode) => JSON.stringify(part(episode)))).size === 1;
   if (view === "messages") {
-    const shared = allEqual((episode) => episode.prompt);
-    const prompt = (episode) => episode.prompt.map((message) => messageBlock(message));
-    return {
-      top: shared && el("div.card.prompt", prompt(episodes[0])),
-      body: (episode) => [!shared && prompt(episode), conversation(episode, trained)],
+    const shared = episodes[0].prompt.length > 0 && allEqual((episode) => episode.prompt);
+    const prompt = (messages) => messages.map((message) => messageBlock(message));
+    const opening = (episode, branch) => {
+      const messages = sequencesOf(episode)[branch].prompt;
+      if (!branch) return !shared && prompt(messages);
+      return folded(`Its prompt: ${counted(messages.length, "message")}`, () => el("div.prompt", prompt(messages)), messages.length <= 2);
     };
+    const body = (episode) => {
+      if (!episode.messages.length) return opening(episode, 0);
+      return stretches(episode, (sequence) => sequence.messages).map((stretch) =>
+        stretchBlock(episode, stretch, stretch.isStart && opening(episode, stretch.branch), conversation(episode, stretch.items, trained)),
+      );
+    };
+    return { top: shared && el("div.card.prompt", prompt(episodes[0].prompt)), body };
   }
   const [colours, [first]] = [colouring(view, episodes), episodes[0].runs];
   const shared = first && !first.logprobs && allEqual((episode) => episode.runs[0]);
-  const prompt = shared && folded(`The prompt: ${counted(first.count, "token")}`, () => el("div.card.prompt", el("div.tokens.given", first.text)));
-  return { top: [tokenLegend(colours), prompt], body: (episode) => tokenBlock(episode.runs.slice(shared ? 1 : 0), colours) };
+  const prompt = (title, run) => folded(`${title}: ${counted(run.count, "token")}`, () => el("div.card.prompt", el("div.tokens.given", run.text)));
+  const body = (episode) =>
+    stretches(episode, (sequence) => sequence.runs).map((stretch) => {
+      const { branch, isStart, items } = stretch;
+      const apart = isStart && (branch ? !items[0].logprobs : shared);
+      return stretchBlock(episode, stretch, apart && branch > 0 && prompt("Its prompt", items[0]), tokenBlock(items.slice(apart ? 1 : 0), colours));
+    });
+  return { top: [tokenLegend(colours), shared && prompt("The prompt", first)], body };
 }
 
-// Episodes that are not `wanted`, or come after the first few dozen, are behind a button.
-function groupView(episodes, view, trained, wanted) {
+// What all episodes left alike in `extra` is shown once.
+function groupView(episodes, shown, view, trained) {
   const { top, body } = layout(episodes, view, trained);
-  const cards = (shown) => shown.map((episode) => episodeCard(episode, body(episode)));
-  const first = episodes.filter(wanted).slice(0, CARDS_AT_ONCE);
-  const grid = el("div.side-by-side", cards(first));
-  const more = first.length < episodes.length && el("button", `Show all ${episodes.length} episodes of this group`);
-  if (more) {
-    more.addEventListener("click", () => {
-      fill(grid, cards(episodes));
-      more.remove();
-      withAttributes(grid, { tabindex: -1 }).focus({ preventScroll: true });
-    });
-  }
-  return [top, grid, more];
+  const isShared = ([name, text]) => episodes.every((episode) => episode.extra.some((field) => field[0] === name && field[1] === text));
+  const cards = shown.map((episode) => episodeCard(episode, body(episode), episode.extra.filter((field) => !isShared(field))));
+  return [top, extraBlock("extra", episodes[0].extra.filter(isShared)), el("div.side-by-side", cards)];
 }

@@ -20,7 +20,7 @@ from mtgrpo_jax.report.metrics import Line, parsed
 
 logger = logging.getLogger(__name__)
 
-_QUESTION_LENGTH = 200  # characters, for the list and the task filter
+QUESTION_LENGTH = 200  # characters, for the lists and the task filter
 _BROKEN = "\ufffd"  # what a part of a UTF-8 character decodes to
 _LONGEST_JOIN = 16  # tokens
 
@@ -80,23 +80,25 @@ def _tokenizer(workdir: Path, name: str) -> Any:
     return find_model(name).tokenizer().backend_tokenizer
 
 
-def packed_group(stored: StoredGroup, phase: str, tokens: TokenText | None) -> dict[str, Any] | None:
-    """None if no line of it can be read."""
+def packed_group(
+    stored: StoredGroup, phase: str, tokens: TokenText | None, unnamed_source: str = ""
+) -> dict[str, Any] | None:
+    """None if no line of it can be read. `unnamed_source` is for lines of format 1, which name none."""
     records = [record for record in map(parsed, stored.lines) if record]
     for record in records:
-        if record.get("format", EPISODE_FORMAT) != EPISODE_FORMAT:
+        if record.get("format", EPISODE_FORMAT) not in range(1, EPISODE_FORMAT + 1):
             raise UserError(
                 f"The episodes have format {record['format']}, which this release cannot read. Upgrade mtgrpo_jax."
             )
     try:
         episodes = [_episode(record, tokens) for record in records]
-        asked = [message["content"] for message in episodes[0]["prompt"] if message["role"] == "user"]
         return {
             "phase": phase,
             "step": stored.step,
             "number": records[0]["group"],
             "task": str(records[0]["task_id"]),
-            "question": asked[-1][:_QUESTION_LENGTH] if asked else "",
+            "source": _text(records[0].get("source", unnamed_source)),
+            "question": next(filter(None, map(question_of, records)), "")[:QUESTION_LENGTH],
             "results": [[_outcome(record), record["end_reason"]] for record in records],
             "packed": base64.b64encode(zlib.compress(json.dumps(episodes, separators=(",", ":")).encode())).decode(),
         }
@@ -104,24 +106,61 @@ def packed_group(stored: StoredGroup, phase: str, tokens: TokenText | None) -> d
         return None
 
 
+def question_of(record: Line) -> str:
+    """The user's last message before the first turn."""
+    messages = record["messages"]
+    prompt = messages[: min(_replies(messages, _turns_in(record, 0)), default=None)]
+    return next((_text(message.get("content")) for message in reversed(prompt) if message["role"] == "user"), "")
+
+
 def _outcome(record: Line) -> str:
     return "unscored" if record["reward"] is None else "success" if record["success"] else "failure"
 
 
 def _episode(record: Line, tokens: TokenText | None) -> dict[str, Any]:
-    messages, turns = record["messages"], len(record["turn_rewards"])
-    replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-    first_turn = replies[-turns:][0] if turns and replies else len(messages)  # a prompt may hold replies of its own
-    return {
+    """Its own `prompt`, `messages` and `runs` are those of the first sequence."""
+    sequences = enumerate([record, *record.get("branches", ())])
+    first, *branches = (_sequence(sequence, _turns_in(record, number), tokens) for number, sequence in sequences)
+    return first | {
+        "branches": branches,
+        "answer": _text(record.get("answer")),
         "reward": record["reward"],
         "rewards": list(record["rewards"].items()),
         "turnRewards": record["turn_rewards"],
+        "namedTurnRewards": [list(turn["rewards"].items()) for turn in record.get("turns", ())],
+        "extra": _fields(record.get("extra")),
+        "notes": [[name, _fields(note)] for name, note in _items(record.get("notes"))],
         "fault": record.get("fault"),
         "version": record["policy_version"],
-        "prompt": list(map(_message, messages[:first_turn])),
-        "messages": list(map(_message, messages[first_turn:])),
-        "runs": _runs(record, tokens),
     }
+
+
+def _turns_in(record: Line, sequence: int) -> list[int]:
+    """The places of that sequence's turns among all the episode's, which are in the order of their requests."""
+    if "turns" not in record:  # format 1 has one sequence
+        return list(range(len(record["turn_rewards"])))
+    return [place for place, turn in enumerate(record["turns"]) if turn["sequence"] == sequence]
+
+
+def _replies(messages: list[Message], turns: list[int]) -> dict[int, int]:
+    """The turn of each message that is one. These are the last replies, since a prompt may hold replies of its own."""
+    replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+    return dict(zip(replies[-len(turns) :], turns, strict=False))
+
+
+def _sequence(sequence: Line, turns: list[int], tokens: TokenText | None) -> dict[str, Any]:
+    replies = _replies(sequence["messages"], turns)
+    messages = [_message(message) | {"turn": replies.get(n)} for n, message in enumerate(sequence["messages"])]
+    start = min(replies, default=len(messages))
+    return {"prompt": messages[:start], "messages": messages[start:], "runs": _runs(sequence, turns, tokens)}
+
+
+def _items(value: Any) -> list[tuple[str, Any]]:
+    return list(value.items()) if isinstance(value, dict) else [] if value is None else [("", value)]
+
+
+def _fields(value: Any) -> list[list[str]]:
+    return [[name, "null" if item is None else _text(item)] for name, item in _items(value)]
 
 
 def _message(message: Message) -> dict[str, Any]:
@@ -140,17 +179,17 @@ def _text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _runs(record: Line, tokens: TokenText | None) -> list[dict[str, Any]]:
+def _runs(sequence: Line, turns: list[int], tokens: TokenText | None) -> list[dict[str, Any]]:
     """The ids, cut where the mask changes. Only a sampled run, which is a turn, has values for each token."""
-    runs, start = [], 0
-    for sampled, same in itertools.groupby(record["sampled"]):
+    runs, start, places = [], 0, iter(turns)
+    for sampled, same in itertools.groupby(sequence["sampled"]):
         span = slice(start, start := start + len(list(same)))
-        ids = record["token_ids"][span]
-        run: dict[str, Any] = {"count": len(ids)}
+        ids = sequence["token_ids"][span]
+        run: dict[str, Any] = {"count": len(ids), "turn": next(places, None) if sampled else None}
         if sampled:
             run["pieces"] = tokens and tokens.pieces(ids)
-            run["logprobs"] = [value and round(value, 3) for value in record["logprobs"][span]]
-            run["advantages"] = [value and round(value, 4) for value in record["advantages"][span]]
+            for name in ("logprobs", "advantages"):  # significant digits, so that a small value does not become 0
+                run[name] = [value and float(f"{value:.4g}") for value in sequence[name][span]]
         else:
             run["text"] = tokens and tokens.text(ids)
         runs.append(run)

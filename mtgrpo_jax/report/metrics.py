@@ -3,11 +3,14 @@
 import contextlib
 import json
 import math
+import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+
+from mtgrpo_jax.report.intervals import Outcomes, gain, success
 
 Line = dict[str, Any]
 Phases = dict[str, list[Line]]
@@ -19,16 +22,24 @@ MAX_POINTS = 1000  # of one curve
 _LAYOUT = [
     ("success_rate", "learning", "Success"),
     ("reward/mean", "learning", "Reward"),
+    ("reward/with_turns", "learning", "Reward with turn rewards"),
     ("rewards/*", "learning", "Reward: {}"),
     ("turn_rewards/*", "learning", "Turn reward: {}"),
+    ("sources/*/success_rate", "sources", "Success on {}"),
+    ("sources/*/reward", "sources", "Reward on {}"),
+    ("judge/*", "judge", "Judge: {}"),
     ("loss", "update", "Loss"),
     ("kl", "update", "KL from the reference"),
+    ("teacher/kl", "update", "KL from the teacher"),
     ("entropy", "update", "Entropy"),
     ("grad_norm", "update", "Gradient norm"),
     ("sampler_gap/mean", "update", "Sampler gap"),
     ("learning_rate", "update", "Learning rate"),
     ("groups/no_signal", "behaviour", "Groups with equal rewards"),
+    ("tasks/retired", "behaviour", "Retired tasks"),
     ("turns/mean", "behaviour", "Turns per episode"),
+    ("branches/mean", "behaviour", "Branches per episode"),
+    ("tools/calls", "behaviour", "Tool calls"),
     ("tokens/sampled_per_episode", "behaviour", "Sampled tokens per episode"),
     ("tools/error_share", "behaviour", "Tool calls that failed"),
     ("unscored", "behaviour", "Unscored episodes"),
@@ -39,6 +50,8 @@ _LAYOUT = [
     ("speed/tokens_per_s", "time", "Tokens per second"),
 ]
 _SHARES = ("success_rate*", "groups/no_signal", "tools/error_share", "end/*", "clipped", "speed/utilisation")
+_OF_A_SOURCE = re.compile(r"sources/(?P<source>.+)/(?P<metric>success_rate|reward|episodes)", re.DOTALL)
+_HIDDEN_IF_ZERO = ("end/", "branches/mean", "tasks/retired")
 _SFT_SHOWN = ("loss", "entropy", "grad_norm")
 _LABELS = {"sft": "SFT", "grpo": "training", "eval": "held-out"}
 _STEP_PARTS = {"time/rollout": "Rollouts", "time/update": "Updates", "time/sync": "Weight sync"}
@@ -69,37 +82,96 @@ def read_metrics(workdir: Path) -> Phases:
     return {phase: [lines[step] for step in sorted(lines)] for phase, lines in steps.items()}
 
 
-def headlines(phases: Phases) -> list[dict[str, Any]]:
-    """Each has a `value`, and `before` if there is an earlier one to compare it with."""
+def headlines(phases: Phases, outcomes: Callable[[int], Outcomes] = lambda step: {}) -> list[dict[str, Any]]:
+    """Each has a `value`, and `before` if there is an earlier one to compare it with, and `labels` that say when.
+
+    `outcomes` gives those of the evaluation at a step.
+    """
     trained = phases["grpo"] or phases["sft"]
+    reward = "reward/with_turns" if turn_reward_names(phases) else "reward/mean"
     wanted = [("Held-out success" if trained else "Success", "eval", "success_rate")]
     if phases["grpo"]:
-        wanted += [("Training success", "grpo", "success_rate"), ("Training reward", "grpo", "reward/mean")]
+        wanted += [("Training success", "grpo", "success_rate"), ("Training reward", "grpo", reward)]
     else:
-        wanted += [("Held-out reward" if trained else "Reward", "eval", "reward/mean"), ("SFT loss", "sft", "loss")]
-    return [
-        {"title": title, "share": name == "success_rate"} | (_evaluated if phase == "eval" else _trend)(lines, name)
-        for title, phase, name in wanted
-        if (lines := [line for line in phases[phase] if name in line])
-    ]
+        wanted += [("Held-out reward" if trained else "Reward", "eval", reward), ("SFT loss", "sft", "loss")]
+    start = "after SFT" if phases["sft"] else "before training" if trained else ""
+    tiles = []
+    for title, phase, name in wanted:
+        if lines := [line for line in phases[phase] if name in line]:
+            tile = {"title": title, "share": name == "success_rate"}
+            tile |= _evaluated(lines, name, start) if phase == "eval" else _trend(lines, name)
+            if name == "reward/with_turns":
+                tile["note"] = "with turn rewards"
+            elif (phase, name) == ("eval", "success_rate"):
+                tile |= _intervals(lines, outcomes, is_once_each=bool(trained))
+            tiles.append(tile)
+    return tiles
 
 
-def _evaluated(lines: list[Line], name: str) -> dict[str, Any]:
-    first, last = lines[0], lines[-1]
-    scored = f"{last['episodes'] - last.get('unscored', 0):,.0f} scored episodes" if "episodes" in last else ""
-    if first is last:
-        return {"value": last[name], "note": scored}
-    steps = f"steps {first['step']:,} and {last['step']:,}"
-    return {"value": last[name], "before": first[name], "note": ", ".join(filter(None, (steps, scored)))}
+def turn_reward_names(phases: Phases) -> list[str]:
+    names = dict.fromkeys(name for line in phases["grpo"] + phases["eval"] for name in line)
+    return [name.removeprefix("turn_rewards/") for name in names if name.startswith("turn_rewards/")]
 
 
-def _trend(lines: list[Line], name: str) -> dict[str, Any]:
-    """One step is noisy, so this compares the run's first tenth with its last."""
+def _scored(line: Line) -> int:
+    return max(0, round(line.get("episodes", 0) - line.get("unscored", 0)))
+
+
+def _evaluated(lines: list[Line], name: str, start: str) -> dict[str, Any]:
+    """`start` says what the model is at step 0."""
+    ends = lines[:-1][:1] + lines[-1:]
+    labels = [f"after step {line['step']:,}" if line["step"] else start for line in ends]
+    note = f"{count:,} scored episode{'s' * (count > 1)}" if (count := _scored(ends[-1])) else ""
+    return _ends([line[name] for line in ends]) | {"labels": labels, "note": note}
+
+
+def _intervals(lines: list[Line], outcomes: Callable[[int], Outcomes], *, is_once_each: bool) -> dict[str, Any]:
+    """As `mtgrpo eval` gives them. Where each task is tried once, the metrics suffice for all but the gain."""
+    ends = lines[:-1][:1] + lines[-1:]
+    sides = [outcomes(line["step"]) for line in ends]
+    for n, line in enumerate(ends):
+        if sum(map(len, sides[n].values())) != (count := _scored(line)):  # the file is gone, or is not whole
+            successes = round(count * line["success_rate"])
+            sides[n] = {(n, task): [task < successes] for task in range(count if is_once_each else 0)}
+    if not all(sides):
+        return {}
+    estimates = list(map(success, sides))
+    found = {"intervals": [estimate[1:] for estimate in estimates], "gain": gain(*sides) if sides[1:] else None}
+    return _ends([estimate.value for estimate in estimates]) | found
+
+
+def _trend(lines: list[Line], name: str, weight: str = "") -> dict[str, Any]:
+    """One step is noisy, so this compares the run's first tenth with its last. `weight` names a count in each line."""
     size = max(1, len(lines) // 10)
-    before, value = (statistics.fmean(line[name] for line in part) for part in (lines[:size], lines[-size:]))
-    if len(lines) == 1:
-        return {"value": value, "note": f"step {lines[0]['step']:,}"}
-    return {"value": value, "before": before, "note": "first and last " + (f"{size:,} steps" if size > 1 else "step")}
+    parts = [lines[:size], lines[-size:]] if lines[1:] else [lines]
+    means = [
+        statistics.fmean([line[name] for line in part], [line.get(weight) or 1 for line in part]) for part in parts
+    ]
+    labels = [
+        f"steps {part[0]['step']:,} to {part[-1]['step']:,}" if size > 1 else f"step {part[0]['step']:,}"
+        for part in parts
+    ]
+    return _ends(means) | {"labels": labels}
+
+
+def _ends(values: list[float]) -> dict[str, Any]:
+    return {"value": values[-1]} | ({"before": values[0]} if values[1:] else {})
+
+
+def source_rows(phases: Phases) -> list[dict[str, Any]]:
+    """For each source of each phase: its episodes, and its success and reward in the form of the headlines."""
+    rows = []
+    for phase in ("grpo", "eval"):
+        names = dict.fromkeys(name for line in phases[phase] for name in line)
+        for source in sorted({found["source"] for found in map(_OF_A_SOURCE.fullmatch, names) if found}):
+            count = f"sources/{source}/episodes"
+            row = {"phase": phase, "source": source, "episodes": _total(phases[phase], count)}
+            for metric in ("success_rate", "reward"):
+                name = f"sources/{source}/{metric}"
+                if lines := [line for line in phases[phase] if name in line]:
+                    row[metric] = _trend(lines, name, count) if phase == "grpo" else _evaluated(lines, name, "step 0")
+            rows.append(row)
+    return rows
 
 
 def time_spent(phases: Phases) -> dict[str, Any]:
@@ -130,15 +202,19 @@ def _total(lines: list[Line], name: str) -> float:
 
 def make_charts(phases: Phases) -> list[Chart]:
     charts: dict[tuple[str, str], Chart] = {}
+    repeated = () if turn_reward_names(phases) else ("reward/with_turns",)  # it equals reward/mean then
     for phase in ("grpo", "eval", "sft"):
         lines = list(map(_with_length, phases[phase]))
-        for name in dict.fromkeys(name for line in lines for name in line if name not in ("step", "timestamp")):
-            if name.startswith("end/") and not any(line.get(name) for line in lines):
+        for name in dict.fromkeys(name for line in lines for name in line):
+            is_idle = name.startswith(_HIDDEN_IF_ZERO) and not any(line.get(name) for line in lines)
+            if is_idle or name in ("step", "timestamp", *repeated):
                 continue
             rank, section, title, label = _chart_of(name, phase, has_training=bool(phases["grpo"]))
             axis = "SFT step" if phase == "sft" else "step"
             share = any(fnmatchcase(name, pattern) for pattern in _SHARES)
             new = {"rank": rank, "section": section, "title": title, "axis": axis, "share": share, "curves": []}
+            if found := _OF_A_SOURCE.fullmatch(name):
+                new |= {"source": found["source"], "share": found["metric"] == "success_rate"}
             curve = {"metric": name, "phase": phase, "label": label} | _points(lines, name)
             charts.setdefault((axis, title), new)["curves"].append(curve)
     return sorted(charts.values(), key=lambda chart: chart["rank"])
@@ -153,6 +229,7 @@ def _with_length(line: Line) -> Line:
 def _chart_of(name: str, phase: str, *, has_training: bool) -> tuple[int, str, str, str]:
     """The chart's rank, section and title, and the curve's label."""
     label, (family, _, part) = _LABELS[phase], name.partition("/")
+    part = part.rpartition("/")[0] if family == "sources" else part
     for rank, (pattern, section, title) in enumerate(_LAYOUT):
         if not fnmatchcase(name, pattern):
             continue

@@ -1,24 +1,54 @@
 // Fills the page's sections from its data.
 
-const CHART_SECTIONS = { learning: "Success and rewards", update: "The update", behaviour: "What the episodes did", sft: "SFT" };
+const CHART_SECTIONS = {
+  learning: "Success and rewards",
+  sources: "Sources",
+  judge: "The judge",
+  update: "The update",
+  behaviour: "What the episodes did",
+  sft: "SFT",
+};
 const TIME_COLOURS = { Rollouts: "is-rollout", Updates: "is-update", "Weight sync": "is-sync", Evaluation: "is-held-out", SFT: "is-sft" };
 
 const moment = (seconds) => new Date(1000 * seconds).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
 const tile = (title, value, note) => el("div.card.tile", el("span.quiet", title), el("strong", value), el("span.quiet", note));
 
-function showSummary({ name, model, written, finished, counts, headlines, time }) {
+// Under each end is when it was measured, and its interval.
+function headlineTile({ title, share, before, value, labels, intervals, gain, note }) {
+  const show = share ? percent : number;
+  const values = before === undefined ? [value] : [before, value];
+  const ends = values.map((each, n) =>
+    el(
+      n < values.length - 1 ? "div.end.before" : "div.end",
+      el("strong", show(each)),
+      labels[n] && el("span.quiet", labels[n]),
+      intervals && el("span.quiet", intervals[n].map(percent).join(" to ")),
+    ),
+  );
+  const [points, low, high] = (gain ?? []).map((each) => signed(Number((100 * each).toFixed(1))));
+  return el(
+    "div.card.tile",
+    el("span.quiet", title),
+    el("div.ends", ends[0], ends[1] && [el("span.arrow", "→"), ends[1]]),
+    gain && el("span.gain", `${points} points (${low} to ${high})`),
+    el("span.quiet", line(intervals && `95% interval${values.length > 1 ? "s" : ""}`, note)),
+  );
+}
+
+function showSummary({ name, model, written, finished, counts, headlines, time, changes }) {
   document.title = `${name} · mtgrpo report`;
   const trained = counts.grpo + counts.sft > 0;
   const state = finished ? "finished" : `not finished${time.last ? `, last line ${moment(time.last)}` : ""}`;
   fill(byId("name"), name);
   fill(byId("about"), line(model, trained && state, `report written ${moment(written)}`));
+  if (changes.length) {
+    const when = changes.length > 3 ? `${changes.length} times` : changes.map(changeTime).join(" and ");
+    byId("about").after(el("p.resumed", `Resumed ${when} with `, withAttributes(el("a", "other settings"), { "data-section": "settings" }), "."));
+  }
   const seconds = sum(time.parts.map(([, part]) => part));
   fill(
     byId("headlines"),
-    headlines.map(({ title, share, before, value, note }) => {
-      const show = share ? percent : number;
-      return tile(title, [before !== undefined && el("span.before", `${show(before)} → `), show(value)], note);
-    }),
+    headlines.map(headlineTile),
     counts.grpo > 0 && tile("GRPO steps", whole(counts.grpo), counts.sft > 0 && `after ${counted(counts.sft, "SFT step")}`),
     !counts.grpo && counts.sft > 0 && tile("SFT steps", whole(counts.sft)),
     counts.episodes > 0 && tile("Episodes", whole(counts.episodes), counts.unscored ? `${whole(counts.unscored)} unscored` : "all scored"),
@@ -27,7 +57,7 @@ function showSummary({ name, model, written, finished, counts, headlines, time }
 }
 
 // A metric with one step so far is a figure, not a chart.
-function chartGrid(charts, onPick, hasTrained) {
+function chartGrid(charts, draw, hasTrained) {
   const [drawn, single] = [true, false].map((many) => charts.filter((chart) => chartSteps(chart).length > 1 === many));
   const figures = single.flatMap((chart) =>
     chart.curves.map((curve) => {
@@ -36,28 +66,31 @@ function chartGrid(charts, onPick, hasTrained) {
     }),
   );
   return [
-    drawn.length > 0 && el("div.charts", drawn.map((chart) => lineChart(chart, chart.axis === "step" ? onPick : null))),
+    drawn.length > 0 && el("div.charts", drawn.map(draw)),
     figures.length > 0 && el("div.card.figures", pairs(figures)),
   ];
 }
 
-function showCurves(charts, onPick, hasTrained) {
-  const within = (section) => charts.filter((chart) => chart.section === section);
+function showCurves({ charts, changes }, draw, canPick, hasTrained, sources) {
+  const isInTable = (chart) => chart.section === "sources" && chartSteps(chart).length === 1;
+  const within = (section) => charts.filter((chart) => chart.section === section && !isInTable(chart));
   const curves = charts.flatMap((chart) => chart.curves);
   const hints = [
     !charts.length && "No steps yet.",
-    onPick && curves.some((curve) => curve.phase === "grpo" && curve.steps.length > 1) && "Click a chart to see that step's episodes.",
+    canPick && curves.some((curve) => curve.phase === "grpo" && curve.steps.length > 1) && "Click a chart to see that step's episodes.",
     curves.some((curve) => curve.steps.length >= SMOOTHED_FROM) && "A bold line over a faint one is its moving average.",
     curves.some((curve) => curve.span > 1) && "A point of a long curve is the mean of several steps.",
+    changes.length > 0 && "A dashed line marks a change of settings.",
   ];
   const others = within("other");
   byId("curves").append(
     ...present([
       el("p.quiet", present(hints).join(" ")),
-      Object.entries(CHART_SECTIONS).map(
-        ([section, title]) => within(section).length > 0 && [el("h3", title), chartGrid(within(section), onPick, hasTrained)],
-      ),
-      others.length > 0 && folded(counted(others.length, "other metric"), () => chartGrid(others, onPick, hasTrained)),
+      Object.entries(CHART_SECTIONS).map(([section, title]) => {
+        const content = present([section === "sources" && sources, chartGrid(within(section), draw, hasTrained)]);
+        return content.length > 0 && [el("h3", title), content];
+      }),
+      others.length > 0 && folded(counted(others.length, "other metric"), () => chartGrid(others, draw, hasTrained)),
     ]),
   );
 }
@@ -85,16 +118,23 @@ function timeAccount({ parts, compiling, elapsed }) {
 function showPage(data) {
   const hasTrained = data.counts.grpo + data.counts.sft > 0 || data.episodes.groups.some((group) => group.step > 0);
   showSummary(data);
-  const showStep = episodeBrowser(data.episodes, hasTrained);
-  showCurves(data.charts, showStep, hasTrained);
+  const { show, pick } = episodeBrowser(data.episodes, hasTrained, data.turnRewardNames);
+  const draw = (chart) => lineChart(chart, chart.axis === "step" && pick, data.changes);
+  const holds = (filters) => data.episodes.groups.some((group) => Object.entries(filters).every(([name, value]) => group[name] === value));
+  showCurves(data, draw, pick, hasTrained, data.sources.length > 0 && sourceTable(data.sources, hasTrained, holds));
   const timed = data.charts.filter((chart) => chart.section === "time" && chartSteps(chart).length > 1);
-  byId("time").append(el("div.charts", timeAccount(data.time), timed.map((chart) => lineChart(chart, showStep))));
+  byId("time").append(el("div.charts", timeAccount(data.time), timed.map(draw)));
+  byId("unsolved").append(...present(unsolvedTasks(data.unsolved, data.replacesGroups, hasTrained, holds)));
+  if (data.changes.length) byId("settings").append(changeTable(data.changes));
   const settings = () => el("div.card.settings", pairs(data.settings));
   byId("settings").append(data.settings.length ? folded("config.json", settings) : el("p.quiet", "The run has not written its config.json yet."));
-  if (!data.charts.length && showStep) { // collected episodes come with no metrics
-    for (const part of document.querySelectorAll('#curves, #time, [href="#curves"], [href="#time"]')) part.hidden = true;
+  const isCollected = !data.charts.length && pick; // collected episodes come with no metrics
+  for (const section of present([isCollected && ["curves", "time"], !Object.keys(data.unsolved.phases).length && "unsolved"])) {
+    for (const part of document.querySelectorAll(`#${section}, [data-section=${section}]`)) part.hidden = true;
   }
   addEventListener("keydown", (event) => event.key === "Escape" && hideTip());
+  addEventListener("pointercancel", hideTip); // a finger has begun to scroll
+  followAddress(show);
 }
 
 showPage(JSON.parse(byId("data").textContent));

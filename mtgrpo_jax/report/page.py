@@ -1,6 +1,7 @@
 """Puts the data, the style and the scripts into one file."""
 
 import base64
+import functools
 import hashlib
 import json
 import string
@@ -10,14 +11,24 @@ from typing import Any
 
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.files import write_text
-from mtgrpo_jax.report.metrics import counts, headlines, make_charts, read_metrics, time_spent
+from mtgrpo_jax.report.changes import setting_changes
+from mtgrpo_jax.report.metrics import (
+    counts,
+    headlines,
+    make_charts,
+    read_metrics,
+    source_rows,
+    time_spent,
+    turn_reward_names,
+)
 from mtgrpo_jax.report.selection import as_json, select_episodes
+from mtgrpo_jax.report.tasks import held_out_outcomes, unsolved_tasks
 from mtgrpo_jax.workdir import read_config
 
-REPORT_FORMAT = 1
+REPORT_FORMAT = 2
 MAX_DATA_BYTES = 10_000_000
 
-_SCRIPTS = ("elements.js", "chart.js", "tokens.js", "group.js", "browser.js", "page.js")
+_SCRIPTS = ("elements.js", "address.js", "chart.js", "tokens.js", "group.js", "browser.js", "tables.js", "page.js")
 _SIGNS_OF_A_RUN = ("config.json", "metrics.jsonl", "train.log")  # only the log is there while the model loads
 
 
@@ -45,19 +56,26 @@ def _gather(workdir: Path) -> dict[str, Any]:
     if settings and "model.name" not in settings:
         raise UserError(f"{workdir} is not a work folder: its config.json is not a run's.")
     phases, model = read_metrics(workdir), str(settings.get("model.name", ""))
+    totals, unsolved = counts(phases), unsolved_tasks(workdir)
     data = {
         "format": REPORT_FORMAT,
         "name": workdir.resolve().name,
         "model": model,
         "written": time.time(),
         "finished": (workdir / "summary.json").is_file(),
-        "counts": counts(phases),
-        "headlines": headlines(phases),
+        "counts": totals,
+        "headlines": headlines(phases, functools.partial(held_out_outcomes, workdir)),
         "time": time_spent(phases),
         "charts": make_charts(phases),
+        "sources": source_rows(phases),
+        "unsolved": unsolved,
+        "replacesGroups": bool(settings.get("algo.replace_rounds")),
+        "turnRewardNames": turn_reward_names(phases),
+        "changes": setting_changes(workdir, totals["sft"]),
         "settings": [(name, json.dumps(value, ensure_ascii=False)) for name, value in settings.items()],
     }
-    return data | {"episodes": select_episodes(workdir, model, MAX_DATA_BYTES - len(as_json(data)))}
+    sources = {phase: tasks["onlySource"] for phase, tasks in unsolved["phases"].items()}
+    return data | {"episodes": select_episodes(workdir, model, MAX_DATA_BYTES - len(as_json(data)), sources)}
 
 
 def _page(data: dict[str, Any]) -> str:

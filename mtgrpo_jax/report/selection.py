@@ -22,7 +22,7 @@ _MISSES = 8  # groups that do not fit before the page counts as full, so that on
 
 
 @dataclasses.dataclass
-class _Source:
+class _Supply:
     phase: str
     steps: int
     groups: Iterator[StoredGroup]
@@ -32,32 +32,32 @@ class _Source:
     too_large: int = 0
 
 
-def select_episodes(workdir: Path, model_name: str, budget: int) -> dict[str, Any]:
-    """The groups take at most `budget` bytes as JSON."""
-    training, held_out = episode_files(workdir / "episodes"), episode_files(workdir / "eval")
-    if not (training or held_out) and (collected := workdir / "episodes.jsonl").is_file():  # from `mtgrpo collect`
-        held_out = [(0, collected)]
+def select_episodes(
+    workdir: Path, model_name: str, budget: int, unnamed_sources: dict[str, str] | None = None
+) -> dict[str, Any]:
+    """The groups take at most `budget` bytes as JSON. `unnamed_sources` are by phase, for lines of format 1."""
+    (training, held_out), names = files_by_phase(workdir).values(), unnamed_sources or {}
     tokens = find_token_text(workdir, model_name) if training or held_out else None
-    sources = [
-        _Source("grpo", len(training), drawn_groups(training, in_order=False), _TRAINING_SHARE),
+    supplies = [
+        _Supply("grpo", len(training), drawn_groups(training, in_order=False), _TRAINING_SHARE),
         # Evaluations list their tasks in one order, so their first groups can be compared from step to step.
-        _Source("eval", len(held_out), drawn_groups(held_out, in_order=len(held_out) > 1), 1),
+        _Supply("eval", len(held_out), drawn_groups(held_out, in_order=len(held_out) > 1), 1),
     ]
     groups, unreadable = [], 0
-    while left := [source for source in sources if not source.drained and source.too_large < _MISSES]:
-        source = min(left, key=lambda source: source.used / source.share)
-        if not (stored := next(source.groups, None)):
-            source.drained = True
-        elif not (group := packed_group(stored, source.phase, tokens)):
+    while left := [supply for supply in supplies if not supply.drained and supply.too_large < _MISSES]:
+        supply = min(left, key=lambda supply: supply.used / supply.share)
+        if not (stored := next(supply.groups, None)):
+            supply.drained = True
+        elif not (group := packed_group(stored, supply.phase, tokens, names.get(supply.phase, ""))):
             unreadable += 1
         elif (size := max(len(as_json(group)) + 1, sum(map(len, stored.lines)) // _READ_PER_BYTE)) > budget:
-            source.too_large += 1
+            supply.too_large += 1
         else:
             groups.append(group)
-            source.used, budget = source.used + size, budget - size
+            supply.used, budget = supply.used + size, budget - size
     return {
         "groups": sorted(groups, key=lambda group: (-group["step"], group["phase"] == "eval", group["number"])),
-        "phases": {source.phase: {"steps": source.steps, "whole": not source.too_large} for source in sources},
+        "phases": {supply.phase: {"steps": supply.steps, "whole": not supply.too_large} for supply in supplies},
         "unreadable": unreadable,
         "hasTokens": tokens is not None,
     }
@@ -66,6 +66,13 @@ def select_episodes(workdir: Path, model_name: str, budget: int) -> dict[str, An
 def as_json(value: Any) -> str:
     """In ASCII, and without the character that could end a script element."""
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def files_by_phase(workdir: Path) -> dict[str, list[tuple[int, Path]]]:
+    training, held_out = episode_files(workdir / "episodes"), episode_files(workdir / "eval")
+    if not (training or held_out) and (collected := workdir / "episodes.jsonl").is_file():  # from `mtgrpo collect`
+        held_out = [(0, collected)]
+    return {"grpo": training, "eval": held_out}
 
 
 def episode_files(folder: Path) -> list[tuple[int, Path]]:

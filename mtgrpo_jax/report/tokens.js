@@ -2,7 +2,9 @@
 
 const LOWEST_LOGPROB = -5; // has the full colour, as do lower ones
 
-const turnsOf = (episode) => episode.runs.filter((run) => run.logprobs);
+const sequencesOf = (episode) => [episode, ...episode.branches];
+const runsOf = (episode) => sequencesOf(episode).flatMap((sequence) => sequence.runs);
+const turnsOf = (episode) => runsOf(episode).filter((run) => run.logprobs);
 const colouredToken = (text, [kind, amount]) => withAmount(el(`span.token.${kind}`, text), Math.min(1, amount).toFixed(3));
 
 // `shade(token)` gives a class and a strength from 0 to 1. Advantages are scaled to the group's largest.
@@ -41,9 +43,10 @@ function joinedTokens(turn) {
 }
 
 function tokenFacts({ text, ids, logprob, advantage }) {
+  const chance = `${number(100 * Math.exp(logprob))}%`;
   const rows = [
     ["log-prob", number(logprob, 4)],
-    logprob !== null && ["probability", `${number(100 * Math.exp(logprob))}%`],
+    logprob !== null && ["probability", logprob < 0 && chance === "100%" ? "> 99.9%" : chance],
     ["advantage", signed(advantage)],
     ids > 1 && ["ids in this text", ids],
   ];
@@ -79,6 +82,8 @@ function tokenBlock(runs, { shade }) {
   }
 
   block.addEventListener("pointermove", (event) => read(spans.indexOf(event.target)));
+  // A finger leaves as soon as it lifts, and the click comes after that.
+  block.addEventListener("click", (event) => read(spans.indexOf(event.target)));
   block.addEventListener("pointerleave", leave);
   block.addEventListener("blur", leave);
   block.addEventListener("keydown", (event) => {

@@ -11,17 +11,22 @@ import zlib
 
 import psutil
 import pytest
-from report.made_runs import episode, page_data, write_lines, write_run
+from report.made_runs import LOST, episode, format_1, page_data, said, tool_turn, write_lines, write_run
 from running import environment
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from mtgrpo_jax import UserError
+from mtgrpo_jax import Episode, Task, UserError
+from mtgrpo_jax.config import resolve
+from mtgrpo_jax.episode import EPISODE_FORMAT
 from mtgrpo_jax.files import write_text
 from mtgrpo_jax.model.random_model import byte_tokenizer
+from mtgrpo_jax.report import tasks
+from mtgrpo_jax.report.changes import setting_changes
 from mtgrpo_jax.report.groups import TokenText
 from mtgrpo_jax.report.page import write_report
 from mtgrpo_jax.report.selection import as_json, drawn_groups, episode_files, select_episodes
-from mtgrpo_jax.workdir import locked
+from mtgrpo_jax.run import estimates
+from mtgrpo_jax.workdir import locked, write_config
 
 MODEL = "random:qwen3"
 
@@ -53,11 +58,96 @@ def test_headlines_and_times_follow_the_metrics(tmp_path):
     ]
     data = page_data(write_report(write_run(tmp_path, metrics)))
     held_out, training = data["headlines"]
-    assert (held_out["before"], held_out["value"], held_out["note"]) == (0.25, 0.5, "steps 0 and 20, 8 scored episodes")
+    assert (held_out["before"], held_out["value"], held_out["note"]) == (0.25, 0.5, "8 scored episodes")
+    assert (held_out["labels"], training["labels"]) == (
+        ["after SFT", "after step 20"],
+        ["steps 1 to 2", "steps 19 to 20"],
+    )
     assert (training["before"], training["value"]) == pytest.approx((1.5 / 20, 19.5 / 20))
     parts = {"Rollouts": 120, "Updates": 60, "Weight sync": 10, "Rest of GRPO": 10, "Evaluation": 2, "SFT": 7}
     assert dict(data["time"]["parts"]) == parts
     assert (data["time"]["compiling"], data["time"]["elapsed"]) == (20, 300)
+
+
+def test_the_intervals_are_those_of_mtgrpo_eval(tmp_path):
+    def played(wins):
+        """Three episodes for each task of two sources that number and word their rows alike. One is unscored."""
+        made = [Task(f"row-{n % 3}", [said("user", "?")], source="ab"[n // 3]) for n in range(6)]
+        episodes = [
+            Episode(task, n, index, task.messages, reward=1.0, success=index < won)
+            for n, (task, won) in enumerate(zip(made, wins, strict=True))
+            for index in range(3)
+        ]
+        episodes[-1].reward, episodes[-1].success = None, False
+        return episodes
+
+    sides = {0: played([0, 0, 1, 3, 0, 1]), 9: played([3, 1, 2, 3, 0, 2])}
+    metrics = [{"step": step, "phase": "eval", "success_rate": 0.1, "episodes": 18, "unscored": 1} for step in sides]
+    write_run(tmp_path, metrics, held_out={step: map(Episode.record, side) for step, side in sides.items()})
+    (tile,) = page_data(write_report(tmp_path))["headlines"]
+    before, after = map(estimates.outcomes, sides.values())
+    assert [tile["before"], *tile["intervals"][0]] == pytest.approx(estimates.success(before))
+    assert [tile["value"], *tile["intervals"][1]] == pytest.approx(estimates.success(after))
+    assert tile["gain"] == pytest.approx(estimates.gain(before, after))
+
+
+def test_without_its_episodes_an_evaluation_has_wilsons_interval_and_no_gain(tmp_path):
+    metrics = [{"step": step, "phase": "eval", "success_rate": step / 2, "episodes": 10} for step in (0, 1)]
+    write_run(tmp_path, [*metrics, {"step": 1, "phase": "grpo"}], held_out={1: [episode()]})
+    (tile,) = page_data(write_report(tmp_path))["headlines"]
+    assert [*tile["intervals"][0], *tile["intervals"][1]] == pytest.approx([0, 0.2775, 0.2366, 0.7634], abs=1e-4)
+    assert (tile["labels"], tile["value"], tile["gain"]) == (["before training", "after step 1"], 0.5, None)
+
+
+def test_unsolved_tasks_are_found_in_both_formats_and_within_the_bounds(tmp_path, monkeypatch):
+    def later(task, **fields):
+        return episode(task, **fields) | {"source": "train"}
+
+    def found():
+        phases = tasks.unsolved_tasks(tmp_path)["phases"]
+        return {
+            phase: [(task["source"], task["task"], task["episodes"], task["step"]) for task in phases[phase]["listed"]]
+            for phase in phases
+        }
+
+    arguments = {"reward": 1, "success": True, "token_ids": [1]}  # they look like the fields of a line
+    misleading = [said("user", "?"), *tool_turn("log", arguments, "")]
+    training = {
+        1: [format_1(episode("early")), format_1(episode("late", **LOST)), format_1(episode("never", **LOST))],
+        2: [later("early", **LOST), later("late"), later("once", **LOST), later("never", **LOST, messages=misleading)],
+        3: [later("unscored", reward=None, success=False), later("never", reward=None, success=False), {"group": 1}],
+    }
+    write_run(tmp_path, training=training, held_out={0: [format_1(episode("early", **LOST))]})
+    assert found() == {"grpo": [("train", "never", 2, 2), ("train", "once", 1, 2)], "eval": [("", "early", 1, 0)]}
+    groups = page_data(write_report(tmp_path))["episodes"]["groups"]
+    assert [group["source"] for group in groups if group["step"] == 1] == ["train"]
+
+    monkeypatch.setattr(tasks, "MAX_READ_BYTES", sum(p.stat().st_size for p in tmp_path.glob("episodes/*[23].jsonl")))
+    monkeypatch.setattr(tasks, "MAX_LISTED", 2)
+    bounded = tasks.unsolved_tasks(tmp_path)
+    assert (bounded["since"], bounded["phases"]["grpo"]["unsolved"]) == (1, 3)
+    assert found() == {"grpo": [("train", "early", 1, 2), ("train", "once", 1, 2)]}
+
+
+def test_the_history_of_settings_follows_the_steps_that_the_folder_holds(tmp_path, caplog):
+    def resume(number, rate):
+        write_config(tmp_path, resolve({"optim.learning_rate": rate}), str, number)
+        return [(c["axis"], c["step"], *row[1:]) for c in setting_changes(tmp_path, 4) for row in c["settings"]]
+
+    resume(0, 0.1)
+    older = json.loads((tmp_path / "config.json").read_text())
+    del older["teacher"]  # an earlier release had no such settings
+    write_lines(tmp_path / "config.json", [older])
+    assert resume(1, 0.1) == []
+    first = ("SFT step", 2, "0.1", "0.2")
+    assert resume(2, 0.2) == [first]
+    assert resume(14, 0.3) == [first, ("step", 10, "0.2", "0.3")]
+    assert resume(14, 0.2) == [first]  # 0.3 took no step that is still there
+    resume(14, 0.3)
+    assert resume(9, 0.4) == [first, ("step", 5, "0.2", "0.4")]  # checkpoint 14 was damaged
+    (tmp_path / "config_until_2.json").write_text("{")
+    assert resume(9, 0.5) == [("step", 5, "0.2", "0.5")] and "config_until_2.json" in caplog.text
+    assert resume(0, 0.6) == []
 
 
 def test_a_long_curve_is_the_means_of_its_steps(tmp_path):
@@ -187,7 +277,7 @@ def test_mistakes_are_named_and_lose_nothing(tmp_path):
         write_report(tmp_path, tmp_path / "metrics.jsonl")
     with pytest.raises(UserError, match="cannot be written"):
         write_report(tmp_path, tmp_path / "metrics.jsonl" / "report.html")
-    write_lines(tmp_path / "episodes" / "step_000001.jsonl", [episode() | {"format": 2}])
+    write_lines(tmp_path / "episodes" / "step_000001.jsonl", [episode() | {"format": EPISODE_FORMAT + 1}])
     with pytest.raises(UserError, match="Upgrade"):
         write_report(tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "episodes", "metrics.jsonl", "other"]

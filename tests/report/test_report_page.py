@@ -3,18 +3,43 @@
 import re
 import shutil
 import time
+import urllib.parse
 
 import pytest
 import running
 from playwright.sync_api import expect, sync_playwright
-from report.made_runs import episode, page_data, tool_turn, write_lines, write_long_run, write_run
+from report.made_runs import (
+    LOST,
+    agent_episode,
+    episode,
+    page_data,
+    tool_turn,
+    write_lines,
+    write_long_run,
+    write_programme,
+    write_run,
+)
 
 from mtgrpo_jax.model.random_model import byte_tokenizer
+from mtgrpo_jax.report import tasks as task_files
 from mtgrpo_jax.report.page import write_report
 
 pytestmark = pytest.mark.slow
 
 MARKUP = "</script><!--<script>window.ran=1</script><img src=x onerror=window.ran=1><u>$data &amp;</u>"
+# The lookup task, with one tool call in each episode, which a random model would never make.
+ONE_CALL = """
+from mtgrpo_jax.config import EnvConfig
+from mtgrpo_jax.rollout.environment import load_environment
+
+lookup = load_environment(EnvConfig(name="lookup"))
+
+class OneCall(type(lookup)):
+    servers = str(lookup.servers)
+
+    async def finish(self, episode, tools):
+        await tools.call("find", {"company": episode.task.extra["company"]})
+"""
 
 
 @pytest.fixture(scope="module")
@@ -26,10 +51,12 @@ def browser():
 @pytest.fixture
 def page(browser):
     """Fails the test on a script's error, on anything that the policy blocked, and on a request for another file."""
-    page, problems = browser.new_page(viewport={"width": 1440, "height": 900}), []
+    page, problems = browser.new_page(viewport={"width": 1440, "height": 900}, has_touch=True), []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda message: problems.append(message.text))
-    page.on("request", lambda request: request.url.endswith("report.html") or problems.append(request.url))
+    page.on(
+        "request", lambda request: request.url.partition("#")[0].endswith("report.html") or problems.append(request.url)
+    )
     yield page
     page.close()
     assert not problems
@@ -46,7 +73,7 @@ def mixed(tmp_path_factory, encode):
     parts = [encode(text) for text in ("prompt", "a中", "result", "b")]
     messages = [{"role": "user", "content": "How far?"}, *tool_turn("find", {"n": 2**60 + 1}, "12 km", "Let me see")]
     messages.append({"role": "assistant", "content": "12"})
-    lost = {"reward": 0.0, "success": False}
+    lost = LOST
     training = {
         1: [episode("7", 0, 0), episode("7", 0, 1, **lost, end_reason="max_turns"), episode("17", 1)],
         2: [episode("lost", 2, reward=None, success=False, end_reason="fault", fault="The server died.", parts=())],
@@ -60,6 +87,22 @@ def mixed(tmp_path_factory, encode):
     return write_run(tmp_path_factory.mktemp("mixed"), metrics, training, {0: [episode("held", **lost)]})
 
 
+@pytest.fixture(scope="module")
+def programme(tmp_path_factory):
+    """The address of its page."""
+    return write_report(write_programme(tmp_path_factory.mktemp("programme"))).as_uri()
+
+
+def chart_of(page, title):
+    return page.locator(".chart").filter(has=page.get_by_text(title, exact=True))
+
+
+def centre(part):
+    part.scroll_into_view_if_needed()
+    box = part.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
 def show(page, workdir):
     page.goto(write_report(workdir).as_uri())
 
@@ -70,7 +113,8 @@ def view(page, name):
 
 
 def test_a_real_run_is_reported_while_it_goes_and_after_it(page, tmp_path):
-    process, seen = running.start(tmp_path), set()
+    (tmp_path / "one_call.py").write_text(ONE_CALL)
+    process, seen = running.start(tmp_path, {"env.name": f"{tmp_path}/one_call.py:OneCall"}), set()
     try:
         running.wait_until((tmp_path / "train.log").exists, process)
         while process.poll() is None:
@@ -87,6 +131,14 @@ def test_a_real_run_is_reported_while_it_goes_and_after_it(page, tmp_path):
     expect(page.locator("#matches")).to_have_text("12 of 12 groups")  # 2 steps of 2, and 2 evaluations of 4
     expect(page.locator(".notice")).to_have_count(0)
     expect(page.locator(".episode")).to_have_count(4)
+
+    expect(page.locator(".tile").first).to_contain_text(re.compile("after SFT.*after step 2.*95% intervals"))
+    expect(page.locator("#group > details dt")).to_have_text(["company", "field"])
+
+    calls = chart_of(page, "Tool calls").locator("svg")
+    calls.press("Home")
+    calls.press("ArrowRight")
+    expect(page.locator("#tip")).to_have_text("step 1training8held-out at 04")  # a step has 8 episodes
 
     record = running.read_lines(tmp_path / "episodes" / "step_000002.jsonl")[0]
     view(page, "Log-prob")
@@ -154,7 +206,7 @@ def test_filters_choose_groups_and_episodes(page, mixed):
     expect(page.locator(".outcome")).to_have_text(["✓ success", "✕ failure"])
     page.get_by_role("button", name="Clear").click()
     for typed, wanted in (("7", ["7"]), ("HOW F", ["far"]), ("nothing", [])):
-        page.get_by_label("Task").fill(typed)
+        page.get_by_role("searchbox", name="Task").fill(typed)
         expect(tasks).to_have_text(wanted)
     expect(page.locator("#viewer")).to_contain_text("No episode matches")
 
@@ -165,7 +217,7 @@ def test_the_keyboard_leads_from_a_curve_to_a_token(page, mixed):
             page.keyboard.press(key)
 
     show(page, mixed)
-    press(*["Tab"] * 6, "Home", "ArrowRight")  # past the five links
+    press(*["Tab"] * 7, "Home", "ArrowRight")  # past the six links
     expect(page.locator("#tip")).to_have_text("step 1training12.5%held-out at 090%")
     press("Enter")
     expect(page.locator("#groups b")).to_have_text(["7", "17"])
@@ -173,7 +225,7 @@ def test_the_keyboard_leads_from_a_curve_to_a_token(page, mixed):
     expect(page.locator("#group-title")).to_contain_text("Task 17")
     press("Tab", "ArrowRight")
     expect(page.locator(".legend")).to_contain_text("Every advantage is 0")
-    press("Tab", "Tab", "ArrowRight")
+    press("Tab", "Tab", "Tab", "ArrowRight")
     expect(page.locator("#tip")).to_contain_text("log-prob-0.5")
     press("Escape")
     expect(page.locator("#tip")).to_be_hidden()
@@ -218,6 +270,224 @@ def test_markup_stays_text(page, tmp_path, encode):
     assert page.evaluate("window.ran") is None
 
 
+def test_sources_notes_changes_and_the_address_stay_text(page, tmp_path):
+    fields = {"given_answer": MARKUP, "notes": {MARKUP: {"reason": MARKUP}, "plain": MARKUP}, **LOST}
+    record = agent_episode(0, 0, MARKUP, **fields) | {"task_id": MARKUP, "source": MARKUP, "extra": {MARKUP: MARKUP}}
+    metrics = [{"step": n, "phase": "grpo", f"sources/{MARKUP}/reward": n} for n in (1, 2)]
+    write_run(tmp_path, metrics, {1: [record, episode(group=1)]}, env={"name": MARKUP})
+    write_lines(tmp_path / "config_until_1.json", [{"model": {"name": "random:qwen3"}}])
+    path = write_report(tmp_path)
+    asked = urllib.parse.urlencode(dict.fromkeys(["group", "episode", "view", "step", "__proto__"], MARKUP))
+    page.goto(f"{path.as_uri()}#{urllib.parse.quote(MARKUP)}?{asked}&%E0%A4%A")
+    places = [".sources", ".table.unsolved", ".changes", "[name=source]", "figcaption b", ".answer", ".rewards"]
+    for place in [*places, "#place-notice", "#group > details dt", "#group > details dd"]:
+        expect(page.locator(place)).to_contain_text(MARKUP)
+    expect(page.locator(".note dd")).to_have_text([MARKUP, MARKUP])
+    page.locator(".table.unsolved a").click()
+    page.reload()
+    expect(page.get_by_role("searchbox", name="Task")).to_have_value(MARKUP)
+    expect(page.locator("#groups b")).to_have_text([MARKUP])
+    assert page.locator("img, u, main script").count() == 0
+    assert page.evaluate("window.ran") is None
+
+
+def test_the_address_holds_the_place_and_back_returns_to_the_chart(page, programme):
+    def is_there():
+        expect(page.locator("#group-title")).to_have_text("Task row-2 step 500 · training · sql · 3 episodes")
+        expect(page.get_by_role("radio", name="Mask")).to_be_checked()
+        for name, value in {"step": "500", "task": "row", "outcome": "failure", "end": "answer"}.items():
+            expect(page.locator(f"[name={name}]")).to_have_value(value)
+        expect(page.locator(".episode h4 button")).to_have_text(["#2", "#3"])
+        expect(page.locator(".episode[aria-current] h4 button")).to_have_text("#3")
+        expect(page.locator(".episode[aria-current] h4")).to_be_in_viewport()
+
+    page.set_viewport_size({"width": 390, "height": 800})  # the episodes stand below one another
+    page.goto(programme)
+    chart = chart_of(page, "Retired tasks").locator("svg")
+    chart.press("Enter")
+    expect(chart).not_to_be_in_viewport()
+    page.get_by_role("searchbox", name="Task").fill("row")
+    page.select_option("[name=outcome]", "failure")
+    page.select_option("[name=end]", "answer")
+    view(page, "Mask")
+    page.get_by_role("button", name="#3").click()
+    address = page.url
+    page.go_back()
+    expect(chart).to_be_in_viewport()
+    expect(page.locator("[name=step]")).to_have_value("")
+    page.go_forward()
+    is_there()
+    page.mouse.wheel(0, -100_000)
+    expect(page.locator("h1")).to_be_in_viewport()
+    page.reload()
+    is_there()
+    page.goto("about:blank")
+    page.goto(address)
+    is_there()
+    page.get_by_role("link", name="Curves").click()
+    expect(page.locator("#curves h2")).to_be_in_viewport()
+    page.reload()
+    page.get_by_role("link", name="Episodes").click()
+    is_there()
+
+    page.goto(programme + "#episodes?group=eval-50-7")
+    expect(page.locator("#group-title")).to_contain_text("Task row-7 step 50 · held-out")
+    page.goto(programme + "#episodes?group=grpo-900-1")
+    expect(page.locator("#place-notice")).to_contain_text("does not hold what the address asks for: group grpo-900-1")
+
+
+def test_changed_settings_are_listed_and_marked_on_the_curves(page, programme):
+    page.goto(programme)
+    page.get_by_role("link", name="other settings").click()
+    expect(page.locator(".changes")).to_be_in_viewport()
+    rows = [["after SFT step 4", "sft.learning_rate", "0.0002", "0.5"]]
+    rows += [["after step 250", "optim.learning_rate", "5e-06", "0.001"]]
+    expect(page.locator(".changes td")).to_have_text(rows[0] + rows[1])
+    for title, point, name in (("Loss", ".is-sft circle >> nth=3", "sft"), ("Success", "circle >> nth=5", "optim")):
+        chart = chart_of(page, title)
+        x, y = centre(chart.locator(point))
+        assert centre(chart.locator(".change"))[0] == pytest.approx(x, abs=1)
+        page.mouse.move(x, y)
+        expect(page.locator("#tip p")).to_contain_text(f": {name}.learning_rate")
+
+
+def test_the_first_tile_labels_both_ends_and_gives_their_intervals(page, programme):
+    page.goto(programme)
+    tile = page.locator(".tile").first
+    # Wilson's intervals for 4 and 14 of 20.
+    expect(tile.locator(".end")).to_have_text(["20%after SFT8.1% to 41.6%", "70%after step 50048.1% to 85.5%"])
+    expect(tile).to_contain_text(re.compile(r"\+50 points \(\+2\d\.?\d? to \+6\d\.?\d?\)95% intervals"))
+
+
+def test_a_click_on_a_held_out_point_opens_that_evaluation(page, programme):
+    page.goto(programme)
+    points, title = chart_of(page, "Success").locator(".is-held-out circle"), page.locator("#group-title")
+    for n, offset, press in ((0, 2, page.mouse.click), (5, -3, page.mouse.click), (7, 9, page.touchscreen.tap)):
+        x, y = centre(points.nth(n))
+        press(x + offset, y)
+        expect(title).to_contain_text(f"step {50 * n} · held-out")
+        expect(page.locator("#matches")).to_contain_text("20 of")
+        page.go_back()
+        expect(points.nth(n)).to_be_in_viewport()
+    x, y = centre(points.nth(5))
+    page.mouse.click(x + 4, y + 40)
+    expect(title).to_contain_text(re.compile("step 25[4-8] · training"))
+
+
+def test_tasks_that_share_an_id_are_kept_apart(page, programme):
+    page.goto(programme)
+    page.get_by_role("searchbox", name="Task").fill("row-2")
+    headings = ["row-2 · training · sql", "row-2 · held-out · test", "row-2 · training · a/chat"]
+    expect(page.locator("#groups > p")).to_have_text(headings)
+    expect(page.locator("#matches")).to_contain_text("from 3 different tasks")
+    under_held_out = page.locator("#groups > p:nth-of-type(2) ~ div:has(~ p) > .quiet")
+    expect(under_held_out).to_have_text([f"step {step} · held-out · test" for step in range(500, -1, -50)])
+
+
+def test_show_all_outlasts_a_change_of_view_and_a_reload(page, programme):
+    page.goto(programme + "#episodes?outcome=success")
+    expect(page.locator(".episode")).to_have_count(1)
+    page.get_by_role("button", name="Show all 3 episodes").click()
+    view(page, "Advantage")
+    expect(page.locator(".legend")).to_be_visible()
+    expect(page.locator(".episode")).to_have_count(3)
+    page.reload()
+    expect(page.locator(".episode")).to_have_count(3)
+
+
+def test_turn_rewards_have_names_and_count_in_the_total(page, programme):
+    page.goto(programme)
+    card = page.locator(".episode").first
+    expect(card.locator(".reward, .total")).to_have_text(["reward 0.75", "0.5 for the outcome, 0.25 for turns"])
+    expect(card.locator(".rewards span")).to_have_text(["judge 0.5", "turns: found 1", "turns: polite 0"])
+    expect(card.locator(".role", has_text="turn 2")).to_contain_text("reward 0.25 (found 1)")
+    expect(page.locator(".tile", has_text="Training reward").locator("strong")).to_have_text(["0.75", "0.75"])
+    page.get_by_role("searchbox", name="Task").fill("old")  # of format 1
+    expect(card.locator(".reward")).to_have_text("reward 1.25")
+    expect(card.locator(".assistant .role")).to_contain_text("reward 0.25 (found)")
+
+
+def test_a_tap_on_a_token_shows_its_values_however_small(page, programme):
+    page.goto(programme + "#episodes?view=logprob")
+    for card, place, advantage in ((0, 0, "+1"), (1, 3, "+2")):
+        page.locator(".episode").nth(card).locator(".token").nth(place).tap()
+        page.wait_for_timeout(200)  # for the events that follow a tap
+        expect(page.locator("#tip")).to_be_visible()
+        expect(page.locator("#tip dd")).to_have_text(["-1.234e-5", "> 99.9%", advantage])
+    page.locator("#group-title").tap()
+    expect(page.locator("#tip")).to_be_hidden()
+
+
+def test_branches_stand_in_the_order_of_their_requests(page, programme):
+    page.goto(programme)
+    card = page.locator(".episode").first
+    names = ["First sequence", "Branch 1", "Branch 2", "First sequence, continued"]
+    expect(card.locator("h5")).to_have_text(names)
+    turns = [f"turn {n}{count} token" for n, count in enumerate([3, 1, 2, 3], 1)]
+    expect(card.locator(".assistant > .role")).to_contain_text(turns)
+    card.get_by_text("Its prompt: 3 messages").click()
+    texts = ["Ask the helper.", "You count.", "Count them.", "Seven.", "How many orders?", "Ask the helper."]
+    expect(card.locator(".sequence .text")).to_have_text(
+        [*texts, "Be brief.", "Brief.", "It says seven.", "There are 7."]
+    )
+    expect(card.locator(".answer .text")).to_have_text("7 orders")
+    view(page, "Advantage")
+    expect(page.locator(".legend .token").last).to_have_text("+4")
+    expect(card.locator("h5")).to_have_text(names)
+    card.get_by_text("Its prompt: 13 tokens").click()
+    expect(card.locator(".tokens")).to_have_text(["ask", "7", "<q>ask<brief>", "ok", "<said>end"])
+    assert "".join(card.locator(".token").all_inner_texts()) == "ask7okend"
+
+
+def test_an_episode_shows_its_extra_and_the_judges_notes(page, programme):
+    page.goto(programme)
+    card = page.locator(".episode").nth(1)
+    expect(page.locator("#group > details .fields")).to_have_text("dbshop")
+    expect(card.locator("details .fields")).to_have_text("queries[1, 1152921504606846977]")
+    expect(card.locator(".note")).to_have_text("judge812 prompt tokens · 40 completion tokensRight, but slow.")
+
+
+def test_each_source_has_its_figures_its_curves_and_a_filter(page, programme):
+    page.goto(programme)
+    rows = ["a/chat", "training", "500", "25% → 25%", "0.25 → 0.25"]
+    rows += ["sql", "training", "1,500", "5.1% → 95.1%", "0.102 → 1.9"]  # the means of steps 1 to 50 and 451 to 500
+    expect(page.locator(".sources td")).to_have_text(rows)
+    titles = {"Success on sql", "Reward on a/chat", "KL from the teacher", "Branches per episode", "Retired tasks"}
+    assert titles | {"Judge: prompt_tokens"} <= set(page.locator("figcaption b").all_inner_texts())
+    page.select_option("[name=source]", "a/chat")
+    expect(page.locator("#groups .task + .quiet")).to_have_text(["step 300 · training · a/chat"])
+    page.get_by_role("button", name="Clear").click()
+    chart_of(page, "Success on a/chat").locator("svg").press("Enter")
+    expect(page.locator("#group-title")).to_contain_text("step 300 · training · a/chat")
+    expect(page.locator("#place-notice")).to_contain_text("no episodes of step 500")
+
+
+def test_unsolved_tasks_are_listed_and_lead_to_their_episodes(page, programme):
+    page.goto(programme)
+    expect(page.locator("#unsolved h3")).to_have_text(["1 of 8 training tasks", "6 of 20 held-out tasks"])
+    training, held_out = page.locator(".table.unsolved").all()
+    expect(training.locator("td")).to_have_text(["row-2", "a/chat", "question", "2", "300"])
+    expect(held_out.locator("td:first-child")).to_have_text([f"row-{n}" for n in range(6)])
+    held_out.get_by_role("link", name="row-2").click()
+    expect(page.locator("#matches")).to_have_text("11 of 721 groups")
+    page.go_back()
+    expect(held_out).to_be_in_viewport()
+
+
+def test_unsolved_tasks_come_from_beyond_the_pages_sample_and_say_their_bounds(page, tmp_path, monkeypatch):
+    training = {step: [episode(f"task-{step}", **LOST)] for step in range(10, 50)}
+    write_run(tmp_path, training=training, algo={"replace_rounds": 3})
+    monkeypatch.setattr("mtgrpo_jax.report.page.MAX_DATA_BYTES", 5000)
+    monkeypatch.setattr(task_files, "MAX_READ_BYTES", 30 * (tmp_path / "episodes/step_000010.jsonl").stat().st_size)
+    monkeypatch.setattr(task_files, "MAX_LISTED", 25)
+    show(page, tmp_path)
+    expect(page.locator("#unsolved .notice")).to_contain_text(["back to step 19", "replaced"])
+    expect(page.locator("#unsolved h3")).to_have_text("30 of 30 training tasks")
+    page.get_by_role("button", name="List the 25 that were tried most").click()
+    expect(page.locator("#unsolved tbody tr")).to_have_count(25)
+    assert 0 < page.locator("#unsolved a").count() <= page.locator("#groups b").count() < 10
+
+
 def test_the_policy_blocks_a_script_that_is_not_the_pages_own(browser, mixed, tmp_path):
     path = write_report(mixed, tmp_path / "changed.html")
     path.write_text(path.read_text().replace("</main>", "<script>window.ran = 1</script></main>"))
@@ -236,7 +506,7 @@ def test_a_run_that_is_still_loading_its_model(page, tmp_path):
 
 def test_sft_alone(page, tmp_path):
     show(page, write_run(tmp_path, [{"step": n, "phase": "sft", "loss": 6 / n, "time/step": 40} for n in (1, 2, 3)]))
-    expect(page.locator(".tile strong")).to_have_text(["6 → 2", "3", "2 min 0 s"])
+    expect(page.locator(".tile strong")).to_have_text(["6", "2", "3", "2 min 0 s"])
     expect(page.locator(".chart svg")).to_contain_text("SFT step")
 
 
@@ -259,13 +529,13 @@ def test_collected_episodes_have_no_metrics(page, tmp_path):
     show(page, tmp_path)
     expect(page.locator("#groups b")).to_have_text(["a", "b"])
     expect(page.locator("#group-title")).to_have_text("Task a 2 episodes")
-    expect(page.get_by_role("heading", level=2)).to_have_text(["Episodes", "Settings"])
+    expect(page.get_by_role("heading", level=2)).to_have_text(["Tasks that were never solved", "Episodes", "Settings"])
 
 
-def test_the_page_follows_the_colour_scheme_and_fits_a_phone(page, mixed):
+def test_the_page_follows_the_colour_scheme_and_fits_a_phone(page, programme):
     page.set_viewport_size({"width": 360, "height": 700})
-    show(page, mixed)
-    expect(page.locator(".episode")).to_have_count(2)
+    page.goto(programme)
+    expect(page.locator(".episode")).to_have_count(3)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     for scheme, reds in (("light", range(230, 256)), ("dark", range(40))):
         page.emulate_media(color_scheme=scheme)
