@@ -63,13 +63,15 @@ def expected_tools(episode: Episode) -> float:
 
 
 def well_formed(episode: Episode) -> float:
-    """1 if the episode finished with a reply, all its calls could be read, and no tag is left lying about."""
+    """1 if a reply or a call finished the episode, all its calls could be read, and no tag is left lying about."""
     stray = any(tag in turn.content for turn in episode.turns for tag in REPLY_TAGS)
     return float(_finished(episode) and not stray and all(call.name for call in episode.calls))
 
 
 def _finished(episode: Episode) -> bool:
-    return episode.end_reason == "answer" and bool(episode.answer)
+    if episode.end_reason == "done" and episode.turns[-1].calls:  # a call ended it, so no reply could follow
+        return True
+    return episode.end_reason in ("answer", "done") and bool(episode.answer)
 
 
 def expected_names(task: Task) -> list[str]:

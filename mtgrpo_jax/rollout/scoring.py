@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 # These are quick and never block, so they need no thread.
 _OURS = (*(built_in.reward for built_in in BUILT_IN.values()), Environment.success)
+_NOT_RUN = ("", "Error: No turn is left.", "Error: The message was cut off.")  # the results of calls that were not made
 
 
 class Scorer:
@@ -170,8 +171,10 @@ class Scorer:
 
 
 def _answered_turns(episode: Episode) -> list[Turn]:
-    """Those that get turn rewards. The last one got no reply."""
-    return episode.turns[:-1]
+    """Those that get turn rewards. The last one does only if it ended the episode, or had calls run that might."""
+    last_calls = [call for turn in episode.turns[-1:] for call in turn.calls]
+    were_run = episode.end_reason == "max_turns" and any(c.name and c.result not in _NOT_RUN for c in last_calls)
+    return episode.turns if episode.end_reason == "done" or were_run else episode.turns[:-1]
 
 
 def _success_notice(rewards: Sequence[Reward]) -> str:

@@ -6,14 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from episode_bench import Bench, Script
+from servers.scripted import call
 
-from mtgrpo_jax.config import EnvConfig
+from mtgrpo_jax.config import EnvConfig, ToolsConfig
 from mtgrpo_jax.episode import Episode, Task, Turn
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout import environment as environment_module
 from mtgrpo_jax.rollout.environment import Environment, load_environment
 from mtgrpo_jax.rollout.scoring import Scorer
-from mtgrpo_jax.tools import ToolFault
+from mtgrpo_jax.tools import ToolFault, ToolPool
 
 REWARDS = """\
 import asyncio, functools, sys, time
@@ -400,3 +402,35 @@ def test_a_stuck_group_reward_is_a_fault():
 
     with pytest.raises(ToolFault, match=r"rank ran past env.reward_timeout=0.01 s"):
         play({"group_rewards": ("rank",), "reward_timeout": 0.01}, rank=rank)
+
+
+class Game(Environment):
+    async def should_end(self, episode):
+        return episode.answer == "I resign." or any(made.result == "mate" for made in episode.calls)
+
+
+def move(to: str) -> str:
+    """Makes a move."""
+    if to == "nowhere":
+        raise ValueError("There is no such square.")
+    return to
+
+
+def test_a_last_turn_gets_turn_rewards_if_it_ended_the_episode_or_had_its_calls_run():
+    env = EnvConfig(rewards=("format",), turn_rewards=("mine.py:one",))
+    Path("mine.py").write_text("def one(episode, turn): return 1")
+    mate, check, wrong = (call("move", to=to) for to in ("mate", "check", "nowhere"))
+    with asyncio.Runner() as loop:
+        bench = Bench(loop, loop.run(ToolPool(ToolsConfig(), given=[move]).__aenter__()))
+
+        def ending(environment, last):
+            episode = bench.run(Script(check, last), environment, env, max_turns=2)
+            return episode.end_reason, [turn.reward for turn in episode.turns], episode.reward
+
+        try:
+            assert ending(Game(), mate) == ending(Game(), "I resign.") == ("done", [1, 1], 1)
+            assert ending(Game(), check) == ending(Game(), wrong) == ("max_turns", [1, 1], 0)
+            assert ending(Game(), "A draw?") == ("answer", [1, 0], 1)
+            assert ending(Environment(), mate) == ("max_turns", [1, 0], 0)
+        finally:
+            loop.run(bench.pool.__aexit__())
