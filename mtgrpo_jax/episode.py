@@ -7,8 +7,8 @@ from typing import Any, Literal
 # {"type": "function", "function": {"name": str, "arguments": dict}}.
 Message = dict[str, Any]
 
-# "fault" is never the model's doing, and leaves the episode unscored.
-EndReason = Literal["answer", "max_turns", "max_turn_tokens", "max_episode_tokens", "fault"]
+# "done" is an end by a tool or the environment. "fault" is never the model's doing, and leaves the episode unscored.
+EndReason = Literal["answer", "done", "max_turns", "max_turn_tokens", "max_episode_tokens", "fault"]
 
 Metrics = dict[str, float]  # by name, as in metrics.jsonl
 

@@ -13,7 +13,7 @@ from mtgrpo_jax.episode import Episode, Task
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.rollout.scoring import Scorer
-from mtgrpo_jax.rollout.user_calls import call
+from mtgrpo_jax.rollout.user_calls import blaming, call
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampler
 from mtgrpo_jax.tools import ToolFault, ToolPool
 
@@ -36,7 +36,8 @@ class Runner(abc.ABC):
         """A scored episode, or an unscored one whose `fault` says why."""
         episode = Episode(copy.deepcopy(task), key.group, key.number)  # hooks keep their notes in the task's `extra`
         with self._unscoring([episode]):
-            await self._play(episode, key, temperature)
+            async with self._opened(episode):
+                await self._play(episode, key, temperature)
             await self._scorer.score(episode)
         return episode
 
@@ -44,11 +45,24 @@ class Runner(abc.ABC):
         """Adds the rewards that see all the episodes of one task, once `run` has returned them."""
         if scored := [episode for episode in group if episode.scored]:
             with self._unscoring(scored):
-                await self._scorer.score_group(scored)
+                await self._scorer.score_group(scored, self._pool.mask)
 
     @abc.abstractmethod
     async def _play(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
         """Fills in the sequences, the turns and the reason for the end. `ToolFault` leaves the episode unscored."""
+
+    @contextlib.asynccontextmanager
+    async def _opened(self, episode: Episode) -> AsyncIterator[None]:
+        """The environment's block is left without the episode's error, so it always cleans up and hides none."""
+        hook, held = self._environment.open_episode, contextlib.AsyncExitStack()
+        what = f"The environment's open_episode() failed on task {episode.task.id}"
+        with blaming(hook, what):
+            await held.enter_async_context(hook(episode))
+        try:
+            yield
+        finally:
+            with blaming(hook, what):
+                await held.aclose()
 
     @contextlib.asynccontextmanager
     async def _deadline(self) -> AsyncIterator[None]:
