@@ -17,7 +17,7 @@ quickstart: $(VENV)/installed
 test: $(VENV)/installed-for-tests bubblewrap
 	$(PYTEST) $(ARGS)
 
-test-slow: $(VENV)/installed-for-tests .venv-gpu/installed vllm bubblewrap chromium
+test-slow: $(VENV)/installed-for-tests .venv-gpu/installed .venv-openenv/installed vllm bubblewrap chromium
 	tests/tools/install_servers.sh
 	$(PYTEST) -m slow $(ARGS)
 
@@ -78,6 +78,13 @@ $(VENV)/installed-for-tests: $(VENV)/installed
 .venv-gpu/installed: $(VENV)/installed
 	$(INSTALL) --target .venv-gpu nvidia-cuda-nvcc-cu12 nvidia-cudnn-cu12 \
 		jax-cuda12-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
+	touch $@
+
+# A real OpenEnv server, for tests only. It has an environment of its own, since it needs an older version of mcp.
+.venv-openenv/installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-openenv
+	$(BIN)/uv pip install --quiet --python .venv-openenv $(addprefix --find-links ,$(PIP_FIND_LINKS)) openenv==0.10.0
+	env -u PYTHONDONTWRITEBYTECODE .venv-openenv/bin/python -c 'import openenv.core.env_server, uvicorn'
 	touch $@
 
 # The newest TRL, with the versions that it chooses. Remove the folder to move on to a later release.

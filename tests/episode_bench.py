@@ -29,9 +29,11 @@ class Script:
     def __init__(self, *turns, tokenizer=QWEN, versions=()):
         self.turns = [encode(tokenizer, t + tokenizer.eos_token) if isinstance(t, str) else t for t in turns]
         self.versions, self.asked, self.released = versions or [0] * len(turns), [], []
+        self.keys = []
 
     async def generate(self, key, ids, sampling):
         number = len(self.asked)
+        self.keys.append(key)
         self.asked.append((list(ids), sampling))
         if self.turns[number] is None:
             await asyncio.Event().wait()
@@ -60,10 +62,11 @@ class Bench:
         try:
             episode = self.loop.run(self.start(script, *arguments, **settings))
         finally:
-            assert script.released == [KEY]
+            assert script.released == (list(dict.fromkeys(script.keys)) or [KEY])
         json.dumps(episode.record(), ensure_ascii=False, allow_nan=False).encode()
-        assert len(episode.logprobs) == len(episode.token_ids)
-        assert not episode.turns or episode.turns[-1].end == len(episode.token_ids)
+        for number, sequence in enumerate(episode.sequences):
+            assert len(sequence.logprobs) == len(sequence.token_ids)
+            assert not episode.turns or episode.sampled_in(number)[-1] == len(sequence.token_ids) - 1
         assert episode.scored == (episode.end_reason != "fault") == (not episode.fault)
         return episode
 
@@ -76,11 +79,11 @@ class Bench:
 
 
 @contextlib.contextmanager
-def open_bench(folder, **settings):
+def open_bench(folder, given=(), **settings):
     script = Path(__file__).parent / "rollout" / "counter_server.py"
     server = {"command": sys.executable, "args": [str(script)], "env": {"API_KEY": SECRET}}
     (folder / "servers.json").write_text(json.dumps({"mcpServers": {"counter": server}}))
-    pool = ToolPool(ToolsConfig(str(folder / "servers.json"), retries=0, call_timeout=20, **settings))
+    pool = ToolPool(ToolsConfig(str(folder / "servers.json"), retries=0, call_timeout=20, **settings), given=given)
     with asyncio.Runner() as loop:
         loop.run(pool.__aenter__())
         try:

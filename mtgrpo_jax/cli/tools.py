@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import sys
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
@@ -60,6 +61,8 @@ async def _call(pool: ToolPool, name: str, arguments: Any) -> str:
             raise UserError(f"{fault}. In training this is a fault, and the episode gets no score.") from None
     if not result.ok:
         raise UserError(f"The call failed. A model would read: {printable(result.text)}")
+    if result.done:
+        print("In training, this result ends the episode.", file=sys.stderr)
     return result.text
 
 

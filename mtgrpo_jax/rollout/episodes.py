@@ -1,21 +1,30 @@
 """The episode loop: sample a turn, answer it with tools or a user, and at the end score it."""
 
 import copy
+import functools
 import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.chat.replies import Request
 from mtgrpo_jax.chat.tokens import without_surrogates
 from mtgrpo_jax.concurrency import gather_or_cancel
-from mtgrpo_jax.episode import EndReason, Episode, Message, Task, ToolCall, Turn
+from mtgrpo_jax.episode import Branch, EndReason, Episode, Message, Task, ToolCall, Turn
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.rollout.environment import Environment
+from mtgrpo_jax.rollout.environment import Environment, chosen_tools, overrides
+from mtgrpo_jax.rollout.history import HistoryIds, with_room
 from mtgrpo_jax.rollout.lengths import excessive_length
 from mtgrpo_jax.rollout.runner import Runner
+from mtgrpo_jax.rollout.task_tools import offered
 from mtgrpo_jax.rollout.user_calls import blaming
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
-from mtgrpo_jax.tools import ToolFault, ToolSession
+from mtgrpo_jax.tools import ToolFault, ToolResult, ToolSession
+from mtgrpo_jax.tools.catalog import Tool
+
+logger = logging.getLogger(__name__)
 
 
 def with_system_prompt(environment: Environment, messages: list[Message]) -> list[Message]:
@@ -25,15 +34,18 @@ def with_system_prompt(environment: Environment, messages: list[Message]) -> lis
     return [{"role": "system", "content": environment.system_prompt}, *messages]
 
 
-def first_prompt(environment: Environment, chat: Chat, task: Task) -> list[int]:
-    """The ids that every episode of this task starts with."""
-    return _prompt_ids(environment, chat, _opened(environment, task))
+def first_prompt(environment: Environment, chat: Chat, task: Task, tools: Sequence[Tool] = ()) -> list[int]:
+    """The ids that every episode of this task starts with, unless `start` adds to them. `tools` are the pool's."""
+    episode = _opened(environment, task)
+    chat = _showing(chat, _tools_of(environment, episode.task, tools))
+    return _prompt_ids(chat, task, episode.messages, environment.prefill)
 
 
-def prompt_length(environment: Environment, chat: Chat, task: Task, limit: int) -> int:
+def prompt_length(environment: Environment, chat: Chat, task: Task, limit: int, tools: Sequence[Tool] = ()) -> int:
     """The length of `first_prompt`. Far beyond `limit` it is an estimate, which takes little time and memory."""
     episode = _opened(environment, task)
-    return excessive_length(chat, episode.messages, limit) or len(_prompt_ids(environment, chat, episode))
+    chat, messages = _showing(chat, _tools_of(environment, episode.task, tools)), episode.messages
+    return excessive_length(chat, messages, limit) or len(_prompt_ids(chat, task, messages, environment.prefill))
 
 
 def _opened(environment: Environment, task: Task) -> Episode:
@@ -44,91 +56,217 @@ def _opened(environment: Environment, task: Task) -> Episode:
 def _opening(environment: Environment, task: Task) -> list[Message]:
     with blaming(environment.prompt, f"The environment's prompt() failed on task {task.id}"):
         messages = environment.prompt(task)
-    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)):
-        raise UserError(f"The environment's prompt() gave {messages!r:.80} for task {task.id}, not a list of messages.")
+    _check_messages(messages, "prompt", task)
     return with_system_prompt(environment, messages)
 
 
-def _prompt_ids(environment: Environment, chat: Chat, episode: Episode) -> list[int]:
+def _check_messages(messages: Any, hook: str, task: Task) -> None:
+    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)):
+        raise UserError(f"The environment's {hook}() gave {messages!r:.80} for task {task.id}, not a list of messages.")
+
+
+def _tools_of(environment: Environment, task: Task, tools: Sequence[Tool]) -> list[Tool] | None:
+    """None stands for all of the run's."""
+    names = chosen_tools(environment, task) if tools else None
+    return None if names is None else offered(names, tools)
+
+
+def _showing(chat: Chat, tools: list[Tool] | None) -> Chat:
+    """For the prompt only. The run's chat reads replies, so a call is recognised even if the task has no tools."""
+    return chat if tools is None else chat.with_tools([tool.schema for tool in tools])
+
+
+def _prompt_ids(chat: Chat, task: Task, messages: list[Message], prefill: str) -> list[int]:
     try:
-        return chat.prompt(episode.messages, environment.prefill)
+        return chat.prompt(messages, prefill)
     except UserError as error:
-        raise UserError(f"Task {episode.task.id}: {error}") from error
+        raise UserError(f"Task {task.id}: {error}") from error
+
+
+@dataclass
+class _Context:
+    """What the model reads in its next turn. It joins the episode only with that turn, so ids end at a sampled one."""
+
+    key: EpisodeKey  # its branch is the number of the sequence
+    messages: list[Message]
+    ids: list[int]
 
 
 class EpisodeRunner(Runner):
+    _has_warned = False
+
     async def _play(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
-        config = self._config
-        episode.messages = _opening(self._environment, episode.task)
+        environment, task = self._environment, episode.task
+        episode.messages = copy.deepcopy(_opening(environment, task))
+        chosen = _tools_of(environment, task, self._pool.tools)
+        ids_of = HistoryIds(self._chat, functools.partial(_prompt_ids, _showing(self._chat, chosen), task))
+        context = _Context(key, [], [])
         try:
-            if not (length := excessive_length(self._chat, episode.messages, config.longest_prompt)):
-                episode.token_ids = _prompt_ids(self._environment, self._chat, episode)
-                episode.logprobs = [0.0] * (length := len(episode.token_ids))
-            if length > config.longest_prompt:
-                limits = "rollout.max_prompt_tokens or rollout.max_episode_tokens"
-                raise ToolFault(f"The prompt has {length} tokens, too many for {limits}.")
             async with self._deadline(), self._pool.session() as tools:
-                await self._hook_before_a_turn("start", episode, tools)
-                episode.end_reason = await self._converse(episode, key, temperature, tools)
+                await self._start(episode, tools)
+                self._render_prompt(episode, _showing(self._chat, chosen))
+                context.messages, context.ids = episode.messages, episode.token_ids
+                with tools.offering(chosen):
+                    episode.end_reason = await self._converse(episode, context, ids_of, temperature, tools)
                 await self._hook("finish", episode, tools)
         finally:
-            self._sampler.release(key)
+            self._sampler.release(context.key)
 
-    async def _converse(self, episode: Episode, key: EpisodeKey, temperature: float, tools: ToolSession) -> EndReason:
+    async def _start(self, episode: Episode, tools: ToolSession) -> None:
+        if not overrides(self._environment, "start"):
+            return
+        opening = copy.deepcopy(episode.messages)
+        text = await self._hook_before_a_turn("start", episode, tools)
+        _check_messages(episode.messages, "start", episode.task)
+        if text is not None and not isinstance(text, str) and not self._has_warned:
+            self._has_warned = True
+            logger.warning("The environment's start() gave a %s, which is ignored. Return text.", type(text).__name__)
+        observation = [{"role": "user", "content": text}] if text and isinstance(text, str) else []
+        episode.messages = self._masked([*episode.messages, *observation], opening)
+
+    def _render_prompt(self, episode: Episode, chat: Chat) -> None:
+        limit = self._config.longest_prompt
+        if not (length := excessive_length(chat, episode.messages, limit)):
+            episode.token_ids = _prompt_ids(chat, episode.task, episode.messages, self._environment.prefill)
+            episode.logprobs = [0.0] * (length := len(episode.token_ids))
+        if length > limit:
+            limits = "rollout.max_prompt_tokens or rollout.max_episode_tokens"
+            raise ToolFault(f"The prompt has {length} tokens, too many for {limits}.")
+
+    async def _converse(
+        self, episode: Episode, context: _Context, ids_of: HistoryIds, temperature: float, tools: ToolSession
+    ) -> EndReason:
         config = self._config
-        added: list[int] = []
         while True:
-            requests = await self._sample(episode, added, key, temperature)
+            requests = await self._sample(episode, context, ids_of, temperature)
             turn, is_last = episode.turns[-1], len(episode.turns) == config.max_turns
-            if episode.token_ids[-1] not in self._chat.stop_ids:
+            if episode.sequences[-1].token_ids[-1] not in self._chat.stop_ids:
                 turn.calls = [_refused(request, "The message was cut off.") for request in requests]
                 return "max_turn_tokens" if turn.end - turn.start >= config.max_turn_tokens else "max_episode_tokens"
-            if requests and is_last:  # nobody would read the results, and a call may cost money or post a message
+            if requests and is_last and not self._may_end(requests):
+                # Nobody would read the results, and a call may cost money or post a message.
                 turn.calls = [_refused(request, "No turn is left.") for request in requests]
                 return "max_turns"
 
             if requests:
-                turn.calls = await self._call_all(requests, tools)
+                is_done = await self._call_all(episode, requests, tools)
                 replies = list(map(_result_message, requests, turn.calls))
             else:
                 replies = await self._user_reply(episode)
+                is_done = await self._should_end(episode)
+            if is_done:
+                return "done"
             if not replies:
                 return "answer"
             if is_last:
                 return "max_turns"
-            if excessive_length(self._chat, replies, config.max_episode_tokens):
+            if not await self._go_on(episode, context, ids_of, replies):
                 return "max_episode_tokens"
-            added = self._chat.between(replies)
-            if len(episode.token_ids) + len(added) >= config.max_episode_tokens:
-                return "max_episode_tokens"
-            episode.messages += replies
 
-    async def _sample(self, episode: Episode, added: list[int], key: EpisodeKey, temperature: float) -> list[Request]:
-        """Adds a turn. `added` joins the episode only together with it, so the ids always end at a sampled one."""
-        config, context = self._config, episode.token_ids + added
-        room = min(config.max_turn_tokens, config.max_episode_tokens - len(context))
+    async def _sample(
+        self, episode: Episode, context: _Context, ids_of: HistoryIds, temperature: float
+    ) -> list[Request]:
+        """Adds a turn, together with what the context has gained since the last one."""
+        config, start, number = self._config, len(context.ids), context.key.branch
+        room = min(config.max_turn_tokens, config.max_episode_tokens - start)
         sampled = await self._sampler.generate(
-            key, context, Sampling(room, temperature, config.top_p, self._chat.stop_ids)
+            context.key, context.ids, Sampling(room, temperature, config.top_p, self._chat.stop_ids)
         )
         is_first, text = not episode.turns, self._chat.text(sampled.ids)
-        reply = self._chat.read(sampled.ids, self._environment.prefill if is_first else "")
+        prefill = self._environment.prefill if is_first else ""
+        reply = self._chat.read(sampled.ids, prefill)
         episode.policy_version = sampled.version if is_first else min(episode.policy_version, sampled.version)
-        episode.token_ids = context + sampled.ids
-        episode.logprobs += [0.0] * len(added) + sampled.logprobs
-        episode.turns.append(Turn(len(context), len(episode.token_ids), text, reply.thinking, reply.content))
-        episode.messages.append(reply.message())
+        if number > len(episode.branches):
+            episode.branches.append(Branch())
+        sequence = episode.sequences[number]
+        sequence.messages, sequence.token_ids = [*context.messages, reply.message()], context.ids + sampled.ids
+        sequence.logprobs += [0.0] * (start - len(sequence.logprobs)) + sampled.logprobs
+        episode.turns.append(Turn(start, len(sequence.token_ids), text, reply.thinking, reply.content, sequence=number))
+        ids_of.remember(sequence.messages[-1], prefill, sampled.ids)
         return reply.requests
 
-    async def _call_all(self, requests: list[Request], tools: ToolSession) -> list[ToolCall]:
-        """Neighbouring calls that only read run at once. Any other runs alone, so effects come in written order."""
-        limit, calls = self._config.max_calls_per_turn, []
-        readers = {tool.name for tool in self._pool.tools if tool.read_only}
+    async def _go_on(self, episode: Episode, context: _Context, ids_of: HistoryIds, replies: list[Message]) -> bool:
+        """Sets the context of the next turn, if there is room for one. A changed past starts a branch."""
+        sequence, limit = episode.sequences[-1], self._config.max_episode_tokens
+        past = len(sequence.messages)
+
+        def continues(messages: list[Message]) -> bool:
+            return messages[:past] == sequence.messages and all(m["role"] != "assistant" for m in messages[past:])
+
+        def laid_out(messages: list[Message]) -> list[int] | None:
+            """None if they are far too long."""
+            if continues(messages):
+                is_huge = excessive_length(self._chat, new := messages[past:], limit)
+                return None if is_huge else sequence.token_ids + self._chat.between(new)
+            return None if excessive_length(self._chat, messages, limit) else ids_of(messages)
+
+        def length(ids: list[int] | None) -> int:
+            return limit if ids is None else len(ids)
+
+        messages = await self._rewritten(episode, sequence.messages + replies)
+        ids = laid_out(messages)
+        if self._config.shorten_results:
+            prompt = episode.turns[0].start
+            shorter = with_room(messages, length(ids), lambda each: length(laid_out(each)), prompt, self._config)
+            messages, ids = shorter, ids if shorter is messages else laid_out(shorter)
+        if ids is None or len(ids) >= limit:
+            return False
+        if not continues(messages):
+            self._sampler.release(context.key)
+            context.key = context.key._replace(branch=len(episode.sequences))
+        context.messages, context.ids = messages, ids
+        return True
+
+    async def _rewritten(self, episode: Episode, messages: list[Message]) -> list[Message]:
+        if not overrides(self._environment, "rewrite_history"):
+            return messages
+        copied = copy.deepcopy(messages)
+        given = await self._hook_before_a_turn("rewrite_history", episode, copied)
+        _check_messages(new := copied if given is None else given, "rewrite_history", episode.task)
+        if new[-1]["role"] == "assistant":
+            raise UserError(
+                f"The environment's rewrite_history() left an assistant's message last on task {episode.task.id}, "
+                "so the model has nothing to reply to."
+            )
+        return self._masked(new, messages)
+
+    def _masked(self, messages: list[Message], known: list[Message]) -> list[Message]:
+        """A hook's messages, without secrets in the text that it wrote."""
+        if messages == known:
+            return known
+        texts = {each["content"] for each in known if isinstance(each.get("content"), str)}
+        messages = copy.deepcopy(messages)
+        for message in messages:
+            if isinstance(text := message.get("content"), str) and text not in texts:
+                message["content"] = self._pool.mask(without_surrogates(text))
+        return messages
+
+    def _may_end(self, requests: list[Request]) -> bool:
+        enders = {tool.name for tool in self._pool.tools if tool.may_end}
+        return overrides(self._environment, "should_end") or any(request.name in enders for request in requests)
+
+    async def _should_end(self, episode: Episode) -> bool:
+        is_asked = overrides(self._environment, "should_end")
+        return is_asked and bool(await self._hook_before_a_turn("should_end", episode))
+
+    async def _call_all(self, episode: Episode, requests: list[Request], tools: ToolSession) -> bool:
+        """Fills in the last turn's calls, and returns whether one of them ended the episode.
+
+        Neighbouring calls that only read run at once. Any other runs alone, so effects come in written order.
+        """
+        limit, calls = self._config.max_calls_per_turn, episode.turns[-1].calls
+        readers = {tool.name for tool in self._pool.tools if tool.read_only and not tool.may_end}
         for only_read, run in itertools.groupby(requests[:limit], lambda request: request.name in readers):
-            if only_read:
-                calls += await gather_or_cancel(_call(request, tools) for request in run)
-            else:
-                calls += [await _call(request, tools) for request in run]
-        return calls + [_refused(request, f"A message may hold at most {limit} calls.") for request in requests[limit:]]
+            together = list(run)
+            results = await gather_or_cancel(_call(request, tools) for request in together) if only_read else []
+            for at, request in enumerate(together):
+                result = results[at] if only_read else await _call(request, tools)
+                calls.append(ToolCall(request.name, request.arguments, without_surrogates(result.text), result.ok))
+                if result.done or await self._should_end(episode):
+                    calls += [_refused(request, "The episode is over.") for request in requests[len(calls) :]]
+                    return True
+        calls += [_refused(request, f"A message may hold at most {limit} calls.") for request in requests[limit:]]
+        return False
 
     async def _user_reply(self, episode: Episode) -> list[Message]:
         text = await self._hook_before_a_turn("reply", episode)
@@ -137,23 +275,27 @@ class EpisodeRunner(Runner):
         return [] if text is None else [{"role": "user", "content": self._pool.mask(without_surrogates(text))}]
 
     async def _hook_before_a_turn(self, name: str, episode: Episode, *arguments: Any) -> Any:
-        """The model reads the episode's ids, so it would never see what the hook did to the messages."""
-        before = repr((episode.messages, episode.task.messages))
+        """The model reads ids, so it would never see what the hook did to messages that are laid out already."""
+
+        def laid_out() -> str:
+            return repr([episode.task.messages, *(each.messages for each in episode.sequences if episode.turns)])
+
+        before = laid_out()
         value = await self._hook(name, episode, *arguments)
-        if repr((episode.messages, episode.task.messages)) != before:
+        if laid_out() != before:
             raise UserError(
                 f"The environment's {name}() changed episode.messages or episode.task.messages on task "
                 f"{episode.task.id}, which the model would never see. Give the first messages in prompt(), return "
-                "the user's next one from reply(), and keep notes in episode.task.extra."
+                "the user's next one from start() or reply(), change earlier ones in the messages that "
+                "rewrite_history() gets, and keep notes in episode.task.extra."
             )
         return value
 
 
-async def _call(request: Request, tools: ToolSession) -> ToolCall:
+async def _call(request: Request, tools: ToolSession) -> ToolResult:
     if request.problem:
-        return _refused(request, request.problem)
-    result = await tools.call(request.name, request.arguments)
-    return ToolCall(request.name, request.arguments, without_surrogates(result.text), result.ok)
+        return ToolResult(f"Error: {request.problem}", ok=False)
+    return await tools.call(request.name, request.arguments)
 
 
 def _refused(request: Request, why: str) -> ToolCall:

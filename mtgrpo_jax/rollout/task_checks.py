@@ -1,17 +1,21 @@
 """What is asked of every task before training: by the rewards, by the environment, and of the tools that it names."""
 
 import logging
+import re
 from collections.abc import Sequence
 
 from mtgrpo_jax.episode import Task
 from mtgrpo_jax.errors import UserError, did_you_mean
-from mtgrpo_jax.rollout.environment import Environment
+from mtgrpo_jax.rollout.environment import Environment, chosen_tools, ignore_tools_column, overrides
 from mtgrpo_jax.rollout.rewards import expected_names
 from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.task_tools import matching, names_in_column, offered
 from mtgrpo_jax.rollout.user_calls import blaming
 from mtgrpo_jax.tools.catalog import Tool
 
 logger = logging.getLogger(__name__)
+
+_IDENTIFIER = re.compile(r"[a-z][\w-]*[_.*][\w.*-]*", re.I)  # as get_price and shop.* are, and hammer is not
 
 
 class TaskChecks:
@@ -20,11 +24,22 @@ class TaskChecks:
     def __init__(self, source: str, scorer: Scorer, environment: Environment) -> None:
         self._source, self._scorer, self._hook = source, scorer, environment.check_task
         self._expected: dict[str, str] = {}  # each tool, and the first task that names it
+        self._environment, self._by_hook = environment, overrides(environment, "choose_tools")
+        self._chosen: dict[str, str] = {}  # the same for the names that choose a task's tools
+        self._choosing: set[str] = set()  # the `source` of those tasks
+        self._both: dict[tuple[Sequence[str], Sequence[str]], str] = {}  # and for the two kinds of names together
 
     def problem(self, task: Task) -> str | None:
+        chosen = chosen_tools(self._environment, task) if self._by_hook else names_in_column(task)
+        if chosen is not None:
+            self._choosing.add(task.source)
+            for name in chosen:
+                self._chosen.setdefault(name, task.id)
         if "expected_tools" in task.extra:
-            for name in expected_names(task):
+            for name in (expected := expected_names(task)):
                 self._expected.setdefault(name, task.id)
+            if chosen is not None:
+                self._both.setdefault((chosen, tuple(expected)), task.id)
         try:
             problem = self._hook(task)
         except BaseException:
@@ -37,26 +52,65 @@ class TaskChecks:
         return problem
 
     def check_tools(self, tools: Sequence[Tool]) -> None:
-        """Once the servers have listed theirs. Where no built-in reward pays for the names, a notice is enough."""
-        offered = {tool.name for tool in tools if not tool.withheld}
-        if not (missing := [name for name in self._expected if name not in offered]):
-            return
+        """Once the servers have listed theirs. Where no built-in reward pays for expected ones, a notice is enough."""
+        is_other = not self._by_hook and bool(self._chosen) and not _speaks_of(list(self._chosen), tools)
+        ignore_tools_column(self._environment, self._choosing, is_other)
+        if is_other:
+            logger.warning(
+                "Column tools of %s names no tool of this run (task %s has %.80r), so it does not choose tools.",
+                self._source, *reversed(next(iter(self._chosen.items()))),
+            )  # fmt: skip
+        else:
+            self._check_chosen(tools)
+        if finding := self._unoffered(tools) or (not is_other and self._unchosen(tools)):
+            if self._scorer.pays_for_tools:
+                raise UserError(finding)
+            logger.warning("%s", finding)
+
+    def _check_chosen(self, tools: Sequence[Tool]) -> None:
+        for name, task in self._chosen.items():
+            if not offered([name], tools):
+                place = "from the environment's choose_tools()" if self._by_hook else "in column tools"
+                advice = "" if self._by_hook else " If the column means something else, rename it."
+                raise UserError(
+                    f"Task {task} of {self._source} has {name!r:.80} {place}, which is no tool on offer. "
+                    f"{_why_not(name, tools)}{advice}"
+                )
+
+    def _unoffered(self, tools: Sequence[Tool]) -> str:
+        names = {tool.name for tool in tools if not tool.withheld}
+        if not (missing := [name for name in self._expected if name not in names]):
+            return ""
         name, more = missing[0], f" (and {len(missing) - 1:,} more)" if missing[1:] else ""
-        finding = (
+        return (
             f"Task {self._expected[name]} of {self._source} has {name!r:.80} in expected_tools, "
             f"which the model is not offered{more}. {_why_not(name, tools)}"
         )
-        if self._scorer.pays_for_tools:
-            raise UserError(finding)
-        logger.warning("%s", finding)
+
+    def _unchosen(self, tools: Sequence[Tool]) -> str:
+        for (chosen, expected), task in self._both.items():
+            if missing := set(expected) - {tool.name for tool in offered(chosen, tools)}:
+                return f"Task {task} of {self._source} has {min(missing)!r} in expected_tools, but not among its tools."
+        return ""
+
+
+def _speaks_of(names: Sequence[str], tools: Sequence[Tool]) -> bool:
+    """Whether a column is about this run's tools, even if misspelt. A table of trades might list hammer and saw."""
+    if not tools or any(matching(name, tools) for name in names):
+        return bool(tools)
+    known = [name for tool in tools for name in (tool.remote_name, tool.full_name, tool.server)]
+    # One in a long list of other things may resemble a tool by chance.
+    return all(_IDENTIFIER.fullmatch(name) or did_you_mean(name, known) for name in names)
 
 
 def _why_not(name: str, tools: Sequence[Tool]) -> str:
-    meant = [tool for tool in tools if name in (tool.remote_name, tool.full_name)]
+    meant = matching(name, tools)
     if seen := [tool.name for tool in meant if not tool.withheld]:
         return f"Name it as the model sees it: {' or '.join(seen)}."
     if meant:
         return f"{meant[0].full_name} {meant[0].withheld}."
     if not tools:
         return "tools.servers is not set."
+    if any(tool.server == name for tool in tools):
+        return f"That is a server, whose tools are '{name}.*'."
     return "No server has it." + (did_you_mean(name, (tool.name for tool in tools)) or " mtgrpo tools lists theirs.")

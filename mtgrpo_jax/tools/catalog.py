@@ -15,7 +15,7 @@ from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import Report, did_you_mean, refuse
 from mtgrpo_jax.tools.editor_keys import ToolFilter
 from mtgrpo_jax.tools.masking import name_words
-from mtgrpo_jax.tools.results import FAULT_KEY
+from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +48,7 @@ class Tool:
     risk: str  # why it needs tools.allow, if it does
     withheld: str  # why the model is not offered it, if it isn't
     marks_faults: bool  # so the fault patterns are not for it
+    may_end: bool = False  # it says that its results may end an episode
 
     @property
     def name(self) -> str:
@@ -106,8 +107,9 @@ def catalog(
         reads, risk = key in read_only or _hint(tool, "read_only"), _risk(tool)
         repeatable = reads or (_hint(tool, "idempotent") and risk in ("", DESTRUCTIVE_BY_DEFAULT))
         schema = {"type": "function", "function": function}
-        marks_faults = (tool.meta or {}).get(FAULT_KEY) is False
-        tools.append(Tool(server, name, schema, reads, repeatable, risk, withheld.get(key, ""), marks_faults))
+        marks = tool.meta or {}
+        marks_faults, may_end = marks.get(FAULT_KEY) is False, marks.get(DONE_KEY) is True
+        tools.append(Tool(server, name, schema, reads, repeatable, risk, withheld.get(key, ""), marks_faults, may_end))
     unchecked = [key for key in found if key not in withheld and key not in allow | read_only]
     if unmarked := [".".join(key) for key in unchecked if not _is_marked(found[key]) and _destroys(key[1])]:
         logger.warning(

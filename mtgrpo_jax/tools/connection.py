@@ -16,7 +16,7 @@ from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.tools.answers import AnswerMender
 from mtgrpo_jax.tools.faults import CallTimeout, Refused, ToolFault
 from mtgrpo_jax.tools.remote import BadStatus, remote_transport
-from mtgrpo_jax.tools.results import FAULT_KEY, STATE_KEY, ToolResult, as_text
+from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY, STATE_KEY, ToolResult, as_text
 from mtgrpo_jax.tools.server_file import ServerSpec
 from mtgrpo_jax.tools.stdio import child_transport
 
@@ -107,7 +107,8 @@ class Connection:
         marks = result.meta or {}
         if marks.get(FAULT_KEY) is True:
             raise ToolFault(self._log(as_text(result)).partition("\n")[0])
-        return ToolResult(as_text(result), not result.is_error, None if state is None else marks.get(STATE_KEY))
+        state = None if state is None else marks.get(STATE_KEY)
+        return ToolResult(as_text(result), not result.is_error, state, done=marks.get(DONE_KEY) is True)
 
     def _fault(self, error: MCPError) -> ToolFault:
         cause = error.__cause__

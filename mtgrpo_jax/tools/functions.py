@@ -1,6 +1,7 @@
 """Plain functions as an MCP server in this process, so that they get the limits and the masking of any tool."""
 
 import functools
+import inspect
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from pydantic import ValidationError
 from mtgrpo_jax.concurrency import without_blocking
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.tools.faults import ToolFault
-from mtgrpo_jax.tools.results import FAULT_KEY
+from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY, ToolResult
 
 
 def function_server(name: str, functions: Sequence[Callable[..., Any]]) -> Server:
@@ -21,7 +22,7 @@ def function_server(name: str, functions: Sequence[Callable[..., Any]]) -> Serve
     tools = {tool.name: tool for tool in map(_described, functions)}
     if len(tools) < len(functions):
         raise UserError("Two functions in tools have the same name. Rename one.")
-    listed = [types.Tool(name=t.name, description=t.description, input_schema=t.parameters) for t in tools.values()]
+    listed = list(map(_listed, tools.values()))
 
     async def list_tools(context: Any, params: Any) -> types.ListToolsResult:
         return types.ListToolsResult(tools=listed)
@@ -36,6 +37,8 @@ def function_server(name: str, functions: Sequence[Callable[..., Any]]) -> Serve
             return _result(f"Bad arguments. {'; '.join(faults)}.", is_error=True)
         try:
             value = await without_blocking(functools.partial(tool.fn, **arguments))
+            if isinstance(value, ToolResult):
+                return _result(str(value.text), is_error=not value.ok, meta={DONE_KEY: bool(value.done)})
             return _result(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
         except ToolFault as fault:
             return _result(str(fault), is_error=True, meta={FAULT_KEY: True})
@@ -54,6 +57,12 @@ def _described(function: Callable[..., Any]) -> Tool:
     except Exception as error:  # the SDK and pydantic raise many kinds
         cause = str(error).splitlines()[0]
         raise UserError(f"The parameters of the tool {function.__name__} do not fit a JSON schema: {cause}") from error
+
+
+def _listed(tool: Tool) -> types.Tool:
+    may_end = ToolResult.__name__ in str(inspect.signature(tool.fn).return_annotation)
+    marks = {DONE_KEY: True} if may_end else None
+    return types.Tool(name=tool.name, description=tool.description, input_schema=tool.parameters, _meta=marks)
 
 
 def _result(text: str, **marks: Any) -> types.CallToolResult:

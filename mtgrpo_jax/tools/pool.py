@@ -7,7 +7,7 @@ import logging
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -232,6 +232,7 @@ class ToolSession:
         self._pool = pool
         self._lines: dict[str, Line] = {}
         self._states: dict[str, Any] = {}
+        self._only: dict[str, Tool] | None = None
         self._opening = asyncio.Lock()
         self._closed = False
 
@@ -247,6 +248,15 @@ class ToolSession:
             closing = [line.connection.task for line in self._lines.values() if line.connection]
             gone = asyncio.gather(*closing, return_exceptions=True)
             gone.add_done_callback(lambda _: self._pool._session_slots.release())
+
+    @contextlib.contextmanager
+    def offering(self, tools: Sequence[Tool] | None) -> Iterator[None]:
+        """Meanwhile, a call to any other tool is a mistake. None stands for all that the run offers."""
+        self._only = None if tools is None else {tool.name: tool for tool in tools}
+        try:
+            yield
+        finally:
+            self._only = None
 
     def set_state(self, server: str, state: Any) -> None:
         """Sends this JSON value with each of the episode's calls to that server, whose results may replace it."""
@@ -265,7 +275,7 @@ class ToolSession:
         """
         pool = self._pool
         pool._count("calls")
-        known = pool._all if hidden else pool._offered
+        known = pool._all if hidden else pool._offered if self._only is None else self._only
         if mistake := _mistake(name, arguments, known):
             result = ToolResult(cut(mistake, pool._config.max_result_chars), ok=False)
         else:

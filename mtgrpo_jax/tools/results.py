@@ -6,16 +6,18 @@ from typing import Any
 
 # Keys in MCP's `_meta`, which no model reads or writes.
 FAULT_KEY = "mtgrpo/fault"  # true on a result: it is a fault; false on a tool: its text is never taken for one
+DONE_KEY = "mtgrpo/done"  # true on a result: it ends the episode; true on a tool: its results may
 STATE_KEY = "mtgrpo/state"  # on a call: the episode's state; on its result: the state from now on
 
 
 @dataclass(frozen=True)
 class ToolResult:
-    """`ok` is false for an unknown tool, bad arguments or the tool's own error."""
+    """`ok` is false for an unknown tool, bad arguments or the tool's own error. `done` ends the episode."""
 
     text: str
-    ok: bool
+    ok: bool = True
     _state: Any = field(default=None, repr=False, compare=False)
+    done: bool = False
 
 
 def as_text(result: Any) -> str:

@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -143,7 +143,7 @@ class Server:
                     self._pace.failed(started, getattr(fault, "retry_after", 0.0))
                 raise
         self._pace.answered()
-        return ToolResult(cut(text, self._config.max_result_chars), result.ok, result._state)
+        return replace(result, text=cut(text, self._config.max_result_chars))
 
     async def _ready(self, line: Line) -> Connection:
         """An open connection, at a moment when a call may go out."""

@@ -206,7 +206,7 @@ def raising(error, where):
     return environment
 
 
-@pytest.mark.parametrize("where", ["start", "reply", "finish", "success"])
+@pytest.mark.parametrize("where", ["start", "reply", "rewrite_history", "should_end", "finish", "success"])
 def test_what_a_hook_raises_is_a_fault_a_stop_or_a_message_without_secrets(bench, where):
     env, turns = EnvConfig(turn_rewards=("worked",)), (call("echo", text="a"), "hello")
     episode = bench.run(Script(*turns), raising(ToolFault(f"judge down {SECRET}"), where), env)
@@ -254,7 +254,7 @@ def test_a_hook_that_raises_cancelled_error_is_named(bench, where):
         bench.loop.run(bench.start(Script("hello"), raising(asyncio.CancelledError(), where)))
 
 
-@pytest.mark.parametrize("hook", ["start", "reply"])
+@pytest.mark.parametrize("hook", ["reply", "rewrite_history", "should_end"])
 @pytest.mark.parametrize(
     "change",
     [
@@ -266,10 +266,10 @@ def test_a_hook_that_raises_cancelled_error_is_named(bench, where):
     ids=["added", "edited", "replaced", "added_to_the_task"],
 )
 def test_a_change_to_the_messages_that_the_model_would_not_see_is_refused(bench, hook, change):
-    environment = Environment()
+    environment = Chatty()
     setattr(environment, hook, lambda episode, *_: change(episode))
     with pytest.raises(UserError, match=rf"{hook}\(\) changed episode.messages .* task t7.* prompt\(\)"):
-        bench.run(Script("hello"), environment)
+        bench.run(Script("hi"), environment)
 
 
 def test_a_huge_prompt_or_reply_is_not_tokenised_whole(bench, monkeypatch):
