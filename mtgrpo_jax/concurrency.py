@@ -66,11 +66,15 @@ class BackgroundLoop:
 
     def close(self) -> None:
         """A blocked loop is left behind. It ends with the process, or when the call that blocks it returns."""
-        cancelling = asyncio.run_coroutine_threadsafe(_cancel_the_rest(), self._loop)
-        cancelling.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
-        self._wait_for(cancelling)
+        self._wait_for(cancelling := self.leave())
         self._closed.set()
         self._thread.join(_CLOSE_SECONDS if cancelling.done() else 0)
+
+    def leave(self) -> concurrent.futures.Future[None]:
+        """Has the loop cancel what runs on it and then stop, without waiting for that."""
+        cancelling = asyncio.run_coroutine_threadsafe(_cancel_the_rest(), self._loop)
+        cancelling.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
+        return cancelling
 
     def _wait_for(self, future: concurrent.futures.Future[Any]) -> None:
         for _ in range(round(_FINISH_SECONDS / _TICK)):
@@ -100,7 +104,7 @@ class BackgroundLoop:
                 with contextlib.suppress(RuntimeError):  # the loop has just closed
                     self._loop.call_soon_threadsafe(answered.set)
                 continue
-            call, place = _running_in(self._thread)
+            call, place = running_in(self._thread)
             silent, in_one_call, last_call = silent + _TICK, (in_one_call if call is last_call else 0) + _TICK, call
             self._is_blocked = silent >= (_LEAVE_AFTER if call else _FINISH_SECONDS)
             if in_one_call >= (self._patience if call else max(self._patience, _LIBRARY_PATIENCE)):
@@ -127,7 +131,7 @@ def _pass_on(done: concurrent.futures.Future[T], future: concurrent.futures.Futu
             future.set_result(done.result())
 
 
-def _running_in(thread: threading.Thread) -> tuple[FrameType | None, str]:
+def running_in(thread: threading.Thread) -> tuple[FrameType | None, str]:
     """The outermost call of a user's code that the thread is in, if any, and the innermost line of such code."""
     innermost = sys._current_frames().get(thread.ident or 0)
     stack = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []

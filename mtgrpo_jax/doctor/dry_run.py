@@ -1,55 +1,108 @@
-"""Tries the environment's hooks and the rewards on scripted episodes, with no model and no call to any tool."""
+"""Tries the hooks, the rewards and the user's agent on scripted episodes, with no model and no call to any tool."""
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
+from collections.abc import Iterator
 from typing import Any, cast
 
-from mtgrpo_jax.concurrency import BackgroundLoop
+from mtgrpo_jax.concurrency import BackgroundLoop, gather_or_cancel
 from mtgrpo_jax.episode import Conversation, Episode, Message, Task
 from mtgrpo_jax.errors import Report, reporting
+from mtgrpo_jax.rollout import judge
+from mtgrpo_jax.rollout.agents import AgentRunner
+from mtgrpo_jax.rollout.environment import with_default_rewards
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
+from mtgrpo_jax.rollout.scoring import Scorer
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.tools import ToolFault, ToolPool, ToolResult, ToolSession
 
-_TASKS = 3
+_TASKS = 3  # of each source
+_AGENT_SECONDS = 60.0  # for an episode whose replies take no time
 _NO_TOOL = "no_such_tool"
 _NOT_CALLED = "doctor calls no tool"
 
 
-async def try_rewards(inputs: Inputs, report: Report) -> str:
-    """Each task gets its answer, an empty reply, and a call that fails: an untrained model gives all of those."""
+async def try_rewards(inputs: Inputs, report: Report, *, with_rollouts: bool = False) -> str:
+    """Each task gets its answer, an empty reply, and a call that fails: an untrained model gives all of those.
+
+    An agent may need real replies. If `with_rollouts` are to follow, its failing on scripted ones is no problem.
+    """
     # On a loop of their own, as in a run, so that one that blocks is named and not waited for.
     patience = max(inputs.config.env.reward_timeout, inputs.config.tools.call_timeout)
     with contextlib.closing(BackgroundLoop(patience)) as loop:
-        return await asyncio.wrap_future(loop.submit(_try_rewards(inputs, report)))
+        return await asyncio.wrap_future(loop.submit(_try_rewards(inputs, report, with_rollouts)))
 
 
-async def _try_rewards(inputs: Inputs, report: Report) -> str:
-    scored = 0
-    for task in itertools.islice(inputs.tasks or inputs.eval_tasks, _TASKS):
-        for replies in _scripts(task, with_tools=bool(inputs.pool.schemas)):
-            with reporting(report):
-                episode = await _play(inputs, task, replies)
-                scored += episode.scored
-                if _NOT_CALLED in episode.fault:
-                    return "not tried, since the environment itself calls tools; --rollouts tries them"
-                if episode.fault and inputs.fits(task):
-                    report(f"A scripted episode got no score: {episode.fault}")
-    return f"tried on {scored} scripted episodes"
+async def _try_rewards(inputs: Inputs, report: Report, with_rollouts: bool) -> str:
+    scorer, scored, agents_faults = _without_judge(inputs, report), 0, list[str]()
+    sources = inputs.tasks.parts.values() if inputs.tasks else [inputs.eval_tasks]
+    for number, task in enumerate(task for tasks in sources for task in itertools.islice(tasks, _TASKS)):
+        for episode in await _play(inputs, scorer, task, number, report):
+            scored += episode.scored
+            episode.fault = episode.fault.replace(f"rollout.episode_timeout={_AGENT_SECONDS:g} s", "doctor's minute")
+            if _NOT_CALLED in episode.fault:
+                return "not tried, since the environment itself calls tools; --rollouts tries them"
+            if episode.fault and inputs.agent and episode.turns:
+                agents_faults.append(episode.fault)
+            elif episode.fault and inputs.fits(task):
+                report(f"A scripted episode got no score: {episode.fault}")
+        if inputs.agent and not scored:
+            break
+    if agents_faults and not (scored or with_rollouts):
+        advice = "If it needs real replies, --rollouts tries those."
+        report(f"The agent's episodes got no score with scripted replies. {advice} {agents_faults[0]}")
+    found = f"tried on {scored} scripted episodes" + " of your agent" * bool(inputs.agent)
+    found += ", but for the judge, which --rollouts asks" * (scorer is not inputs.scorer)
+    if agents_faults and (scored or with_rollouts):
+        found += f". {len(agents_faults)} more got no score, so a model would not learn from such: {agents_faults[0]}"
+    return inputs.pool.mask(found)
 
 
-async def _play(inputs: Inputs, task: Task, replies: list[Message]) -> Episode:
-    runner = EpisodeRunner(
-        inputs.config.rollout,
-        chat=inputs.chat,
-        sampler=_Script(inputs, replies),
-        pool=cast(ToolPool, _Offline(inputs.pool)),
-        environment=inputs.environment,
-        scorer=inputs.scorer,
-    )
-    return await runner.run(task, EpisodeKey(inputs.config.seed, "eval", 0, 0, 0), temperature=1.0)
+def _without_judge(inputs: Inputs, report: Report) -> Scorer:
+    """A judge costs money, so zeros stand in for its scores."""
+    config, is_made = inputs.config, False
+    if not (config.judge.url and judge.NAME in config.env.group_rewards):
+        return inputs.scorer
+
+    def new_problem(problem: str) -> None:
+        if is_made:  # until then it repeats what making the run's scorer has reported
+            report(problem)
+
+    zeros = {judge.NAME: lambda episodes: [0.0] * len(episodes)}
+    scorer = Scorer(with_default_rewards(config.env, inputs.environment), inputs.environment, zeros, new_problem)
+    is_made = True
+    return scorer
+
+
+async def _play(inputs: Inputs, scorer: Scorer, task: Task, number: int, report: Report) -> list[Episode]:
+    """A group of episodes, one for each script."""
+    config, scripts = inputs.config.rollout, _scripts(task, with_tools=bool(inputs.pool.schemas))
+    parts: dict[str, Any] = {
+        "chat": inputs.chat,
+        "sampler": _Script(inputs, scripts),
+        "pool": cast(ToolPool, _Offline(inputs.pool)),
+        "environment": inputs.environment,
+        "scorer": scorer,
+    }
+    brief = dataclasses.replace(config, episode_timeout=min(config.episode_timeout, _AGENT_SECONDS))
+    runner = AgentRunner(brief, inputs.agent, **parts) if inputs.agent else EpisodeRunner(config, **parts)
+
+    async def attempt(index: int) -> Episode | None:
+        with reporting(report):
+            return await runner.run(task, EpisodeKey(inputs.config.seed, "eval", 0, number, index), temperature=1.0)
+        return None
+
+    try:
+        group = list(filter(None, await gather_or_cancel(map(attempt, range(len(scripts))))))
+    finally:
+        if isinstance(runner, AgentRunner):
+            await runner.close()
+    with reporting(report):
+        await runner.score_group(group)
+    return group
 
 
 def _scripts(task: Task, *, with_tools: bool) -> list[list[Message]]:
@@ -60,15 +113,17 @@ def _scripts(task: Task, *, with_tools: bool) -> list[list[Message]]:
 
 
 class _Script:
-    """A sampler that says the given replies, and then the last one again."""
+    """A sampler that says each episode's replies, and then the last one again."""
 
-    def __init__(self, inputs: Inputs, replies: list[Message]) -> None:
-        shown = inputs.chat.demonstration(Conversation([{"role": "user", "content": "?"}, *replies]))
-        turns = [shown.token_ids[turn.start : turn.end] for turn in shown.turns]
-        self._turns = itertools.chain(turns, itertools.repeat(turns[-1]))
+    def __init__(self, inputs: Inputs, scripts: list[list[Message]]) -> None:
+        self._turns: list[Iterator[list[int]]] = []
+        for replies in scripts:
+            shown = inputs.chat.demonstration(Conversation([{"role": "user", "content": "?"}, *replies]))
+            turns = [shown.token_ids[turn.start : turn.end] for turn in shown.turns]
+            self._turns.append(itertools.chain(turns, itertools.repeat(turns[-1])))
 
     async def generate(self, key: EpisodeKey, ids: list[int], sampling: Sampling) -> Generation:
-        said = next(self._turns)[: sampling.max_tokens]
+        said = next(self._turns[key.number])[: sampling.max_tokens]
         return Generation(said, [0.0] * len(said), 0)
 
     def release(self, key: EpisodeKey) -> None:

@@ -17,10 +17,12 @@ from mtgrpo_jax.model.source import ModelSource
 from mtgrpo_jax.monitor import trackers
 from mtgrpo_jax.monitor.console import mask_notices
 from mtgrpo_jax.recipes import load_config
+from mtgrpo_jax.rollout import judge
 from mtgrpo_jax.rollout.environment import Environment, load_environment
 from mtgrpo_jax.rollout.rewards import BUILT_IN
 from mtgrpo_jax.run.inputs import Given, Inputs, model_source
 from mtgrpo_jax.run.progress import check_base_weights, check_resumable, identity, newest_progress
+from mtgrpo_jax.run.teacher import check_teacher
 from mtgrpo_jax.workdir import check_usable
 
 _MEASURED_ROWS = 5000  # tokenising takes milliseconds a row
@@ -41,7 +43,7 @@ class Examination:
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 config = load_config(path, flags, self._report)
-                has_sft = self._examine(config, Path(scratch)).sft_steps > 0
+                has_sft = self._examine(config, Path(scratch), groups > 0).sft_steps > 0
                 if groups and self._problems:
                     self._say("rollouts", "not sampled until the problems are mended")
                 elif groups:
@@ -54,7 +56,7 @@ class Examination:
             distinct.setdefault(re.sub(r"failed on task .*?: ", "", problem), problem)
         return list(distinct.values())
 
-    def _examine(self, config: Config, scratch: Path) -> Inputs:
+    def _examine(self, config: Config, scratch: Path, with_rollouts: bool) -> Inputs:
         self._say("packages", installation.check_packages(self._report))
         self._problems += trackers.problems()
         inputs, source = self._inputs(config, scratch), None
@@ -66,7 +68,7 @@ class Examination:
             check_usable(self._workdir)
             saved = newest_progress(self._workdir)
         inputs.pool.inherit(saved.tools if saved else None)
-        asyncio.run(self._with_servers(inputs, source))
+        asyncio.run(self._with_servers(inputs, source, with_rollouts))
         with reporting(self._report):
             if saved:
                 check_resumable(saved, identity(inputs), inputs.sft_steps)
@@ -87,10 +89,14 @@ class Examination:
         self._mask = inputs.pool.mask
         mask_notices(self._mask)
         sizes = len(inputs.tasks), len(inputs.eval_tasks), len(inputs.conversations)
+        if inputs.agent:
+            self._say(
+                "agent", f"{self._mask(config.env.agent or config.env.agent_command)}, {inputs.agent.limit} at once"
+            )
         self._say("tasks", "{:,} for training, {:,} held out, {:,} conversations for SFT".format(*sizes))
         return inputs
 
-    async def _with_servers(self, inputs: Inputs, source: ModelSource | None) -> None:
+    async def _with_servers(self, inputs: Inputs, source: ModelSource | None, with_rollouts: bool) -> None:
         async with inputs.pool as pool:
             offered = [tool.name for tool in pool.tools if not tool.withheld]
             self._say("tools", f"{len(offered)} offered, {len(pool.tools) - len(offered)} withheld")
@@ -103,14 +109,18 @@ class Examination:
                     self._say(
                         "prompts", f"{middle:.0f} tokens in the median of {len(lengths):,}, and up to {max(lengths)}"
                     )
-                self._say("rewards", await dry_run.try_rewards(inputs, self._report))
+                self._say("rewards", await dry_run.try_rewards(inputs, self._report, with_rollouts=with_rollouts))
+        if hasattr(inputs, "tokenizer"):
+            with reporting(self._report):
+                await asyncio.to_thread(check_teacher, inputs.config, inputs.tokenizer)
 
 
 def _without_environment(config: Config) -> Config:
     """So that what the broken environment would have given is not reported as missing."""
     values: dict[str, Any] = {"env.success": ""}
-    for name in ("rewards", "turn_rewards"):
-        values[f"env.{name}"] = tuple(spec for spec in getattr(config.env, name) if spec in BUILT_IN or ":" in spec)
-    values |= {} if config.data.train else {"train.steps": 0}
+    for name in ("rewards", "turn_rewards", "group_rewards"):
+        specs = getattr(config.env, name)
+        values[f"env.{name}"] = tuple(spec for spec in specs if spec in (*BUILT_IN, judge.NAME) or ":" in spec)
+    values |= {} if config.data.train or config.data.mix else {"train.steps": 0}
     values |= {} if config.sft.data else {"sft.steps": 0}
     return changed(config, values | ({} if config.tools.servers else {"tools": ToolsConfig()}))

@@ -37,6 +37,8 @@ def sample_groups(config: Config, workdir: Path, scratch: Path, groups: int, rep
     found = f"rewards vary in {varied} of {groups} groups from {model}: {_described(scored, success)}"
     if varied > _ENOUGH * groups:
         return f"{found}. That is enough to learn from."
+    if config.teacher.is_set:
+        return f"{found}. The teacher gives a signal in every group."
     if model == BASE and has_sft:
         return f"{found}. SFT comes first and may change that: run it with train.steps=0, then ask again."
     advice = signal_advice(success, statistics.fmean(episode.cut_off for episode in scored))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from mtgrpo_jax.concurrency import BackgroundLoop
 from mtgrpo_jax.learn.advantages import has_signal
 from mtgrpo_jax.learn.passes import Yielding, finish
+from mtgrpo_jax.rollout.agents import AgentRunner
 from mtgrpo_jax.rollout.collector import Batch, Collector, Cursor
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
 from mtgrpo_jax.run.inputs import Inputs
@@ -18,17 +19,20 @@ T = TypeVar("T")
 class Session:
     def __init__(self, inputs: Inputs, worker: HostWorker, loop: BackgroundLoop, signals: Signals) -> None:
         self.inputs, self.worker, self._loop, self._signals = inputs, worker, loop, signals
-        self.runner = EpisodeRunner(
-            inputs.config.rollout,
-            chat=inputs.chat,
-            sampler=worker.engine.sampler,
-            pool=inputs.pool,
-            environment=inputs.environment,
-            scorer=inputs.scorer,
-        )
+        parts: dict[str, Any] = {
+            "chat": inputs.chat,
+            "sampler": worker.engine.sampler,
+            "pool": inputs.pool,
+            "environment": inputs.environment,
+            "scorer": inputs.scorer,
+        }
+        config, agent = inputs.config.rollout, inputs.agent
+        self.runner = AgentRunner(config, agent, **parts) if agent else EpisodeRunner(config, **parts)
 
     def close(self) -> None:
         """Ends the agents that still run, and their endpoint."""
+        if isinstance(self.runner, AgentRunner):
+            self._loop.finish(self.runner.close())
 
     def collector(self, place: Cursor) -> Collector:
         config, tasks = self.inputs.config, self.inputs.tasks

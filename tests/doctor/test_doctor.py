@@ -1,5 +1,6 @@
 import json
 import re
+import select
 import shutil
 import socket
 import sys
@@ -32,6 +33,15 @@ def two(episode, other): return 1
 def first_call(episode, turn): return len(turn.calls[0].arguments["query"])
 def polite(episode): return "please" in episode.answer
 async def blocks(episode): __import__("time").sleep(30)
+def too_few(episodes): return [1]
+""",
+    "mine.py": """import json
+from agent_bench import ask
+def good(task, endpoint): return ask(endpoint, task.messages)["content"]
+def picky(task, endpoint): return good(task, endpoint)[0]
+def parses(task, endpoint): return json.loads(good(task, endpoint))["answer"]
+def elsewhere(task, endpoint): return "2"
+def number(task, endpoint): return len(good(task, endpoint))
 """,
     "env.py": """from mtgrpo_jax import Environment
 class Posts(Environment):
@@ -120,12 +130,12 @@ def test_twenty_mistakes_at_once_are_all_named(doctor, monkeypatch):
         "needs the variable UNSET_SHOP_KEY",
         "Did you mean contains?",
         "rewards.py:2: JSONDecodeError",
-        "it returned None",
         "must take (episode)",
         "rewards.py:5: KeyError",
         "WANDB_API_KEY",
     ]
     assert_named(problems, expected)
+    assert re.search("The reward forgets does not apply .* returned None", output)
     assert SECRET not in output
 
 
@@ -176,6 +186,41 @@ def test_success_that_would_count_shaping_rewards_gets_a_notice(doctor):
 def test_an_async_reward_that_blocks_is_named(doctor):
     problems, _ = doctor({"env.rewards": "rewards.py:blocks", "env.reward_timeout": 0.5, "tools.call_timeout": 0.5})
     assert_named(problems, ["rewards.py:7 has blocked all episodes"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected", "said"),
+    [
+        ({"env.agent": "mine.py:good"}, [], "tried on 2 scripted episodes of your agent"),
+        ({"env.agent": "mine.py:picky"}, [], "1 more got no score"),
+        ({"env.agent": "mine.py:parses"}, ["If it needs real replies, --rollouts tries those"], "mine.py:5: TypeError"),
+        ({"env.agent": "mine.py:elsewhere"}, ["ended without a reply from the model"], "endpoint.base_url"),
+        ({"env.agent": "mine.py:number"}, ["of the type int"], "512 at once"),
+        ({"env.agent_command": "no-such-program"}, ["'no-such-program' was not found"], "tried on 2"),
+    ],
+)
+def test_an_agent_is_tried_on_scripted_replies(doctor, settings, expected, said):
+    problems, output = doctor(settings)
+    assert_named(problems, expected)
+    assert said in output
+
+
+def test_group_rewards_are_tried_and_the_judge_is_not_asked(doctor):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        judge = {"judge.url": f"http://127.0.0.1:{server.getsockname()[1]}/v1", "judge.model": "m", "judge.timeout": 1}
+        problems, output = doctor(judge | {"judge.rubric": "Be kind.", "env.group_rewards": "judge,rewards.py:too_few"})
+        assert not select.select([server], [], [], 0)[0]
+    assert_named(problems, ["it returned 1 values for 2 episodes"])
+    assert "but for the judge" in output
+
+
+def test_a_teacher_with_another_tokenizer_is_named(doctor, tmp_path):
+    write_random_model(teacher := tmp_path / "teacher", "qwen3", seed=0)
+    tokenizer = json.loads((teacher / "tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    (teacher / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert_named(doctor({"teacher.name": teacher})[0], ["in the teacher's"])
 
 
 def test_rollouts_tell_rewards_that_vary_from_those_that_do_not(doctor, drawers):

@@ -1,0 +1,40 @@
+"""What the runner needs from an agent, whether that is a function or a command."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from mtgrpo_jax.episode import Task
+
+MODEL_NAME = "policy"
+_KEPT_CHARS = 2**16
+
+
+@dataclass(frozen=True)
+class AgentEndpoint:
+    """Where an agent finds the model. The key names one episode, and is valid only while that runs."""
+
+    base_url: str  # ends in /v1, which Anthropic's clients add themselves
+    api_key: str = field(repr=False)
+    model: str = MODEL_NAME
+
+
+class Crash(Exception):
+    """The agent ended without an answer. The message completes the sentence "The agent ..."."""
+
+
+class Output:
+    """The end of what an agent has printed."""
+
+    def __init__(self) -> None:
+        self.text = ""
+
+    def add(self, text: str) -> None:
+        self.text = (self.text + text)[-_KEPT_CHARS:]
+
+
+class Agent(Protocol):
+    limit: int  # how many may run at once
+    why_no_call: str  # the likely cause, for an agent that never reaches the endpoint
+
+    async def run(self, task: Task, endpoint: AgentEndpoint, output: Output) -> str | None:
+        """The answer, or None for the model's last reply. Raises `Crash`. Cancelling it ends the agent."""

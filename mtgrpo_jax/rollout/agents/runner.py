@@ -1,0 +1,143 @@
+"""Runs an episode of the user's agent: a key at the endpoint, a deadline, and a verdict on how it ended."""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+from collections.abc import AsyncIterator
+from typing import Any
+
+from mtgrpo_jax.chat.tokens import without_surrogates
+from mtgrpo_jax.config import RolloutConfig
+from mtgrpo_jax.episode import Episode, Task
+from mtgrpo_jax.rollout.agents.event_loops import Blocked
+from mtgrpo_jax.rollout.agents.protocol import MODEL_NAME, Agent, AgentEndpoint, Crash, Output
+from mtgrpo_jax.rollout.endpoint.server import Endpoint
+from mtgrpo_jax.rollout.endpoint.transcript import Transcript
+from mtgrpo_jax.rollout.environment import overrides
+from mtgrpo_jax.rollout.runner import Runner
+from mtgrpo_jax.rollout.user_calls import blaming
+from mtgrpo_jax.sampling.protocol import EpisodeKey
+from mtgrpo_jax.tools import ToolFault, ToolSession
+from mtgrpo_jax.tools.masking import MASK
+
+_FOR_OUR_LOOP = ("choose_tools", "reply", "rewrite_history", "should_end")  # hooks of an environment
+_SHOWN_CHARS = 1000  # of an agent's error, and of its last output
+
+
+class AgentRunner(Runner):
+    """The first episode starts the endpoint, on the sampler's event loop. `close` ends it."""
+
+    def __init__(self, config: RolloutConfig, agent: Agent, **parts: Any) -> None:
+        super().__init__(config, **parts)
+        self._agent, self._slots = agent, asyncio.Semaphore(agent.limit)
+        self._endpoint: Endpoint | None = None
+        self._opening, self._open = asyncio.Lock(), contextlib.AsyncExitStack()
+        self._playing: set[asyncio.Task[Any]] = set()
+        self._notice_unused()
+
+    async def run(self, task: Task, key: EpisodeKey, temperature: float) -> Episode:
+        self._playing.add(playing := asyncio.create_task(self._run_unblocked(task, key, temperature)))
+        playing.add_done_callback(self._playing.discard)
+        return await playing
+
+    async def close(self) -> None:
+        """Ends the agents that still run or wait for a slot, and then their endpoint."""
+        for playing in self._playing:
+            if not playing.cancelling():  # a second cancellation would cut short its wait for the agent's processes
+                playing.cancel()
+        await asyncio.gather(*self._playing, return_exceptions=True)
+        await self._open.aclose()
+        self._endpoint = None
+
+    async def _run_unblocked(self, task: Task, key: EpisodeKey, temperature: float) -> Episode:
+        with contextlib.suppress(Blocked):
+            return await super().run(task, key, temperature)
+        return await super().run(task, key, temperature)
+
+    @contextlib.asynccontextmanager
+    async def _opened(self, episode: Episode) -> AsyncIterator[None]:
+        """An episode that waits for a slot holds nothing of the environment's, and its deadline has not begun."""
+        async with self._slots, super()._opened(episode):
+            yield
+
+    async def _play(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
+        async with self._opening:
+            self._endpoint = endpoint = self._endpoint or await self._open.enter_async_context(Endpoint(MODEL_NAME))
+        transcript, output = Transcript(self._config, self._chat, self._sampler, key, temperature), Output()
+        api_key = ""
+        try:
+            async with self._deadline(), self._pool.session() as tools:
+                await self._start(episode, tools)
+                with contextlib.closing(transcript), endpoint.key(transcript) as api_key:
+                    crash = await self._hand_over(
+                        episode, transcript, AgentEndpoint(endpoint.base_url, api_key), output
+                    )
+                if crash and not transcript.excuse:
+                    raise ToolFault(f"The agent {crash}")
+                if not episode.turns:
+                    raise ToolFault(self._why_no_turn(transcript))
+                if crash:
+                    episode.given_answer = ""
+                    episode.notes["agent"] = self._shown(f"After {transcript.excuse}, it {crash}", output, api_key)
+                await self._hook("finish", episode, tools)
+        except ToolFault as fault:
+            if transcript.error:
+                raise transcript.error from None
+            raise ToolFault(self._shown(str(fault), output, api_key)) from None
+
+    async def _start(self, episode: Episode, tools: ToolSession) -> None:
+        """Sets the messages of the agent's task. The system prompt is left to the agent."""
+        prompt = self._environment.prompt
+        with blaming(prompt, f"The environment's prompt() failed on task {episode.task.id}"):
+            episode.messages = copy.deepcopy(prompt(episode.task))
+        observation = await self._hook("start", episode, tools)
+        if observation and isinstance(observation, str):
+            episode.messages.append({"role": "user", "content": self._pool.mask(without_surrogates(observation))})
+        elif observation:
+            self._chat.notice(f"The environment's start() gave a {type(observation).__name__}, which is ignored.")
+
+    async def _hand_over(
+        self, episode: Episode, transcript: Transcript, endpoint: AgentEndpoint, output: Output
+    ) -> str:
+        """Lets the agent play, and returns how it crashed, if it did.
+
+        It gets a copy of the task, since a thread that has run past the deadline cannot be kept from changing it.
+        """
+        task = copy.deepcopy(dataclasses.replace(episode.task, messages=episode.messages, answers=[]))
+        crash = ""
+        try:
+            answer = await self._agent.run(task, endpoint, output)
+            episode.given_answer = answer and without_surrogates(answer)
+        except Crash as error:
+            crash = str(error)
+        finally:
+            transcript.write(episode)
+        if transcript.error:
+            raise transcript.error
+        episode.task = dataclasses.replace(episode.task, extra=dict(task.extra))
+        return crash
+
+    def _notice_unused(self) -> None:
+        environment = self._environment
+        given = {"system prompt": environment.system_prompt, "prefill": environment.prefill, "tools": self._pool.tools}
+        if self._config.max_calls_per_turn != RolloutConfig.max_calls_per_turn:
+            self._chat.notice("Your agent runs the calls itself, so rollout.max_calls_per_turn is not used.")
+        if names := " and ".join(name for name, value in given.items() if value):
+            self._chat.notice(f"Your agent writes its own prompts, so only SFT shows the model the run's {names}.")
+        for hook in _FOR_OUR_LOOP:
+            if overrides(environment, hook):
+                self._chat.notice(f"Your agent leads the conversation, so the environment's {hook}() is never called.")
+
+    def _why_no_turn(self, transcript: Transcript) -> str:
+        if transcript.excuse:
+            return f"The agent's first call to the model had too many tokens for {transcript.excuse}."
+        return f"The agent ended without a reply from the model. {self._agent.why_no_call}"
+
+    def _shown(self, reason: str, output: Output, api_key: str) -> str:
+        """Masked before it is cut, since a part of a secret would not be found."""
+        reason, last = (
+            without_surrogates(self._pool.mask(text.replace(api_key, MASK) if api_key else text)).strip()
+            for text in (reason, output.text)
+        )
+        return reason[:_SHOWN_CHARS] + (f" Its last output:\n{last[-_SHOWN_CHARS:]}" if last else "")

@@ -1,0 +1,136 @@
+"""Agents that are programs: their input and output, and that no process outlives its episode."""
+
+import asyncio
+import dataclasses
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from agent_bench import Scripts, open_runner, play
+from episode_bench import KEY, SECRET, TASK
+from running import environment, still_running, wait_until
+
+from mtgrpo_jax import UserError
+from mtgrpo_jax.config import EnvConfig
+from mtgrpo_jax.rollout.agents import find_agent
+
+ASKS = """
+import http.client, json, os, sys
+def ask(messages):
+    link = http.client.HTTPConnection(os.environ["ANTHROPIC_BASE_URL"].removeprefix("http://"))
+    body = json.dumps({"model": "any", "max_tokens": 99, "messages": messages})
+    link.request("POST", "/v1/messages", body, {"X-Api-Key": os.environ["ANTHROPIC_API_KEY"]})
+    return json.load(link.getresponse())["content"][0]["text"]
+HI = [{"role": "user", "content": "Hi."}]
+"""
+# A child, and a grandchild that has left its session and ignores SIGTERM.
+FAMILY = """sleep 300 & echo $! >> pids; setsid sh -c 'trap "" TERM; echo $$ >> pids; exec sleep 300' &
+echo $$ >> pids; while [ $(wc -l < pids) -lt 3 ]; do sleep 0.01; done; echo Thinking >&2; """
+
+
+def python(code):
+    return shlex.join([sys.executable, "-S", "-c", ASKS + code])
+
+
+def shell(code):
+    return shlex.join(["sh", "-c", code])
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def family(folder):
+    return list(map(int, path.read_text().split())) if (path := folder / "pids").exists() else []
+
+
+def test_it_reads_the_task_without_answers_and_gets_our_keys_in_place_of_the_users(monkeypatch):
+    theirs = ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_API_BASE", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+    for name in (*theirs, "ANTHROPIC_API_URL", "ANTHROPIC_CUSTOM_HEADERS", "OPENAI_PROXY", "CLAUDE_CODE_OAUTH_TOKEN"):
+        monkeypatch.setenv(name, "the user's own")
+    monkeypatch.setenv("SEARCH_API_KEY", "for its tool")
+    task = dataclasses.replace(TASK, extra={"city": "Zürich"}, source="towns")
+    code = "task = json.loads(input()); print(json.dumps([task, ask(task['messages']), dict(os.environ)]))"
+    read, reply, variables = json.loads(play(python(code), "hello", task=task).answer)
+    assert read == {"id": "t7", "messages": TASK.messages, "extra": {"city": "Zürich"}, "source": "towns"}
+    assert reply == "hello" and "the user's own" not in variables.values()
+    assert variables["OPENAI_BASE_URL"] == variables["ANTHROPIC_BASE_URL"] + "/v1"
+    assert variables["OPENAI_API_KEY"] == variables["ANTHROPIC_API_KEY"] == variables["ANTHROPIC_AUTH_TOKEN"]
+    assert (variables["OPENAI_AGENTS_DISABLE_TRACING"], variables["SEARCH_API_KEY"]) == ("1", "for its tool")
+
+
+def test_it_need_not_read_its_input_nor_print_and_may_log_much():
+    task = dataclasses.replace(TASK, extra={"page": "x" * 2**21})
+    episode = play(python("sys.stderr.write('log ' * 2**21); ask(HI)"), "hello", task=task)
+    assert (episode.answer, episode.reward) == ("hello", 1)
+
+
+def test_a_flood_on_stdout_ends_it():
+    assert play("yes").fault.startswith("The agent printed over 1 MiB on stdout")
+
+
+def test_a_crash_gives_its_last_output_without_secrets():
+    code = f"ask(HI); print('early ' * 9999); sys.exit('{SECRET} ' + os.environ['OPENAI_API_KEY'] + ' is wrong')"
+    fault = play(python(code), "hello").fault
+    assert fault.startswith("The agent ended with status 1. Its last output:\n")
+    assert "[secret] [secret] is wrong" in fault and len(fault) < 1100
+    assert play(python(code), "hello " * 9, max_turn_tokens=2).reward == 0
+    assert "OPENAI_* or ANTHROPIC_*" in play("echo hello").fault
+
+
+@pytest.mark.parametrize(("then", "reason"), [("exit 3", "status 3"), ("wait", "rollout.episode_timeout=2")])
+def test_no_process_outlives_a_crash_or_a_hang(then, reason, tmp_path):
+    fault = play(shell(FAMILY + then), episode_timeout=2 if then == "wait" else 60).fault
+    assert reason in fault and fault.endswith("Its last output:\nThinking")
+    assert list(map(psutil.pid_exists, family(tmp_path))) == [False] * 3
+
+
+def test_closing_ends_those_that_run_and_starts_none_that_wait(tmp_path):
+    async def main():
+        async with open_runner(shell(FAMILY + "wait"), Scripts(), env={"max_agents": 1}) as runner:
+            episodes = [asyncio.create_task(runner.run(TASK, KEY, 1.0)) for _ in range(2)]
+            while len(family(tmp_path)) < 3:
+                await asyncio.sleep(0.01)
+            episodes[0].cancel()  # as Ctrl-C does, just before the session closes
+        assert list(map(psutil.pid_exists, family(tmp_path))) == [False] * 3
+
+    asyncio.run(main())
+
+
+@pytest.mark.slow
+def test_no_process_outlives_a_trainer_that_is_killed(tmp_path):
+    code = f"from agent_bench import play; play({shell(FAMILY + 'wait')!r})"
+    variables = environment() | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-c", code], env=variables, stderr=subprocess.PIPE) as trainer:
+        try:
+            wait_until(lambda: time.sleep(0.05) or len(family(tmp_path)) == 3, trainer)
+            processes = psutil.Process(trainer.pid).children(recursive=True)
+        finally:
+            trainer.send_signal(signal.SIGKILL)
+    assert len(processes) >= 4 and not still_running(processes)
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("no-such-program --fast", "'no-such-program' was not found"),
+        ("./agent.py", "'./agent.py' is not executable"),
+        (f"{sys.executable} agnet.py", "agnet.py does not exist"),
+        ("echo 'hello", "No closing quotation"),
+        ("echo hello | cat", r"holds \|, which would be a plain argument"),
+        ("DEBUG=1 echo", "starts with a variable"),
+        (" ", "was not found"),
+    ],
+)
+def test_a_command_that_cannot_run_is_refused_when_it_is_found(line, problem, tmp_path):
+    (tmp_path / "agent.py").touch()
+    with pytest.raises(UserError, match=problem):
+        find_agent(EnvConfig(agent_command=line))
+    assert find_agent(EnvConfig(agent_command=f"{sys.executable} agent.py '|' 'a | b'")).limit == 16
