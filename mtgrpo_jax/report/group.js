@@ -59,7 +59,7 @@ function conversation(episode, messages, trained) {
   return messages.map((message) => {
     if (message.turn === null) return messageBlock(message, message.role === "tool" ? line("result", message.name) : undefined);
     const run = turns.find(({ turn }) => turn === message.turn);
-    const facts = line(run && counted(run.count, "token"), turnReward(episode, message.turn), run && trained && `advantage ${signed(mean(run.advantages))}`);
+    const facts = line(run && counted(run.count, "token"), turnReward(episode, message.turn), run && trained && `advantage\u00a0${signed(mean(run.advantages))}`);
     return messageBlock(message, `turn ${message.turn + 1}`, facts);
   });
 }

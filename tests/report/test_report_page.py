@@ -297,8 +297,8 @@ def test_the_address_holds_the_place_and_back_returns_to_the_chart(page, program
         expect(page.get_by_role("radio", name="Mask")).to_be_checked()
         for name, value in {"step": "500", "task": "row", "outcome": "failure", "end": "answer"}.items():
             expect(page.locator(f"[name={name}]")).to_have_value(value)
-        expect(page.locator(".episode h4 button")).to_have_text(["#2", "#3"])
-        expect(page.locator(".episode[aria-current] h4 button")).to_have_text("#3")
+        expect(page.locator(".episode").locator("button")).to_have_text(["#2", "#3"])
+        expect(page.locator(".episode[aria-current]").locator("button")).to_have_text("#3")
         expect(page.locator(".episode[aria-current] h4")).to_be_in_viewport()
 
     page.set_viewport_size({"width": 390, "height": 800})  # the episodes stand below one another
@@ -380,7 +380,7 @@ def test_tasks_that_share_an_id_are_kept_apart(page, programme):
     headings = ["row-2 · training · sql", "row-2 · held-out · test", "row-2 · training · a/chat"]
     expect(page.locator("#groups > p")).to_have_text(headings)
     expect(page.locator("#matches")).to_contain_text("from 3 different tasks")
-    under_held_out = page.locator("#groups > p:nth-of-type(2) ~ div:has(~ p) > .quiet")
+    under_held_out = page.locator("#groups").locator("p:nth-of-type(2) ~ div:has(~ p) > .quiet")
     expect(under_held_out).to_have_text([f"step {step} · held-out · test" for step in range(500, -1, -50)])
 
 
