@@ -72,7 +72,8 @@ const extraBlock = (title, fields) => fields.length > 0 && folded(title, () => f
 
 function noteBlock([name, fields]) {
   const isCount = ([field]) => field.endsWith("_tokens");
-  const counts = fields.filter(isCount).map(([field, count]) => `${count} ${field.replaceAll("_", " ")}`);
+  // A judge's use of tokens is noted on one episode of the group, and as 0 on the others.
+  const counts = fields.filter((field) => isCount(field) && field[1] !== "0").map(([field, count]) => `${count} ${field.replaceAll("_", " ")}`);
   const said = fields.filter((field) => !isCount(field)).map(([field, text]) => [field === "reason" ? "" : field, text]);
   return el("div.note", el("div.role", el("b", name), el("span", line(counts))), fieldList(said));
 }
