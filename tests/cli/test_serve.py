@@ -51,13 +51,13 @@ def test_a_mistake_is_named_before_the_model_loads(arguments, words, capsys):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("run")
-    train(workdir, {"train.steps": 1, "rollout.temperature": 0.9, "eval.enabled": False, "optim.learning_rate": 0.05})
+    train(workdir, {"train.steps": 0, "eval.enabled": False, "sft.learning_rate": 0.01, "rollout.temperature": 0.9})
     return workdir
 
 
 @pytest.mark.slow
 def test_each_part_of_a_work_folder_is_served_as_the_run_sampled_but_without_its_tools(run, tmp_path):
-    (checkpoint,) = (run / "checkpoints").iterdir()
+    checkpoint = run / "checkpoints" / "2"
     for path, start in {
         run: checkpoint,
         checkpoint: checkpoint,
@@ -74,9 +74,15 @@ def test_each_part_of_a_work_folder_is_served_as_the_run_sampled_but_without_its
         assert serving_config(str(moved), {}, tmp_path).rollout.max_episode_tokens == context
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=["work folder", "export"])
-def test_the_server_answers_as_transformers_does_and_stops_cleanly(run, stop):
+@pytest.mark.parametrize(
+    ("part", "stop"),
+    [
+        pytest.param("", signal.SIGINT, marks=pytest.mark.slow, id="work folder"),
+        pytest.param("export", signal.SIGTERM, marks=pytest.mark.soak, id="export"),
+        pytest.param("export/adapter", signal.SIGINT, marks=pytest.mark.soak, id="adapter"),
+    ],
+)
+def test_the_server_answers_as_transformers_does_and_stops_cleanly(run, part, stop):
     import anthropic
     import openai
     import psutil
@@ -89,8 +95,7 @@ def test_the_server_answers_as_transformers_does_and_stops_cleanly(run, stop):
     ids = torch_model(run / "export").generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)
     expected = tokenizer.decode(ids[0, len(prompt) :], skip_special_tokens=True).strip()
 
-    model = run if stop == signal.SIGINT else run / "export"
-    command = [sys.executable, "-m", "mtgrpo_jax.cli", "serve", str(model), "--port", "0"]
+    command = [sys.executable, "-m", "mtgrpo_jax.cli", "serve", str(run / part), "--port", "0"]
     command.append("--config.rollout.max_episode_tokens=1024")
     process = subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     try:

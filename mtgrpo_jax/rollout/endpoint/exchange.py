@@ -74,13 +74,13 @@ class Exchange(ABC):
 
     @classmethod
     def error(cls, status: int, error: Exception) -> Json:
-        """Clients know a context that is too long by its code or by its first words, and then compact."""
+        """Clients compact when a context is too long. Each looks for another phrase, and LangChain for the code in it."""
         message, code = str(error), {401: "invalid_api_key", 413: "request_too_large"}.get(status)
         if isinstance(error, ContextTooLong):
             code = "context_length_exceeded"
             message = (
                 f"This model's maximum context length is {error.limit} tokens. However, your messages resulted in "
-                f"{error.tokens} tokens. Your input exceeds the context window of this model. {error}"
+                f"{error.tokens} tokens. Your input exceeds the context window of this model ({code}). {error}"
             )
         elif (param := getattr(error, "param", None)) == "previous_response_id":
             code = f"{param.removesuffix('_id')}_not_found"

@@ -146,6 +146,7 @@ def test_a_context_that_is_too_long_has_the_status_and_words_that_clients_look_f
         assert raised.match(r"prompt is too long: \d+ tokens > 50 maximum")
     else:
         assert raised.match("maximum context length is 50 tokens") and raised.value.code == "context_length_exceeded"
+        assert raised.match("context_length_exceeded")  # LangChain reads only the text
     assert sum("rollout.max_episode_tokens=50" in text for text in caplog.messages) == 1
 
 
