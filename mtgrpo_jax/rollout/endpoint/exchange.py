@@ -74,7 +74,7 @@ class Exchange(ABC):
 
     @classmethod
     def error(cls, status: int, error: Exception) -> Json:
-        """Clients compact when a context is too long. Each looks for another phrase, and LangChain for the code in it."""
+        """Clients compact when a context is too long. Each looks for its own phrase in the message, or for the code."""
         message, code = str(error), {401: "invalid_api_key", 413: "request_too_large"}.get(status)
         if isinstance(error, ContextTooLong):
             code = "context_length_exceeded"
