@@ -26,6 +26,7 @@ class Chat:
     `stop_ids` are the eos ids of the model's generation config. `today` is the date for templates that print one; it
     stays the same for the life of the chat, and a resumed run passes the day on which it began.
     `trains_head` says that SFT can teach tokens that the model has never written, which under LoRA it cannot.
+    `expects_tools` chooses a template that can show calls even if there are no `tools`, as for a user's agent.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Chat:
         stop_ids: Iterable[int] = (),
         today: date | None = None,
         trains_head: bool = False,
+        expects_tools: bool = False,
     ) -> None:
         self._tokens = tokens = Tokens(tokenizer)
         stop_ids, today = list(stop_ids), today or date.today()
@@ -44,9 +46,10 @@ class Chat:
             Chat, tokenizer, thinking=thinking, stop_ids=stop_ids, today=today, trains_head=trains_head
         )
         self._with_tools = functools.lru_cache(_TOOL_SETS)(self._for_tools)
-        self._own_tools = json.dumps(tools)
+        self._own_tools, self._expects_tools = json.dumps(tools), expects_tools
         self._notices: set[str] = set()
-        self._template = template = Template(tokenizer, tokens, with_tools=bool(tools), thinking=thinking, today=today)
+        with_tools = expects_tools or bool(tools)
+        self._template = template = Template(tokenizer, tokens, with_tools=with_tools, thinking=thinking, today=today)
         self._format = template.call_form(tools) if tools else template.format
         self._last_prompt: tuple[str, list[int]] = ("", [])  # the episodes of a group start one after another
         self._tools = self._defused_tools(tools)
@@ -60,12 +63,15 @@ class Chat:
         own = [token for number in stop_ids if (token := tokens.decode([number])) in tokens.controls]
         self._base_stop = own[0] if own and not (trains_head or self._format.stops or template.stop in own) else ""
 
-    def with_tools(self, tools: list[dict[str, Any]]) -> "Chat":
-        """The same model's chat for other tools."""
-        return self if (text := json.dumps(tools)) == self._own_tools else self._with_tools(text)
+    def with_tools(self, tools: list[dict[str, Any]], *, expects_tools: bool = False) -> "Chat":
+        """The same model's chat for other tools. One that has or expects tools passes its template on."""
+        expects_tools |= self._expects_tools
+        if (text := json.dumps(tools)) == self._own_tools and (tools or expects_tools == self._expects_tools):
+            return self
+        return self._with_tools(text, expects_tools or bool(self._tools))
 
-    def _for_tools(self, tools: str) -> "Chat":
-        chat = self._like(json.loads(tools))
+    def _for_tools(self, tools: str, expects_tools: bool) -> "Chat":
+        chat = self._like(json.loads(tools), expects_tools=expects_tools)
         chat._notices = self._notices
         return chat
 

@@ -53,9 +53,9 @@ def _agent_contradictions(config: Config) -> Iterator[str]:
     env = config.env
     if env.agent and env.agent_command:
         yield "env.agent and env.agent_command are both set. Keep one of them."
-    if env.max_agents and not (env.agent or env.agent_command):
+    if env.max_agents and not env.has_agent:
         yield "env.max_agents does nothing without env.agent or env.agent_command."
-    if config.rollout.shorten_results and (env.agent or env.agent_command):
+    if config.rollout.shorten_results and env.has_agent:
         yield "rollout.shorten_results is for our own loop. Your agent keeps its history itself."
 
 

@@ -123,6 +123,10 @@ class EnvConfig:
         None, "Agents that run at once; unset is 512 for env.agent and 16 for env.agent_command.", least=1
     )
 
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.agent or self.agent_command)
+
 
 @dataclass(frozen=True)
 class JudgeConfig:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from mtgrpo_jax.config import AlgoConfig
 from mtgrpo_jax.episode import EndReason, Episode, Metrics
 from mtgrpo_jax.learn.advantages import has_signal, total_reward
+from mtgrpo_jax.rollout import judge
 from mtgrpo_jax.rollout.collector import Batch
 
 
@@ -33,9 +34,14 @@ def episode_metrics(episodes: Sequence[Episode], sources: Sequence[str] = ()) ->
     for reason in typing.get_args(EndReason):
         series[f"end/{reason}"] = [episode.end_reason == reason for episode in episodes]
     means = {name: statistics.fmean(values) for name, values in series.items() if values}
-    return (
-        means | {"unscored": len(episodes) - len(scored)} | token_counts(episodes) | _source_metrics(episodes, sources)
-    )
+    counts = {"unscored": len(episodes) - len(scored)} | token_counts(episodes) | _judge_tokens(episodes)
+    return means | counts | _source_metrics(episodes, sources)
+
+
+def _judge_tokens(episodes: Sequence[Episode]) -> Metrics:
+    notes = [episode.notes[judge.NAME] for episode in episodes if judge.NAME in episode.notes]
+    names = ("prompt_tokens", "completion_tokens") if notes else ()
+    return {f"judge/{name}": sum(note[name] for note in notes) for name in names}
 
 
 def _source_metrics(episodes: Sequence[Episode], sources: Sequence[str]) -> Metrics:
@@ -72,6 +78,7 @@ def batch_metrics(batch: Batch, version: int, algo: AlgoConfig) -> Metrics:
     }
     if algo.replace_rounds:
         sampled = [episode.success for group in batch.groups + batch.replaced for episode in group if episode.scored]
+        metrics |= _judge_tokens([episode for group in batch.groups + batch.replaced for episode in group])
         metrics |= {
             "groups/replaced": len(batch.replaced),
             "groups/success_with_replaced": statistics.fmean(sampled or [0]),

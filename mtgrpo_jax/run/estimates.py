@@ -6,22 +6,13 @@ Episodes of one task succeed or fail together, so a task counts once and interva
 import collections
 import math
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 from mtgrpo_jax.episode import Episode
-
-_Z = statistics.NormalDist().inv_cdf(0.975)
-
-Outcomes = Mapping[Any, Sequence[bool]]  # of each task's scored episodes
-
-
-class Estimate(NamedTuple):
-    """With its 95% interval."""
-
-    value: float
-    low: float
-    high: float
+from mtgrpo_jax.report.intervals import Estimate as Estimate
+from mtgrpo_jax.report.intervals import Outcomes as Outcomes
+from mtgrpo_jax.report.intervals import gain as gain
+from mtgrpo_jax.report.intervals import success as success
 
 
 def outcomes(episodes: Sequence[Episode]) -> Outcomes:
@@ -32,37 +23,8 @@ def outcomes(episodes: Sequence[Episode]) -> Outcomes:
     return by_task
 
 
-def success(tasks: Outcomes) -> Estimate:
-    """Wilson's interval, for the number of independent trials that would vary as these tasks' means do."""
-    means = list(map(statistics.fmean, tasks.values()))
-    rate, trials = statistics.fmean(means), float(len(means))
-    if spread := statistics.pvariance(means):
-        trials = min(trials * rate * (1 - rate) / spread, sum(map(len, tasks.values())))
-    centre = (rate + _Z**2 / (2 * trials)) / (1 + _Z**2 / trials)
-    reach = _Z * math.sqrt(rate * (1 - rate) / trials + (_Z / (2 * trials)) ** 2) / (1 + _Z**2 / trials)
-    return Estimate(rate, max(0.0, centre - reach), min(1.0, centre + reach))
-
-
 def pass_at(k: int, tasks: Outcomes) -> float | None:
     """The unbiased estimate that one of k episodes succeeds, over the tasks that have k scored ones."""
     enough = [task for task in tasks.values() if len(task) >= k]
     chances = [1 - math.comb(task.count(False), k) / math.comb(len(task), k) for task in enough]
     return statistics.fmean(chances) if chances else None
-
-
-def gain(before: Outcomes, after: Outcomes) -> Estimate | None:
-    """On the tasks that both have. Newcombe's paired interval, which joins the two by their correlation."""
-    if not (shared := before.keys() & after.keys()):
-        return None
-    sides = [{task: side[task] for task in shared} for side in (before, after)]
-    old, new = map(success, sides)
-    means = [list(map(statistics.fmean, side.values())) for side in sides]
-    correlation = statistics.correlation(*means) if all(len(set(side)) > 1 for side in means) else 0.0
-    correlation -= min(max(correlation, 0), 2 / len(shared))  # a few tasks that all agree prove no equality
-
-    def reach(first: float, second: float) -> float:
-        return math.sqrt(first**2 + second**2 - 2 * correlation * first * second)
-
-    value = new.value - old.value
-    down, up = reach(new.value - new.low, old.high - old.value), reach(new.high - new.value, old.value - old.low)
-    return Estimate(value, value - down, value + up)

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 
 from mtgrpo_jax.chat.chat import Chat
-from mtgrpo_jax.chat.templates import PROBE_TOOLS
 from mtgrpo_jax.config import Config, MeshConfig, resolve
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.files import new_folder, replace_folder, writing_to
@@ -111,7 +110,8 @@ def export_checkpoint(
     manifest = read_manifest(checkpoint)
     spec, source, config = _model(workdir, manifest)
     tokenizer, had_tools = source.tokenizer(), (manifest["progress"]["tools"] or {}).get("calls")
-    chat = Chat(tokenizer, PROBE_TOOLS if had_tools else [], thinking=False, stop_ids=source.stop_ids)
+    expects_tools = bool(had_tools) or config.env.has_agent
+    chat = Chat(tokenizer, [], thinking=False, stop_ids=source.stop_ids, expects_tools=expects_tools)
     trained = _best_adapter(workdir, spec) if best else _trained(checkpoint, spec)
 
     whole = None

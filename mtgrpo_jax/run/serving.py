@@ -73,7 +73,11 @@ def serve(name: str, port: int, overrides: dict[str, Any], announce: Callable[[s
     with tempfile.TemporaryDirectory() as scratch:
         config = serving_config(name, overrides, Path(scratch))
         with open_session(config, Path(scratch), for_chat=True) as session:
-            model, rollout = ServedModel(config, session.inputs.chat, session.worker.engine.sampler), config.rollout
+            run = _run_settings(Path(name).expanduser())
+            chat = session.inputs.chat.with_tools(
+                [], expects_tools=bool(run.get("env.agent") or run.get("env.agent_command"))
+            )
+            model, rollout = ServedModel(config, chat, session.worker.engine.sampler), config.rollout
 
             async def take_requests() -> None:
                 async with Endpoint(name, port=port, default=model) as endpoint:

@@ -160,6 +160,13 @@ def test_the_models_own_template_is_used_unless_it_ignores_the_tools(name, tools
     assert (Chat(tokenizer_of(name), tools, thinking=False).template == template(name)) == own
 
 
+def test_a_run_keeps_one_template_whichever_tools_a_call_has():
+    plain = Chat(tokenizer_of("smollm2"), [], thinking=False)
+    for_agent, with_tools = plain.with_tools([], expects_tools=True), plain.with_tools(TOOLS)
+    assert plain.template != with_tools.template == for_agent.template == with_tools.with_tools([]).template
+    assert for_agent.with_tools([]) is for_agent and plain.with_tools(TOOLS) is with_tools
+
+
 def test_our_template_is_chatml_with_qwens_calls_and_survives_an_export(tmp_path):
     tokenizer = make_tokenizer(None, CHATML)
     tokenizer.chat_template = Chat(tokenizer, TOOLS, thinking=False).template

@@ -123,7 +123,7 @@ class Transcript:
     def _context(self, call: Call, parent: _Said | None, known: int) -> tuple[Chat, list[int]]:
         new, limit = _plain(call.messages[known:]), self._config.max_episode_tokens
         try:
-            chat = self._chat.with_tools(call.tools)
+            chat = self._chat.with_tools(call.tools, expects_tools=any("tool_calls" in each for each in call.messages))
             if length := excessive_length(chat, [*new, {"role": "assistant", "content": call.prefill}], limit):
                 raise ContextTooLong(length + (parent.turn.end if parent else 0), limit)
             if parent is None:
@@ -132,7 +132,6 @@ class Transcript:
             closing = [] if kept[-1] in chat.stop_ids else [chat.end_of_turn]
             return chat, kept + closing + chat.between(new, chat.as_text(call.prefill))
         except UserError as error:
-            self._notice(f"A call of the agent was refused: {error}")
             raise Refusal(str(error), "messages") from error
 
     async def _sample(self, call: Call, chat: Chat, context: list[int], parent: _Said | None, known: int) -> _Said:
