@@ -58,6 +58,7 @@ class Turn:
     reward: float = 0.0  # the weighted sum of `rewards`; 0 for a turn that got no reply
     rewards: dict[str, float] = field(default_factory=dict)
     sequence: int = 0  # its place in `Episode.sequences`
+    ran_calls: bool = False  # not so in a turn that was cut off, or whose results nobody would have read
 
 
 @dataclass

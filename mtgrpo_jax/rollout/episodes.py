@@ -255,6 +255,7 @@ class EpisodeRunner(Runner):
         Neighbouring calls that only read run at once. Any other runs alone, so effects come in written order.
         """
         limit, calls = self._config.max_calls_per_turn, episode.turns[-1].calls
+        episode.turns[-1].ran_calls = True
         readers = {tool.name for tool in self._pool.tools if tool.read_only and not tool.may_end}
         for only_read, run in itertools.groupby(requests[:limit], lambda request: request.name in readers):
             together = list(run)

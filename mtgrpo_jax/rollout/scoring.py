@@ -10,7 +10,7 @@ from typing import Any
 from mtgrpo_jax.config import EnvConfig, JudgeConfig
 from mtgrpo_jax.episode import Episode, Task, Turn
 from mtgrpo_jax.errors import Report, UserError, refuse, reporting
-from mtgrpo_jax.rollout.environment import Environment
+from mtgrpo_jax.rollout.environment import Environment, with_default_rewards
 from mtgrpo_jax.rollout.judge import Judge
 from mtgrpo_jax.rollout.reward_lookup import Reward, find_rewards
 from mtgrpo_jax.rollout.rewards import BUILT_IN, well_formed
@@ -21,7 +21,6 @@ logger = logging.getLogger(__name__)
 
 # These are quick and never block, so they need no thread.
 _OURS = (*(built_in.reward for built_in in BUILT_IN.values()), Environment.success)
-_NOT_RUN = ("", "Error: No turn is left.", "Error: The message was cut off.")  # the results of calls that were not made
 
 
 class Scorer:
@@ -41,6 +40,7 @@ class Scorer:
         *,
         mixed: bool = False,
     ) -> None:
+        config = with_default_rewards(config, environment)
         found = find_rewards(config, environment, given or {}, judge or JudgeConfig(), report)
         self._outcome, self._turn, self._group, chosen = found
         self._success_rules = [*chosen, Reward("success", environment.success)]  # the first that applies decides
@@ -172,8 +172,7 @@ class Scorer:
 
 def _answered_turns(episode: Episode) -> list[Turn]:
     """Those that get turn rewards. The last one does only if it ended the episode, or had calls run that might."""
-    last_calls = [call for turn in episode.turns[-1:] for call in turn.calls]
-    were_run = episode.end_reason == "max_turns" and any(c.name and c.result not in _NOT_RUN for c in last_calls)
+    were_run = episode.end_reason == "max_turns" and episode.turns[-1].ran_calls
     return episode.turns if episode.end_reason == "done" or were_run else episode.turns[:-1]
 
 

@@ -18,7 +18,7 @@ from mtgrpo_jax.files import writing_to
 from mtgrpo_jax.model import random_model
 from mtgrpo_jax.model.source import ModelSource, find_model
 from mtgrpo_jax.rollout.agents import find_agent
-from mtgrpo_jax.rollout.environment import Environment, load_environment
+from mtgrpo_jax.rollout.environment import Environment, load_environment, own_tools
 from mtgrpo_jax.rollout.episodes import prompt_length, with_system_prompt
 from mtgrpo_jax.rollout.lengths import excessive_sft_length
 from mtgrpo_jax.rollout.scoring import Scorer
@@ -86,7 +86,9 @@ class Inputs:
         self.agent = find_agent(config.env, given.agent, report)
         self.callbacks = given.callbacks
         tools = dataclasses.replace(config.tools, servers=config.tools.servers or environment.servers)
-        self.pool = ToolPool(tools, workdir / "servers", given.tools, report, _arguments(config))
+        self.pool = ToolPool(
+            tools, workdir / "servers", [*given.tools, *own_tools(environment)], report, _arguments(config)
+        )
 
         self._checks: list[TaskChecks] = []
         self.tasks = Mix({})
@@ -171,7 +173,7 @@ class Inputs:
         return [episode for episode in episodes if len(episode.token_ids) <= self.config.rollout.max_episode_tokens]
 
     def _prompt_length(self, task: Task) -> int:
-        return prompt_length(self.environment, self.chat, task, self.config.rollout.longest_prompt)
+        return prompt_length(self.environment, self.chat, task, self.config.rollout.longest_prompt, self.pool.tools)
 
     def _excessive_length(self, conversation: Conversation) -> int | None:
         limit, thinking = self.config.rollout.max_episode_tokens, self.config.rollout.thinking

@@ -352,6 +352,8 @@ def test_a_run_learns_from_the_judge_and_writes_none_of_its_secrets(chat, tmp_pa
     assert {(request["key"], in_url in request["path"]) for request in chat.requests} == {(f"Bearer {key}", True)}
     assert running.metrics(tmp_path)[0]["grad_norm"] > 0
     lines = running.episodes(tmp_path) + running.episodes(tmp_path, "eval")
+    spent = [line["notes"]["judge"]["prompt_tokens"] for line in running.episodes(tmp_path)]
+    assert running.metrics(tmp_path)[0]["judge/prompt_tokens"] == sum(spent) > 0
     assert any("Bearer [secret]" in line["fault"] for line in lines)
     assert all(line["fault"] or "Bearer [secret]" in line["notes"]["judge"]["reason"] for line in lines)
     files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]

@@ -203,6 +203,7 @@ class Transcript:
     def _answer(self, said: _Said, after: list[Message]) -> None:
         results = list(itertools.takewhile(lambda message: message["role"] == "tool", after))
         if results and self._unanswered.pop(said, None):
+            said.turn.ran_calls = True
             for at, (call, result) in enumerate(zip(said.turn.calls, results, strict=False)):
                 said.turn.calls[at] = dataclasses.replace(call, result=result["content"], ok=not result.get("is_error"))
 
