@@ -3,8 +3,14 @@
 import numpy as np
 from tiny_models import VOCAB, awkward_groups
 
-from mtgrpo_jax import Turn
+from mtgrpo_jax import Episode, Task, Turn
+from mtgrpo_jax.chat.chat import Chat
+from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.episode import Branch
+from mtgrpo_jax.model.random_model import byte_tokenizer
+from mtgrpo_jax.rollout.endpoint.calls import Call
+from mtgrpo_jax.rollout.endpoint.transcript import Transcript
+from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation
 
 
 def branched_groups(seed):
@@ -49,3 +55,31 @@ def branched_groups(seed):
 def in_turn_order(episode, per_sequence):
     """From a list over the ids of each sequence, the values at the sampled ids."""
     return [value for turn in episode.turns for value in per_sequence[turn.sequence][turn.start : turn.end]]
+
+
+class _RandomLetters:
+    def __init__(self, end_of_turn):
+        self._end_of_turn = end_of_turn
+
+    async def generate(self, key, ids, sampling):
+        rng = np.random.default_rng(key.entropy(len(ids)))
+        return Generation([*rng.integers(64, 90, 4).tolist(), self._end_of_turn], rng.normal(-6, 0.7, 5).tolist(), 0)
+
+
+async def agents_episode(group, index):
+    """As the endpoint records an agent that asks a sub-agent, goes on, forks, and starts again from a summary."""
+    chat = Chat(byte_tokenizer(), [], thinking=False, stop_ids=[])
+    key, config = EpisodeKey(0, "grpo", 1, group, index), RolloutConfig(max_turns=5)
+    transcript = Transcript(config, chat, _RandomLetters(chat.end_of_turn), key, 1.0)
+
+    async def ask(history, text):
+        messages = [*history, {"role": "user", "content": text}]
+        return [*messages, {"role": "assistant", "content": (await transcript.complete(Call(messages))).content}]
+
+    first = await ask([], "go")
+    helped = await ask([], "help")
+    second = await ask(first, helped[-1]["content"])
+    await ask(first, "or")
+    await ask([], f"so {second[-1]['content']}")
+    transcript.write(episode := Episode(Task(str(group), []), group, index, reward=float(index)))
+    return episode

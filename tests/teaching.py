@@ -31,7 +31,7 @@ def make_worker(policy, settings, scratch, devices=1):
 def distil(worker, groups):
     """The samples, the scored episodes' advantages in the order of their turns, and the teacher's metrics."""
     config = worker.learner.config
-    inputs = types.SimpleNamespace(config=config, tokenizer=find_model(config.model.name).tokenizer())
+    inputs = types.SimpleNamespace(config=config)
     session = types.SimpleNamespace(inputs=inputs, worker=worker, serve_during=finish, wait_for=asyncio.run)
     samples = to_samples(groups, config, lambda some: finish(worker.predict(some)), scores := TeacherScores(session))
     return samples, noted(groups, samples), scores.metrics()

@@ -50,7 +50,7 @@ def check_teacher(config: Config, tokenizer: Any) -> None:
     text = _probe(tokenizer)
     with tempfile.TemporaryDirectory() as scratch:
         teacher = find_teacher(config, Path(scratch))
-        ids = _check_files(teacher, tokenizer, text) if teacher else _check_server(config, text)
+        ids = _check_files(teacher, tokenizer, text) if teacher else _check_server(config, tokenizer, text)
     if ids is None:
         logger.warning("The server of teacher.url does not tokenise, so its tokenizer is taken to be the policy's.")
     elif ids != _encode(tokenizer, text):
@@ -70,11 +70,11 @@ def _check_files(teacher: TeacherSource, tokenizer: Any, text: str) -> list[int]
     return _encode(own, text)
 
 
-def _check_server(config: Config, text: str) -> list[int] | None:
+def _check_server(config: Config, tokenizer: Any, text: str) -> list[int] | None:
     from mtgrpo_jax.sampling.vllm.teacher import ServedTeacher
 
     with contextlib.closing(BackgroundLoop()) as loop:  # the caller's thread may be running a loop of its own
-        return loop.submit(ServedTeacher(config).check(text)).result()
+        return loop.submit(ServedTeacher(config).check(text, len(tokenizer))).result()
 
 
 def _probe(tokenizer: Any) -> str:

@@ -46,6 +46,5 @@ class TeacherScores:
             scores = self._session.wait_for(served.logprobs([sample.token_ids for sample in some]))
             return np.concatenate([each[sample.sampled] for sample, each in zip(some, scores, strict=True)])
 
-        ids = np.concatenate([sample.token_ids for sample in samples])
-        padding = set(ids[ids >= len(self._session.inputs.tokenizer)].tolist())
-        return within_vocabulary(samples, self._session.wait_for(served.vocab(padding)), score)
+        most = self._session.worker.learner.spec.architecture.vocab
+        return within_vocabulary(samples, self._session.wait_for(served.vocab(most)), score)

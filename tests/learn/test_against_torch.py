@@ -1,5 +1,6 @@
 """Whole steps against the same steps taken in PyTorch, with transformers, PEFT and plain formulas."""
 
+import asyncio
 import re
 
 import numpy as np
@@ -7,7 +8,7 @@ import peft
 import plain_algorithms as plain
 import pytest
 import torch
-from branched_episodes import branched_groups, in_turn_order
+from branched_episodes import agents_episode, branched_groups, in_turn_order
 from tiny_models import awkward_groups, flat, make_learner, perturb, relative_error, torch_logprobs, torch_model
 
 from benchmarks.steps import grpo_samples, grpo_step, sft_step
@@ -145,7 +146,9 @@ def test_so_does_that_of_recurrent_layers(tiny_model, family, rank, mesh):
 
 
 def test_so_does_that_of_episodes_with_branches(tiny_model):
-    assert_gradient_matches(tiny_model, "qwen3", 4, groups=branched_groups(3))
+    recorded = [asyncio.run(agents_episode(6, index)) for index in range(2)]
+    assert [turn.sequence for turn in recorded[0].turns] == [0, 1, 0, 2, 3]
+    assert_gradient_matches(tiny_model, "qwen3", 4, groups=[*branched_groups(3), recorded])
 
 
 def assert_gradient_matches(tiny_model, family, rank, more=(), devices=1, groups=GROUPS):
@@ -187,18 +190,20 @@ def test_two_updates_on_a_batch_match_pytorch(tiny_model, variant):
     assert_updates_match(tiny_model, VARIANTS[variant], GROUPS)
 
 
-@pytest.mark.parametrize(
-    "variant", [name if name == "gspo" else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS]
-)
-def test_so_do_those_on_episodes_with_branches(tiny_model, variant):
-    assert_updates_match(tiny_model, VARIANTS[variant], branched_groups(3))
+# Between them they have every advantage, denominator and loss. GSPO's sequences lie on different devices.
+BRANCHED_VARIANTS = {
+    "gspo": {"algo.preset": "gspo", "algo.advantage": "outcome", "algo.clip_low": 0.02, "algo.clip_high": 0.02}
+    | {"algo.minibatches": 2, "mesh.data": 2, "mesh.fsdp": 1, "train.micro_batch_tokens": 128},
+    "cispo": VARIANTS["turn, stale, entropy"] | VARIANTS["cispo"] | {"algo.denominator": "constant"},
+    "gae": VARIANTS["gae"],
+}
 
 
 @pytest.mark.slow
-def test_gspos_ratio_spans_sequences_in_different_micro_batches_and_on_different_devices(tiny_model):
-    settings = {"algo.preset": "gspo", "algo.clip_low": 0.02, "algo.clip_high": 0.02, "algo.minibatches": 2}
-    settings |= {"mesh.data": 2, "mesh.fsdp": 1, "train.micro_batch_tokens": 128}
-    assert_updates_match(tiny_model, settings, branched_groups(3), devices=2)
+@pytest.mark.parametrize("variant", BRANCHED_VARIANTS)
+def test_so_do_those_on_episodes_with_branches(tiny_model, variant):
+    settings = BRANCHED_VARIANTS[variant]
+    assert_updates_match(tiny_model, settings, branched_groups(3), devices=settings.get("mesh.data", 1))
 
 
 def assert_updates_match(tiny_model, more, groups, devices=1):

@@ -198,3 +198,21 @@ def test_running_out_of_memory_gives_the_plan_and_remedies(place, tmp_path, monk
         assert "Memory plan: about" in after
         assert "GiB  rollout.cache_tokens=131072" in after
         assert "Traceback" not in text
+
+
+def test_the_plan_counts_a_teacher_and_says_when_the_mesh_cannot_hold_it(printed, tmp_path):
+    name, fixed = "Qwen/Qwen2.5-7B-Instruct", ["train.micro_batch_tokens=8192", "rollout.cache_tokens=8192"]
+    fixed += ["rollout.max_rows=16", "model.keep_attention=false"]
+    teacher, gib = f"teacher.name={config_folder(tmp_path / 'teacher', name)}", 2 * MODELS[name][1] / GIB
+
+    def plan(*settings, status=0):
+        return printed("smoke", "Qwen/Qwen3-1.7B", *fixed, *settings, status=status)
+
+    without, whole = plan(), plan(teacher)
+    (counted,) = figures(whole, "teacher")
+    assert gib - 0.1 < counted < gib + 3 and not figures(without, "teacher")
+    assert figures(whole, "total")[0] - figures(without, "total")[0] == pytest.approx(counted, abs=0.15)
+    assert figures(plan(teacher, "teacher.quantise=nf4"), "teacher")[0] < counted - 0.6 * gib
+    assert figures(plan(teacher, "plan.gpus=4"), "teacher")[0] < counted - 0.6 * gib
+    assert "teacher.quantise=nf4" in plan(teacher, "plan.gpu=a100-40", "rollout.cache_tokens=131072")
+    assert "does not divide its 4 key-value heads" in plan(teacher, "plan.gpus=8", "mesh.tensor=8", status=1)

@@ -106,7 +106,7 @@ def test_an_export_that_holds_only_an_adapter_teaches_on_its_own_base(tiny_model
     assert find_teacher(worker.learner.config, tmp_path).adapter is None, "a whole export has it merged in"
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_quantised_teacher_is_packed_and_close_to_the_whole_one(tiny_model, tmp_path):
     settings, groups = {"teacher.name": str(tiny_model("qwen3")), "teacher.quantise": "int8"}, branched_groups(3)
     worker = make_worker(tiny_model("qwen3"), settings, tmp_path)
@@ -183,9 +183,9 @@ def test_so_does_one_on_two_processes(tiny_model, tmp_path):
 
 @pytest.mark.soak
 def test_the_quickstarts_sft_model_learns_its_task_from_the_trained_one_without_rewards(tmp_path):
-    for name, settings in (("teacher", {}), ("student", NO_REWARDS | {"teacher.name": tmp_path / "teacher/export"})):
-        weights = {"env.turn_reward_weights": ""} if settings else {}
-        finish_run(start(tmp_path / name, settings | weights, "quickstart"), timeout=3600)
+    student = NO_REWARDS | {"env.turn_reward_weights": "", "teacher.name": tmp_path / "teacher" / "export"}
+    for name, settings in (("teacher", {}), ("student", student)):
+        finish_run(start(tmp_path / name, settings, "quickstart"), timeout=3600)
     before, *_, after = (line["success_rate"] for line in metrics(tmp_path / "student", "eval"))
     assert {line["reward"] for line in episodes(tmp_path / "student")} == {0}
     assert before < 0.2 and after > 0.7

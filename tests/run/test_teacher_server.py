@@ -92,7 +92,7 @@ def test_the_start_refuses_a_server_that_cannot_teach(server):
 @pytest.mark.soak
 def test_a_run_whose_teacher_goes_down_saves_and_goes_on_later(server, tmp_path):
     settings = {"teacher.url": server.url, "tools.fault_patience": 5, "eval.enabled": False, "checkpoint.every": 0}
-    server.failing, server.context = range(2, 10**6), 8192  # the first request is the check at the start
+    server.failing, server.context = range(3, 10**6), 8192  # the first two requests are the check at the start
     stderr = train(tmp_path, settings | {"sft.steps": 2}, status=1)
     assert "The teacher at" in stderr and "Saved after SFT step 2" in stderr
     server.failing = ()

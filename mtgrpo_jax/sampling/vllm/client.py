@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -113,15 +114,19 @@ class Client:
         except (LookupError, TypeError, ValueError):
             raise RunStopped(f"{self.url} does not give prompt_logprobs for each id, as vLLM does.") from None
 
-    async def takes(self, model: str, token: int) -> bool:
-        """Whether the id is in the model's vocabulary."""
+    async def vocab(self, model: str, most: int) -> int:
+        """The model's vocab_size, or `most` if that is less. Only the refusal of an id beyond it tells the size.
+
+        The id goes in `logit_bias`, which is always checked. In a prompt it would end a server without a tokenizer.
+        """
+        body = {"model": model, "prompt": [0], "max_tokens": 1, "logit_bias": {most - 1: 0}}
         try:
-            await self.prompt_logprobs(model, [token])
+            await self._call("POST", "/v1/completions", body)
         except RunStopped as error:
-            if "out of vocabulary" in str(error):
-                return False
+            if size := re.search(r"Vocabulary size: (\d+)", str(error)):
+                return int(size[1])
             raise
-        return True
+        return most
 
     async def tokenize(self, model: str, text: str) -> list[int] | None:
         """None from a server that has no tokenizer, or does not offer this route."""

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import sys
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -26,12 +25,10 @@ class ServedTeacher:
     def __init__(self, config: Config) -> None:
         self._patience, self._longest = config.tools.fault_patience, config.rollout.max_episode_tokens
         self._client = Client(checked_url(config.teacher.url, "teacher.url"), max(self._patience, _SHORTEST_TIMEOUT))
-        self._model = ""
-        self._knows: dict[int, bool] = {}
-        self._is_down = False
+        self._model, self._vocab, self._is_down = "", 0, False
 
-    async def check(self, text: str) -> list[int] | None:
-        """Refuses a server that cannot teach. Returns its ids for `text`, or None if it does not tokenise."""
+    async def check(self, text: str, ids: int) -> list[int] | None:
+        """Refuses a server that cannot score the first `ids` ids. Returns those of `text`, if it tokenises."""
         client = Client(self._client.url, _SHORTEST_TIMEOUT)
         try:
             model, context = await client.base_model()
@@ -40,19 +37,17 @@ class ServedTeacher:
                     f"teacher.url: vLLM at {client.url} takes {context} tokens. "
                     f"Start it with --max-model-len={self._longest + 1}, or lower rollout.max_episode_tokens."
                 )
+            if (vocab := await client.vocab(model, ids)) < ids:
+                raise UserError(f"teacher.url: The policy's tokenizer has {ids} ids, and the teacher only {vocab}.")
             await client.prompt_logprobs(model, [0, 0])
             return await client.tokenize(model, text)
         except ServerFault as fault:
             raise UserError(f"teacher.url: vLLM at {client.url} does not answer: {fault}. Start it first.") from fault
 
-    async def vocab(self, ids: Iterable[int]) -> int:
-        """A bound below which the server takes these ids. It hides its vocab_size, so each id is tried once."""
-        for token in sorted(ids):
-            if token not in self._knows:
-                self._knows[token] = await self._patiently(self._client.takes, token)
-            if not self._knows[token]:
-                return token
-        return sys.maxsize
+    async def vocab(self, most: int) -> int:
+        """How many of the first `most` ids the server takes. No other may be sent to it."""
+        self._vocab = self._vocab or await self._patiently(self._client.vocab, most)
+        return self._vocab
 
     async def logprobs(self, sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Of every id of each sequence, with 0 for its first. Equal sequences are sent once."""

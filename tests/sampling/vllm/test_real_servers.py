@@ -6,12 +6,18 @@ import urllib.request
 
 import numpy as np
 import pytest
+from branched_episodes import branched_groups
 from safetensors.numpy import load_file, save_file
-from tiny_models import VOCAB, perturb, torch_logprobs, torch_model
+from teaching import distil, make_worker
+from tiny_models import VOCAB, build_model, perturb, torch_logprobs, torch_model
 
-from mtgrpo_jax.errors import RunStopped
+from mtgrpo_jax.config import resolve
+from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.model.random_model import byte_tokenizer
+from mtgrpo_jax.run.teacher import check_teacher
 from mtgrpo_jax.sampling.vllm import snapshots
 from mtgrpo_jax.sampling.vllm.client import Client
+from mtgrpo_jax.sampling.vllm.teacher import ServedTeacher
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +60,25 @@ def test_the_sampler_follows_four_large_updates(served, family, route, tmp_path)
     assert len(list((tmp_path / "vllm" / "snapshots").glob("v*"))) == 1
     rig.engine.close()
     assert not (tmp_path / "vllm" / "snapshots").exists()
+
+
+def test_a_server_teaches_as_the_same_model_in_the_trainer_does(served, servers, models, tmp_path, caplog):
+    policy, groups = build_model(tmp_path / "policy", "qwen3", vocab_size=VOCAB + 64), branched_groups(3)
+    groups[0][0].token_ids[groups[0][0].turns[0].start] = VOCAB + 1  # which neither teacher has
+    rig = served("qwen2", ALL_WEIGHTS)
+    rig.sync(0)  # other tests leave their own weights on the server
+    held, remote = (
+        make_worker(policy, {"rollout.max_episode_tokens": 512, "tools.fault_patience": 30} | teacher, tmp_path)
+        for teacher in ({"teacher.name": str(models["qwen2"])}, {"teacher.url": f"{servers['qwen2']}/v1"})
+    )
+    check_teacher(remote.learner.config, byte_tokenizer())
+    assert "does not tokenise" in caplog.text
+    (larger := byte_tokenizer()).add_tokens([f"<{n}>" for n in range(100)])
+    with pytest.raises(UserError, match=f"has 365 ids, and the teacher only {VOCAB}"):
+        check_teacher(remote.learner.config, larger)
+    (_, wanted, _), (_, advantages, _) = distil(held, groups), distil(remote, groups)
+    np.testing.assert_allclose(advantages, wanted, atol=1e-3)
+    assert wanted.min() < -10
 
 
 def test_sampling_agrees_with_transformers(served, models):
@@ -195,3 +220,17 @@ def test_an_adapter_that_loads_and_does_nothing_stops_the_run(served, monkeypatc
 def test_a_server_that_does_not_fit_the_run_is_named(served, settings, message):
     with pytest.raises(RunStopped, match=message):
         served("qwen3", settings).sync(0)
+
+
+@pytest.mark.soak
+def test_a_server_with_another_tokenizer_is_refused_as_a_teacher(start_servers, caplog):
+    urls = start_servers(["qwen3"], {"vllm.args": ["--no-skip-tokenizer-init"]})
+    config, tokenizer = resolve({"teacher.url": urls["qwen3"], "rollout.max_episode_tokens": 512}), byte_tokenizer()
+    check_teacher(config, tokenizer)
+    assert "does not tokenise" not in caplog.text
+    teacher = ServedTeacher(config)
+    assert asyncio.run(teacher.vocab(VOCAB + 5)) == VOCAB
+    assert asyncio.run(teacher.logprobs([np.array(PROMPT)]))[0][1:].max() < 0
+    tokenizer.add_tokens(["<extra>"])
+    with pytest.raises(UserError, match="tokenizer differs"):
+        check_teacher(config, tokenizer)
