@@ -12,9 +12,11 @@ import psutil
 import pytest
 from running import TWO_TURNS, command, environment, episodes, finish, metrics, start, still_running, train, wait_until
 from safetensors.numpy import load_file
+from task_files import write_rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mtgrpo_jax.cli import main
+from mtgrpo_jax.run.progress import newest_progress
 
 # All that a checkpoint can hold: moments, a value head and a reference that moves.
 SETTINGS = {
@@ -30,29 +32,71 @@ SETTINGS = {
     "eval.max_tasks": 8,
     "checkpoint.every": 2,
 }
+# The model seldom solves a task eight times out of eight, so the easy source's groups succeed by decree, but for some.
+# The environment's own state is its count of training episodes.
+COUNTING = """\
+from benchmarks.two_turns.recipe import Drawers
+
+class Counting(Drawers):
+    servers, finished = {servers!r}, 0
+    def success(self, episode):
+        return episode.reward > 0 or (episode.task.source == "easy" and episode.group % 7 > 0)
+    async def finish(self, episode, tools):
+        self.finished += episode.task.source in ("easy", "hard")
+    def state(self):
+        return {{"finished": self.finished}}
+    def restore(self, state):
+        self.finished = state["finished"]
+"""
 
 
 @pytest.fixture(scope="module")
-def unbroken(drawers, tmp_path_factory):
+def mixed(drawers, tmp_path_factory):
+    """With a mix, a curriculum and an environment that has a state."""
+    folder = tmp_path_factory.mktemp("sources")
+    (folder / "counting.py").write_text(COUNTING.format(servers=str(TWO_TURNS.with_name("servers.json"))))
+    easy, hard, a, b = (
+        write_rows(folder / f"{name}.jsonl", [{"id": f"{name}-{n}", "prompt": word * 4} for n in range(size)])
+        for name, word, size in (("easy", "a", 5), ("hard", "b", 7), ("a", "a", 9), ("b", "b", 9))
+    )
+    data = {"data.mix": f"{easy}=2,{hard}=1", "data.eval": f"{a},{b}", "data.retire_after": 2, "data.revisit": 0.4}
+    return drawers | SETTINGS | data | {"env.name": f"{folder}/counting.py:Counting"}
+
+
+@pytest.fixture(scope="module")
+def unbroken(mixed, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("unbroken")
-    train(workdir, drawers | SETTINGS, TWO_TURNS)
+    train(workdir, mixed, TWO_TURNS)
     assert sorted(path.name for path in (workdir / "checkpoints").iterdir()) == ["13", "15"]
     assert not any("value" in name for name in load_file(workdir / "export" / "model.safetensors"))
     assert all("value/explained_variance" in line for line in metrics(workdir))
+    assert_mixed_and_retired(workdir)
     return workdir
 
 
-def assert_same_run(workdir, wanted):
+def assert_mixed_and_retired(workdir):
+    steps, played = metrics(workdir), episodes(workdir)
+    assert all(any(line[name] for line in steps) for name in ("tasks/retired", "tasks/revisited", "tasks/returned"))
+    assert played[-1]["group"] >= len(played) // 8  # some positions were skipped
+    assert [episode["source"] for episode in played[:32:8]] == ["easy", "hard", "easy", "easy"]
+    assert (steps[0]["sources/easy/episodes"], steps[0]["sources/hard/episodes"]) == (24, 8)
+    assert all(line["sources/a/episodes"] == line["sources/b/episodes"] == 4 for line in metrics(workdir, "eval"))
+
+
+def assert_same_run(workdir, wanted, *more_metrics):
     for folder in ("episodes", "eval"):
         assert [(e["task_id"], e["token_ids"]) for e in episodes(workdir, folder)] == [
             (e["task_id"], e["token_ids"]) for e in episodes(wanted, folder)
         ]
     for phase in ("sft", "grpo", "eval"):
         assert [line["step"] for line in metrics(workdir, phase)] == [line["step"] for line in metrics(wanted, phase)]
-    for name in ("loss", "kl", "value/loss"):
+    for name in ("loss", "kl", "value/loss", "tasks/retired", "tasks/returned", *more_metrics):
         assert [line[name] for line in metrics(workdir)] == pytest.approx(
             [line[name] for line in metrics(wanted)], rel=1e-3, abs=1e-7
         )
+    progress = newest_progress(workdir)
+    assert progress.place == newest_progress(wanted).place
+    assert progress.environment == {"finished": len(episodes(wanted))}
     theirs = load_file(wanted / "export" / "model.safetensors")
     for name, weight in load_file(workdir / "export" / "model.safetensors").items():
         np.testing.assert_allclose(weight, theirs[name], atol=1e-6)
@@ -88,18 +132,16 @@ def kill_at_random(workdir, settings, kills, seed=0):
     train(workdir, settings, TWO_TURNS)
 
 
-@pytest.mark.slow
-def test_a_killed_run_ends_like_an_unbroken_one(drawers, unbroken, tmp_path):
-    kill_at_random(tmp_path, drawers | SETTINGS, kills=3)
-    assert_same_run(tmp_path, unbroken)
-
-
-@pytest.mark.soak
-def test_a_run_killed_twenty_times_ends_like_an_unbroken_one(drawers, tmp_path):
-    settings = drawers | SETTINGS | {"train.steps": 84}
+@pytest.mark.parametrize(
+    ("steps", "kills"), [pytest.param(12, 3, marks=pytest.mark.slow), pytest.param(84, 20, marks=pytest.mark.soak)]
+)
+def test_a_killed_run_with_a_mix_a_curriculum_and_a_teacher_ends_like_an_unbroken_one(mixed, tmp_path, steps, kills):
+    settings = mixed | {"train.steps": steps, "teacher.name": mixed["model.name"]}  # the model before its updates
     train(tmp_path / "unbroken", settings, TWO_TURNS)
-    kill_at_random(tmp_path / "killed", settings, kills=20)
-    assert_same_run(tmp_path / "killed", tmp_path / "unbroken")
+    assert_mixed_and_retired(tmp_path / "unbroken")
+    assert all(line["teacher/kl"] for line in metrics(tmp_path / "unbroken"))
+    kill_at_random(tmp_path / "killed", settings, kills)
+    assert_same_run(tmp_path / "killed", tmp_path / "unbroken", "teacher/kl")
 
 
 @pytest.mark.slow
@@ -110,8 +152,8 @@ def test_with_overlap_no_task_is_lost_or_trained_twice(drawers, tmp_path):
     assert all("importance" in line for line in metrics(tmp_path))
 
 
-def test_sigterm_and_ctrl_c_save_the_last_finished_step(drawers, unbroken, tmp_path):
-    settings = drawers | SETTINGS | {"checkpoint.every": 0}
+def test_sigterm_and_ctrl_c_save_the_last_finished_step(mixed, unbroken, tmp_path):
+    settings = mixed | {"checkpoint.every": 0}
     for number, step in ((signal.SIGTERM, 3), (signal.SIGINT, 7)):
         process = start(tmp_path, settings, TWO_TURNS)
         wait_until(lambda step=step: len(metrics(tmp_path)) >= step, process)
@@ -142,23 +184,23 @@ def flip_bytes(folder):
     ],
     ids=["flipped bits", "emptied file", "cut manifest"],
 )
-def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(drawers, unbroken, tmp_path, damage):
+def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(mixed, unbroken, tmp_path, damage):
     workdir = shutil.copytree(unbroken, tmp_path / "run")
     damage(workdir / "checkpoints" / "15")
-    said = train(workdir, drawers | SETTINGS, TWO_TURNS)
+    said = train(workdir, mixed, TWO_TURNS)
     assert "is damaged" in said
     assert "Going on after GRPO step 10" in said
     assert_same_run(workdir, unbroken)
 
 
 @pytest.mark.slow
-def test_a_full_disk_is_a_clear_stop_that_leaves_the_last_checkpoint_whole(drawers, unbroken, tmp_path):
+def test_a_full_disk_is_a_clear_stop_that_leaves_the_last_checkpoint_whole(mixed, unbroken, tmp_path):
     """The disk is a small tmpfs in a mount namespace of the test's own, with room for less than another checkpoint."""
     used = sum(path.stat().st_blocks * 512 for path in unbroken.rglob("*"))
     (disk := tmp_path / "disk").mkdir()
     script = """mount -t tmpfs -o size=$1 none "$2" && cp -a "$3/." "$2" && disk=$2 && shift 3 && "$@"
                 status=$?; cp -a "$disk" "$disk.kept"; exit $status"""
-    settings = drawers | SETTINGS | {"train.steps": 14}
+    settings = mixed | {"train.steps": 14}
     small = ["unshare", "-rm", "sh", "-c", script, "sh", str(used + 1_200_000), disk, unbroken]
     process = subprocess.Popen(
         [*small, *command(disk, settings, TWO_TURNS)], env=environment(), stderr=subprocess.PIPE, text=True
@@ -169,10 +211,10 @@ def test_a_full_disk_is_a_clear_stop_that_leaves_the_last_checkpoint_whole(drawe
 
 
 @pytest.mark.slow
-def test_more_steps_another_rate_and_another_mesh_are_accepted(drawers, unbroken, tmp_path):
+def test_more_steps_another_rate_and_another_mesh_are_accepted(mixed, unbroken, tmp_path):
     workdir = shutil.copytree(unbroken, tmp_path / "run")
     changes = {"train.steps": 13, "optim.learning_rate": 0.0, "mesh.tensor": 2}
-    train(workdir, drawers | SETTINGS | changes, TWO_TURNS, devices=4)
+    train(workdir, mixed | changes, TWO_TURNS, devices=4)
     assert [(line["step"], line["learning_rate"]) for line in metrics(workdir)[-2:]] == [(12, 1e-4), (13, 0)]
     before = load_file(unbroken / "export" / "model.safetensors")
     for name, weight in load_file(workdir / "export" / "model.safetensors").items():
@@ -184,19 +226,19 @@ def test_more_steps_another_rate_and_another_mesh_are_accepted(drawers, unbroken
     [{"model.lora_rank": 4}, {"seed": 1}, {"algo.advantage": "grpo"}, {"model.name": "random:llama"}, {"sft.steps": 9}],
     ids=lambda change: next(iter(change)),
 )
-def test_a_change_that_makes_the_checkpoint_meaningless_is_refused_by_name(drawers, unbroken, capsys, change):
+def test_a_change_that_makes_the_checkpoint_meaningless_is_refused_by_name(mixed, unbroken, capsys, change):
     saved = (unbroken / "config.json").read_text()
-    assert main(["train", *command(unbroken, drawers | SETTINGS | change, TWO_TURNS)[3:]]) == 1
+    assert main(["train", *command(unbroken, mixed | change, TWO_TURNS)[3:]]) == 1
     assert f"a change of {next(iter(change))} (was " in capsys.readouterr().err
     assert (unbroken / "config.json").read_text() == saved
 
 
-def test_other_tasks_and_a_newer_format_are_refused(drawers, unbroken, tmp_path, capsys):
+def test_other_tasks_and_a_newer_format_are_refused(mixed, unbroken, tmp_path, capsys):
     workdir = shutil.copytree(unbroken, tmp_path / "run")
     (tmp_path / "other.jsonl").write_text('{"prompt": "xxxx", "drawer": "x"}\n')
-    arguments = ["train", *command(workdir, drawers | SETTINGS, TWO_TURNS)[3:]]
-    assert main([*arguments, f"--config.data.train={tmp_path}/other.jsonl"]) == 1
-    assert "the content of data.train" in capsys.readouterr().err
+    arguments = ["train", *command(workdir, mixed, TWO_TURNS)[3:]]
+    assert main([*arguments, f"--config.data.mix={tmp_path}/other.jsonl=1"]) == 1
+    assert "the sources in data.mix" in capsys.readouterr().err
     manifest = workdir / "checkpoints" / "15" / "manifest" / "metadata"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     assert main(arguments) == 1
