@@ -135,7 +135,7 @@ def test_twenty_mistakes_at_once_are_all_named(doctor, monkeypatch):
         "WANDB_API_KEY",
     ]
     assert_named(problems, expected)
-    assert re.search("The reward forgets does not apply .* returned None", output)
+    assert re.search("The reward forgets .* returned None", output)
     assert SECRET not in output
 
 

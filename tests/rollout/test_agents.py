@@ -151,6 +151,23 @@ def test_a_fault_or_a_hang_is_unscored_even_after_a_limit(released):
     assert "rollout.episode_timeout=0.5" in hung.fault
 
 
+def test_the_reason_names_the_line_at_which_it_hung_or_a_task_of_its_failed(released):
+    def waits(task, endpoint):
+        released.wait()
+
+    async def sleeps(task, endpoint):
+        await asyncio.sleep(999)
+
+    async def in_a_group(task, endpoint):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(asyncio.to_thread(int, "x"))
+
+    for agent in (waits, sleeps):
+        place = f"The agent was at {__file__}:{agent.__code__.co_firstlineno + 1}."
+        assert play(agent, episode_timeout=0.3).fault.endswith(place)
+    assert "ValueError: invalid literal" in play(in_a_group).fault
+
+
 def test_an_episode_without_a_reply_names_the_likely_cause():
     assert "endpoint.base_url" in play(lambda task, endpoint: "hello").fault
     assert "too many tokens for rollout.max_episode_tokens" in play(plain, max_episode_tokens=4).fault

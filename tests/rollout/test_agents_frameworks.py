@@ -1,12 +1,14 @@
 """The Agents SDK and LangGraph play whole episodes, and the example's agent sends the prompts of our own loop."""
 
 import asyncio
+import logging
 import os
+import shlex
 import sys
 from datetime import date
 
 import pytest
-from agent_bench import Scripts, call_text, play_all
+from agent_bench import Scripts, call_text, play, play_all
 from chat_families import CHATML, make_tokenizer
 from episode_bench import KEY, TASK
 from running import REPOSITORY
@@ -73,7 +75,8 @@ def langgraph(provider, streamed):
 @pytest.mark.parametrize(
     ("framework", "api"), [(agents_sdk, False), (agents_sdk, True), (langgraph, "openai"), (langgraph, "anthropic")]
 )
-def test_a_framework_plays_tool_using_episodes_without_a_branch(framework, api, streamed):
+def test_a_framework_plays_tool_using_episodes_without_a_branch(framework, api, streamed, caplog):
+    caplog.set_level(logging.INFO)  # as an agent's own logging.basicConfig may
     agent, sampler = framework(api, streamed), Scripts(*TURNS, "hello")
     for episode in play_all(agent, sampler, [TASK] * 2):
         assert (episode.fault, episode.reward, episode.branches) == ("", 1, [])
@@ -83,6 +86,13 @@ def test_a_framework_plays_tool_using_episodes_without_a_branch(framework, api, 
         ].turns
     (stopped,) = play_all(agent, Scripts(*TURNS), [TASK], max_turns=2)
     assert (stopped.fault, stopped.reward, stopped.end_reason) == ("", 0, "max_turns")
+    assert [record.getMessage() for record in caplog.records if not record.name.startswith("mtgrpo_jax")] == []
+
+
+def test_the_examples_agent_runs_by_itself():
+    command = shlex.join([sys.executable, str(EXAMPLE / "agent.py"), "What is the code of Nobody?"])
+    episode = play(command, call_text("find", company="Nobody"), "hello")
+    assert (episode.fault, episode.answer, episode.calls[0].result) == ("", "hello", "no such company")
 
 
 def test_the_examples_agent_sends_the_ids_of_our_own_loop_and_of_sft(tmp_path, monkeypatch):

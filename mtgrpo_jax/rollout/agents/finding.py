@@ -34,8 +34,7 @@ def find_agent(config: EnvConfig, given: Callable[..., Any] | None = None, repor
     if not (given or config.agent or config.agent_command):
         return None
     _bypass_proxies()  # before the agent's file is run, since a client reads the variables when it is made
-    for name in _TALKATIVE:
-        logging.getLogger(name).setLevel(logging.getLogger(name).level or logging.WARNING)
+    _quieten_sdks()
     with reporting(report):
         if config.agent_command:
             return CommandAgent(_command(config.agent_command), _with_files(config.max_agents or _COMMANDS_AT_ONCE))
@@ -82,6 +81,18 @@ def _bypass_proxies() -> None:
     exempt = [host.strip() for host in proxies.pop("no", "").split(",") if host.strip()]
     if proxies and exempt != ["*"]:
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(dict.fromkeys([*exempt, "127.0.0.1"]))
+
+
+def _quieten_sdks() -> None:
+    """A level that the user has set on one of their loggers stays."""
+    for name in _TALKATIVE:
+        logging.getLogger(name).setLevel(logging.getLogger(name).level or logging.WARNING)
+    logging.getLogger("openai.agents").addFilter(_is_no_refusal)
+
+
+def _is_no_refusal(record: logging.LogRecord) -> bool:
+    """The Agents SDK logs an error for each episode that reaches a limit. The endpoint names each cause once."""
+    return not record.getMessage().startswith(("Error getting response", "Error streaming response"))
 
 
 def _with_files(agents: int) -> int:

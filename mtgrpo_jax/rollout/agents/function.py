@@ -1,8 +1,9 @@
 """An agent that is a function in this process: `env.agent`."""
 
-import functools
 import logging
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -27,9 +28,9 @@ class FunctionAgent:
 
     async def run(self, task: Task, endpoint: AgentEndpoint, output: Output) -> str | None:
         """After `Blocked`, the episode should start again."""
-        loop, over = AgentLoop() if self._blocks else SharedLoop.get(), threading.Event()
+        loop, call = AgentLoop() if self._blocks else SharedLoop.get(), _Call(self._function, task, endpoint)
         try:
-            return await loop.run(self._answer(task, endpoint, over))
+            return await loop.run(call.answer())
         except Blocked as place:
             if not self._blocks:
                 logger.warning(
@@ -40,25 +41,52 @@ class FunctionAgent:
             self._blocks = True
             raise
         finally:
-            over.set()
+            call.is_over, output.place = True, call.place()
             if not isinstance(loop, SharedLoop):
                 loop.leave()
 
-    async def _answer(self, task: Task, endpoint: AgentEndpoint, over: threading.Event) -> str | None:
-        if over.is_set():  # while it waited on a blocked loop
+
+class _Call:
+    """The function's call for one episode."""
+
+    def __init__(self, function: Callable[..., Any], task: Task, endpoint: AgentEndpoint) -> None:
+        self._function, self._task, self._endpoint = function, task, endpoint
+        self._file, self._line = source_of(function)
+        self._thread, self.is_over = 0, False
+        self._returned: Any = None
+
+    async def answer(self) -> str | None:
+        if self.is_over:  # it has waited on a blocked loop
             return None
-        file, line = source_of(self._function)
         try:
-            answer = await without_blocking(functools.partial(self._function, task, endpoint))
-        except (ToolFault, RunStopped):
-            raise
-        except BaseException as error:
-            if is_interruption(error):
-                raise
-            raise Crash(f"failed: {describe(error, file)}") from None
+            answer = await without_blocking(self._start)
+        except BaseException as raised:
+            error = raised
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            if isinstance(error, ToolFault | RunStopped) or is_interruption(error):
+                raise error from None
+            raise Crash(f"failed: {describe(error, self._file)}") from None
         if not isinstance(answer, str | None):
             raise UserError(
-                f"The agent at {file}:{line} returned a value of the type {type(answer).__name__} on task {task.id}. "
-                "Return the answer as text, or None for the model's last reply."
+                f"The agent at {self._file}:{self._line} returned a value of the type {type(answer).__name__} on task "
+                f"{self._task.id}. Return the answer as text, or None for the model's last reply."
             )
         return answer
+
+    def place(self) -> str:
+        """The line of the function's file at which it waits, if it still runs."""
+        innermost = sys._current_frames().get(self._thread) if self._thread else None
+        frames, awaited = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else [], self._returned
+        while frame := getattr(awaited, "cr_frame", None):
+            frames, awaited = [frame, *frames], awaited.cr_await
+        return next((f"{self._file}:{each.f_lineno}" for each in frames if each.f_code.co_filename == self._file), "")
+
+    def _start(self) -> Any:
+        """All of a plain function, and the making of an async one's coroutine."""
+        self._thread = threading.get_ident()
+        try:
+            self._returned = self._function(self._task, self._endpoint)
+        finally:
+            self._thread = 0
+        return self._returned

@@ -23,10 +23,10 @@ class Crash(Exception):
 
 
 class Output:
-    """The end of what an agent has printed."""
+    """The end of what a command has printed, or the line at which a function hung."""
 
     def __init__(self) -> None:
-        self.text = ""
+        self.text = self.place = ""
 
     def add(self, text: str) -> None:
         self.text = (self.text + text)[-_KEPT_CHARS:]

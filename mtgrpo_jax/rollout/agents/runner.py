@@ -140,4 +140,5 @@ class AgentRunner(Runner):
             without_surrogates(self._pool.mask(text.replace(api_key, MASK) if api_key else text)).strip()
             for text in (reason, output.text)
         )
-        return reason[:_SHOWN_CHARS] + (f" Its last output:\n{last[-_SHOWN_CHARS:]}" if last else "")
+        reason = reason[:_SHOWN_CHARS] + (f" The agent was at {output.place}." if output.place else "")
+        return reason + (f" Its last output:\n{last[-_SHOWN_CHARS:]}" if last else "")
