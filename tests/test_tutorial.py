@@ -11,7 +11,7 @@ import time
 
 import openai
 import pytest
-from running import REPOSITORY, environment, episodes, metrics
+from running import REPOSITORY, environment, episodes, metrics, read_lines
 
 from mtgrpo_jax import Episode, Task, ToolCall, Turn
 from mtgrpo_jax.config import ToolsConfig
@@ -61,11 +61,11 @@ def test_the_files_are_the_examples():
     assert len(FILES) == 5 and {name: (EXAMPLE / name).read_text() for name in FILES} == FILES
 
 
-def test_no_table_is_asked_about_in_two_splits(folder):
-    tables = ["employees", "products", "books", "cars", "hotels", "songs", "films", "ships"]
-    texts = [(folder / "data" / f"{split}.jsonl").read_text() for split in ("train", "validation", "test")]
-    assert [sum(table in text for text in texts) for table in tables] == [1] * 8
-    assert len(set(texts[2].splitlines())) == 300
+def test_no_table_or_column_is_in_two_splits(folder):
+    splits = [read_lines(folder / "data" / f"{split}.jsonl") for split in ("train", "validation", "test")]
+    words = [{word for row in rows for word in re.findall(r"\w+", row["prompt"].split("\n")[0])} for rows in splits]
+    assert sum(map(len, words)) == len(set.union(*words)) > 60
+    assert [len({row["prompt"] for row in rows}) for rows in splits] == [600, 128, 300]
 
 
 def test_the_server_only_reads_bounds_its_time_and_tells_the_model_its_errors(folder):
@@ -90,7 +90,7 @@ def test_another_exception_does_not_reach_the_model(folder, tmp_path):
     ("queries", "pays"),
     [
         ([], False),
-        (["SELECT", "select count(model) from cars"], True),
+        (["SELECT", "select count(1) from cars"], True),
         (["SELECT COUNT(*) FROM cars", "SELECT"], False),
     ],
 )

@@ -1,4 +1,4 @@
-"""Writes the database, the tasks and a few demonstrations. No table is asked about in two splits."""
+"""Writes the database, the tasks and a few demonstrations. Each split has its own tables and column names."""
 
 import json
 import random
@@ -6,17 +6,14 @@ import sqlite3
 
 import database
 
-TABLES = {  # a name, a category and two numbers
-    "employees": "name city age salary",
-    "products": "label brand price stock",
-    "books": "title author year pages",
-    "cars": "model maker speed weight",
-    "hotels": "name town rooms rating",
-    "songs": "title band plays seconds",
-    "films": "title studio budget minutes",
-    "ships": "name port length crew",
-}
-SPLITS = {"train": (slice(0, 4), 600), "validation": (slice(4, 6), 128), "test": (slice(6, 8), 300)}
+TABLES = """employees products books hotels films cars schools farms songs ships clubs shops planes parks games
+    trains museums banks rivers phones teams towers boats lakes plants courses robots cafes bridges mines"""
+NAMES = "name title label alias tag model code handle nickname heading"
+KINDS = """city brand author town studio maker owner region band port county colour league sector genre
+    country vendor family zone style"""
+NUMBERS = """age salary price rooms budget stock year pages rating minutes speed weight height plays length
+    cost size score seconds crew width depth visits power seats income votes points volume area"""
+SPLITS = {"train": ((0, 1, 2), 600), "validation": ((3,), 128), "test": ((4,), 300)}  # its fifths of each list; tasks
 FORMS = {
     "How many {t} have the {kind} {v}?": "SELECT COUNT(*) FROM {t} WHERE {kind} = '{v}'",
     "How many {t} have {a} of at least {n}?": "SELECT COUNT(*) FROM {t} WHERE {a} >= {n}",
@@ -30,40 +27,50 @@ FORMS = {
 WORDS = [a + b + c for a in "BDKLMNRT" for b in ("al", "en", "ir", "om", "us") for c in ("a", "o", "ex", "in", "or")]
 
 
-def main() -> None:
-    lot, folder = random.Random(0), database.FILE.parent
-    folder.mkdir(exist_ok=True)
+def make_tables(lot: random.Random, fifths: tuple[int, ...]) -> dict[str, list[str]]:
+    """A table's columns are a name, a category and two numbers."""
+    tables, names, kinds, numbers = (
+        [word for at, word in enumerate(text.split()) if at % 5 in fifths] for text in (TABLES, NAMES, KINDS, NUMBERS)
+    )
+    schema = {table: [lot.choice(names), lot.choice(kinds), *lot.sample(numbers, 2)] for table in tables}
     with sqlite3.connect(database.FILE) as connection:
-        for table, columns in TABLES.items():
-            connection.executescript(
-                f"DROP TABLE IF EXISTS {table}; CREATE TABLE {table} ({columns.replace(' ', ', ')})"
-            )
-            kinds, numbers = lot.choices(WORDS[::17], k=200), (lot.sample(range(10, 999), 200) for _ in "ab")
-            connection.executemany(f"INSERT INTO {table} VALUES (?, ?, ?, ?)", zip(WORDS, kinds, *numbers, strict=True))
+        for table, columns in schema.items():
+            connection.executescript(f"DROP TABLE IF EXISTS {table}; CREATE TABLE {table} ({', '.join(columns)})")
+            cells = WORDS, lot.choices(WORDS[::17], k=200), *(lot.sample(range(10, 999), 200) for _ in "ab")
+            connection.executemany(f"INSERT INTO {table} VALUES (?, ?, ?, ?)", zip(*cells, strict=True))
+    return schema
 
-    def draw(tables: slice) -> tuple[str, str]:
-        table, form = lot.choice(list(TABLES)[tables]), lot.choice(list(FORMS))
-        name, kind, *numbers = TABLES[table].split()
-        a, b = lot.sample(numbers, 2)
-        values = {"v": lot.choice(WORDS[::17]), "w": lot.choice(WORDS), "n": lot.randrange(300, 900)}
-        question, sql = (text.format(t=table, name=name, kind=kind, a=a, b=b, **values) for text in (form, FORMS[form]))
-        return question, sql
 
-    for split, (tables, count) in SPLITS.items():
-        drawn = list(dict.fromkeys(draw(tables) for _ in range(2 * count)))[:count]  # no question twice
-        rows = (json.dumps({"prompt": question, "answer": database.run(sql)}) for question, sql in drawn)
-        (folder / f"{split}.jsonl").write_text("\n".join(rows) + "\n")
-    with (folder / "demonstrations.jsonl").open("w") as file:
-        for question, sql in (draw(SPLITS["train"][0]) for _ in range(64)):
-            call = {"type": "function", "function": {"name": "query", "arguments": {"sql": sql}}}
-            messages = [
-                {"role": "user", "content": question},
-                {"role": "assistant", "tool_calls": [call]},
-                {"role": "tool", "content": database.run(sql)},
-                {"role": "assistant", "content": database.run(sql)},
-            ]
-            print(json.dumps({"messages": messages}), file=file)
+def draw(lot: random.Random, schema: dict[str, list[str]]) -> tuple[str, str]:
+    """A prompt, and the query that answers it."""
+    table, form = lot.choice(list(schema)), lot.choice(list(FORMS))
+    name, kind, *numbers = schema[table]
+    a, b = lot.sample(numbers, 2)
+    values = {"v": lot.choice(WORDS[::17]), "w": lot.choice(WORDS), "n": lot.randrange(300, 900)}
+    question, sql = (text.format(t=table, name=name, kind=kind, a=a, b=b, **values) for text in (form, FORMS[form]))
+    return f"{table}({', '.join(schema[table])})\n{question}", sql
+
+
+def solved(prompt: str, sql: str) -> list[dict]:
+    call = {"type": "function", "function": {"name": "query", "arguments": {"sql": sql}}}
+    return [
+        {"role": "user", "content": prompt},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": database.run(sql)},
+        {"role": "assistant", "content": database.run(sql)},
+    ]
+
+
+def write(name: str, rows: list[dict]) -> None:
+    database.FILE.with_name(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 if __name__ == "__main__":
-    main()
+    database.FILE.parent.mkdir(exist_ok=True)
+    lot = random.Random(0)
+    for split, (fifths, count) in SPLITS.items():
+        schema = make_tables(lot, fifths)
+        drawn = list(dict.fromkeys(draw(lot, schema) for _ in range(2 * count)))  # no question twice
+        write(split, [{"prompt": prompt, "answer": database.run(sql)} for prompt, sql in drawn[:count]])
+        if split == "train":
+            write("demonstrations", [{"messages": solved(*draw(lot, schema))} for _ in range(64)])

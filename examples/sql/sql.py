@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from make_data import TABLES
-
 from mtgrpo_jax import default_config
 
 HERE = Path(__file__).parent
@@ -18,8 +16,7 @@ def get_config() -> Any:
     config.data.eval = HERE / "data/validation.jsonl"
     config.tools.servers = HERE / "mcp.json"
 
-    schema = "\n".join(f"{table}({columns.replace(' ', ', ')})" for table, columns in TABLES.items())
-    config.env.system_prompt = f"Query these tables, then reply with the value alone.\n{schema}"
+    config.env.system_prompt = "Query the table, then reply with the value alone."
     config.env.rewards = (f"{HERE}/rewards.py:right_query", "exact_match")
     config.env.success = config.env.rewards[0]
     config.rollout.max_turns = 3

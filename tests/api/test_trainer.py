@@ -8,10 +8,10 @@ import nbformat
 import numpy as np
 import pytest
 from nbclient import NotebookClient
-from running import REPOSITORY, TWO_TURNS, environment, episodes, metrics
+from running import REPOSITORY, TWO_TURNS, environment, episodes, metrics, read_lines
 from transformers import AutoModelForCausalLM
 
-from mtgrpo_jax import Task, Trainer, UserError, default_config
+from mtgrpo_jax import Environment, Task, Trainer, UserError, default_config
 from mtgrpo_jax.signals import Interrupted
 from mtgrpo_jax.tasks import Listed, open_tasks
 
@@ -61,6 +61,39 @@ def test_functions_train_and_chat_inside_a_running_loop(drawers, tmp_path):
     assert scores["episodes"] == 6 and scores["gain_interval"][0] < scores["gain"] < scores["gain_interval"][1]
 
 
+def test_a_callback_ends_the_run_and_the_same_trainer_goes_on_with_its_environments_state(drawers, tmp_path):
+    class Counting(Environment):
+        played = 0
+
+        async def finish(self, episode, tools):
+            self.played += 1
+            episode.task.extra["number"] = self.played
+
+        def state(self):
+            return self.played
+
+        def restore(self, state):
+            self.played = state
+
+    def until_the_first_step(line):
+        return (line["phase"], line["step"]) != ("grpo", 1)
+
+    seen, settings = [], {"train.steps": 2, "mesh.data": -1, "model.lora_rank": 4, "eval.every": 0}
+    trainer = Trainer(
+        drawers["model.name"], ["aaaa"], eval_tasks=["bbbb"], environment=Counting, rewards=lambda episode: 1.0,
+        turn_rewards=[], group_rewards=lambda group: [each.index for each in group],
+        callbacks=[until_the_first_step, seen.append],
+        config=TWO_TURNS, settings=settings, workdir=tmp_path,
+    )  # fmt: skip
+    summary = trainer.train().summary
+    assert (summary["grpo_steps"], summary["success_after"]) == (1, None) and (tmp_path / "export").is_dir()
+    assert trainer.train().summary["grpo_steps"] == 2
+    assert seen == read_lines(tmp_path / "metrics.jsonl") and len(seen) == 4
+    played = episodes(tmp_path) + episodes(tmp_path, "eval")
+    assert sorted(episode["extra"]["number"] for episode in played) == list(range(1, len(played) + 1))
+    assert all(episode["reward"] == 1 + episode["index"] for episode in played)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -69,6 +102,8 @@ def test_functions_train_and_chat_inside_a_running_loop(drawers, tmp_path):
         ({"tasks": {"prompt": ["a"]}}, "must be a list, not a dict"),
         ({"tasks": [Task("t", [{"role": "user", "content": "a"}], "42")]}, "answers must be a list of texts"),
         ({"tasks": [{"prompt": "a", "answer": float("nan")}]}, "needs an answer"),
+        ({"callbacks": ["stop"]}, "A callback must be a function"),
+        ({"agent": 7}, "The agent must be a function"),
         ({"tasks": []}, "has no rows"),
         ({"tasks": ["a"], "rewards": [lambda completions, prompts: 1]}, r"must take \(episode\)"),
         ({"settings": {"train": {"step": 1}}}, "Did you mean train.steps"),
