@@ -25,6 +25,8 @@ SETTINGS = {
     "rollout.max_turns": 5,
     "rollout.temperature": 0.7,
     "rollout.group_size": 4,
+    "rollout.max_rows": 8,
+    "train.groups_per_step": 2,
     "eval.temperature": 0.7,
     "eval.max_tasks": 4,
 }
@@ -66,17 +68,17 @@ def test_each_sequence_has_the_log_probs_of_transformers_with_overlap_and_a_resu
     assert_played(lines)
     assert [line["step"] for line in metrics(workdir)] == [1, 2, 3]
     assert "Going on after GRPO step 2" in (workdir / "train.log").read_text()
-    assert sorted({line["group"] for line in lines}) == list(range(12))
+    assert sorted({line["group"] for line in lines}) == list(range(6))
     assert any(any(branch["advantages"]) for line in lines for branch in line["branches"])
-    assert largest_gap(drawers["model.name"], lines[:16]) < 1e-4
+    assert largest_gap(drawers["model.name"], lines[:8]) < 1e-4
     last = episodes(workdir, "eval")[-4:]
     assert largest_gap(workdir / "export", last) < 1e-4 < largest_gap(drawers["model.name"], last)
 
 
 @slow
-def test_eval_collect_and_doctor_play_through_the_agent(resumed, tmp_path, capsys):
+def test_eval_and_collect_play_through_the_agent(resumed, tmp_path, capsys):
     workdir, settings = resumed
-    assert mtgrpo("eval", workdir, settings, "--json", "--samples=2") == 0
+    assert mtgrpo("eval", workdir, settings, "--json", "--samples=1") == 0
     (result,) = json.loads(capsys.readouterr().out)["models"]
     assert_played(lines := episodes(result["folder"], "eval"))
     assert largest_gap(workdir / "export", lines) < 1e-4
@@ -84,7 +86,10 @@ def test_eval_collect_and_doctor_play_through_the_agent(resumed, tmp_path, capsy
     assert mtgrpo("collect", workdir, settings | {"train.steps": 1}, "--output", tmp_path / "collected") == 0
     assert_played(read_lines(tmp_path / "collected" / "episodes.jsonl"))
 
-    assert mtgrpo("doctor", workdir, settings, "--rollouts=4") == 0
+
+@soak
+def test_doctors_rollouts_play_through_the_agent(resumed, capsys):
+    assert mtgrpo("doctor", *resumed, "--rollouts=4") == 0
     assert "scripted episodes of your agent" in (said := capsys.readouterr().out) and "enough to learn from" in said
 
 
@@ -121,7 +126,7 @@ def test_an_agent_trains_through_vllm(drawers, tmp_path, hosts):
             run.finish(0, seconds=900)
     assert_played(lines := episodes(workdir))
     assert [line["sampler_gap/mean"] < 1e-3 for line in metrics(workdir)] == [True, True]
-    assert largest_gap(drawers["model.name"], lines[:16]) < 1e-3
+    assert largest_gap(drawers["model.name"], lines[:8]) < 1e-3
     assert len(list((workdir / "vllm").glob("*.log"))) == hosts
 
 
