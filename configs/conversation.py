@@ -3,7 +3,7 @@
 Hardware: one A100-40, shared with vLLM. Planned: 12.2 GiB on each training GPU.
 It has not been run on a GPU.
 
-docs/environments/conversation.md tells how to add a model as the customer or as a judge.
+docs/environments.md tells how to add a model as the customer or as a judge.
 
 python -m mtgrpo_jax.train --config conversation
 """

@@ -3,7 +3,7 @@
 Hardware: one A100-40, shared with vLLM. Planned: 12.2 GiB on each training GPU.
 It has not been run on a GPU.
 
-It needs bubblewrap. docs/environments/multi_tool.md tells how to use the makers' servers instead.
+It needs bubblewrap. docs/environments.md tells how to use the makers' servers instead.
 
 python -m mtgrpo_jax.train --config multi_tool
 """

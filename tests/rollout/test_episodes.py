@@ -178,8 +178,9 @@ def test_a_cancelled_episode_releases_its_key(bench):
 
 
 def test_the_example_in_the_docs_runs(bench, tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "rewards.md").read_text(encoding="utf-8")
-    rewards, environment = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    docs = Path(__file__).parents[2] / "docs"
+    pages = [(docs / name).read_text(encoding="utf-8") for name in ("rewards.md", "environments.md")]
+    rewards, environment = (re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0] for page in pages)
     (tmp_path / "mine.py").write_text(rewards)
     (tmp_path / "tally.py").write_text(environment)
     env = EnvConfig(

@@ -347,8 +347,8 @@ def test_a_tools_column_that_means_something_else_gets_a_notice_and_changes_noth
 
 
 def test_the_docs_environment_gives_each_source_its_prompt_and_tools(bench, tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "own_loop.md").read_text(encoding="utf-8")
-    (tmp_path / "mixed.py").write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0])
+    page = (Path(__file__).parents[2] / "docs" / "environments.md").read_text(encoding="utf-8")
+    (tmp_path / "mixed.py").write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1])
     environment = load_file(tmp_path / "mixed.py").Mixed()
     for source, prompt, tools in (("maths", "Work it out.", []), ("rooms", "Find the way out.", ["leave", "look"])):
         task = dataclasses.replace(TASK, source=source)
