@@ -81,7 +81,7 @@ def config_folder(folder, name):
 
 def documented(recipe):
     """The tokens at once and the GiB in a recipe's row of the docs' table."""
-    page = (REPOSITORY / "docs" / "recipes.md").read_text()
+    page = (REPOSITORY / "docs" / "models.md").read_text()
     row = re.search(rf"^\| `{recipe}` .* \| ([\d,]+) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|$", page, re.MULTILINE)
     figures = (float(figure.replace(",", "")) for figure in row.groups())
     return dict(zip(("tokens", "planned", "compiled", "limit"), figures, strict=True))
