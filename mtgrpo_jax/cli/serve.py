@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(overrides=[])
     parser.epilog = (
         "Settings are given as --config.NAME=VALUE: rollout.max_episode_tokens for the context, "
-        "rollout.max_turn_tokens for a reply, rollout.thinking, and the others in docs/serving.md."
+        "rollout.max_turn_tokens for a reply, rollout.thinking, and the others in docs/agents.md."
     )
 
 
