@@ -24,10 +24,8 @@ def flags(job: Job, workdir: Path, settings: dict[str, Any]) -> list[str]:
 
 def train(job: Job, folder: Path, advantage: str, seed: int) -> list[str]:
     """Returns the flags of the run."""
-    settings: dict[str, Any] = {"algo.advantage": advantage, "seed": seed}
-    if job.has_sft:
-        mtgrpo("train", *flags(job, folder / "sft", {"train.steps": 0, "eval.enabled": False}))
-        settings |= {"sft.steps": 0, "model.init_from": folder / "sft"}
+    mtgrpo("train", *flags(job, folder / "sft", {"train.steps": 0, "eval.enabled": False}))
+    settings = {"algo.advantage": advantage, "seed": seed, "sft.steps": 0, "model.init_from": folder / "sft"}
     own = flags(job, folder / f"{advantage}_{seed}", settings)
     mtgrpo("train", *own)
     return own
@@ -37,8 +35,8 @@ def score(job: Job, own: list[str], workdir: Path) -> dict[str, Any]:
     summary = json.loads((workdir / "summary.json").read_text())
     output = workdir / f"test_after_{summary['grpo_steps']}"
     if not output.is_dir():
-        models, test = ["--model", "base", "--model", str(workdir)], [f"--config.data.eval={job.test}"] * bool(job.test)
-        mtgrpo("eval", *own, *test, *models, "--samples", "1", "--output", str(output))
+        both = ["--model", "base", "--model", str(workdir)]
+        mtgrpo("eval", *own, f"--config.data.eval={job.test}", *both, "--samples", "1", "--output", str(output))
     models = json.loads((output / "summary.json").read_text())["models"] if (output / "summary.json").exists() else []
     if len(models) < 2:
         sys.exit(f"The evaluation in {output} was stopped. Remove that folder, and run this again.")

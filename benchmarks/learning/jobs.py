@@ -13,8 +13,7 @@ SQL = Path(__file__).resolve().parents[2] / "examples" / "sql"
 class Job(NamedTuple):
     config: str
     settings: dict[str, Any]
-    test: Path | None = None  # None: the config's held-out tasks
-    has_sft: bool = True
+    test: Path
 
 
 def mtgrpo(*arguments: str) -> None:
