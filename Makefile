@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: quickstart test test-slow soak lint gpu-check bench-gpu vllm bubblewrap chromium bench bench-long
 
-quickstart: $(VENV)/installed
+quickstart: $(BIN)/mtgrpo
 	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python -m mtgrpo_jax.train --config quickstart $(ARGS)
 
 test: $(VENV)/installed-for-tests bubblewrap
@@ -63,9 +63,14 @@ $(BIN)/uv:
 	$(or $(PYTHON),$(RECENT_PYTHON),python3) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 
-# The package itself is imported from the checkout, so only what it needs is installed.
+# Tests import the package from the checkout, so this installs only what it needs.
 $(VENV)/installed: pyproject.toml | $(BIN)/uv
 	$(INSTALL) -r pyproject.toml $(if $(shell command -v nvidia-smi),--extra cuda)
+	touch $@
+
+# The command, which runs the checkout's code.
+$(BIN)/mtgrpo: $(VENV)/installed
+	$(INSTALL) --no-deps --editable .
 	touch $@
 
 # The tests need PyTorch on the CPU only. That build is taken if it is on offer: the usual one is several GB.
