@@ -2,6 +2,7 @@
 
 A chunk takes nodes in their depth-first order until it is full, or until the next one is nearer to the root than its
 first. So a tree has at most one chunk more for each episode than it would without forks, and usually far fewer.
+A tree has room for about twice the chunks that its nodes would fill, and the packer cuts it where it needs more.
 """
 
 import itertools

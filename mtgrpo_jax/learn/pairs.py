@@ -1,7 +1,8 @@
 """On a CPU, two micro-batches of half the budget run at once.
 
 XLA spreads each operation over the cores, and attention's are too small for that: a second core gains them nothing.
-Two programs that are started from two threads keep both busy.
+Two programs that are started from two threads keep both busy. The second has a gradient of its own, which the memory
+plan counts.
 """
 
 import concurrent.futures

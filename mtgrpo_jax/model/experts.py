@@ -1,7 +1,8 @@
 """A mixture of experts that drops no token, at a cost that follows the active experts.
 
-Experts stay on their devices, and tokens come to them. A device sorts its tokens by expert. A kernel then multiplies
-them all at once (`kernels/experts.py`), or the plain form here goes through as many blocks of them as there are.
+Each expert stays whole on one device of `fsdp` x `tensor`. Tokens come to it, since they are far smaller. A device
+sorts its tokens by expert. A kernel then multiplies them all at once (`kernels/experts.py`), or the plain form here
+goes through as many blocks of them as there are. An expert that no token chose is neither read nor unpacked.
 `jax.lax.ragged_dot` would multiply every token by every expert.
 """
 

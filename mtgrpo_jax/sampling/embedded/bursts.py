@@ -2,6 +2,7 @@
 
 A pass takes a GPU a few milliseconds, so the host may not step in between tokens. It gives each row its slots and
 random keys for a whole burst. Every size of an argument is compiled, so there are few.
+A row that stops idles until the burst ends, and rows that sample the same tokens each keep their own copy of them.
 A model with recurrent layers takes this route on a CPU too, since its states cannot take back a rejected draft.
 """
 

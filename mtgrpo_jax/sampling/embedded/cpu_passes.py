@@ -1,7 +1,7 @@
 """The host's half of the embedded sampler on a CPU, whose passes are slow enough to be planned one by one.
 
 A pass computes new tokens and drafts of further ones (`drafts.py`), in tiles that read a shared prefix once
-(`tiles.py`), and then draws from them.
+(`tiles.py`), and then draws from them. Episodes that write the same tokens therefore share them while decoding too.
 """
 
 import collections

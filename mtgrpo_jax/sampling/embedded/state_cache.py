@@ -2,6 +2,7 @@
 
 A state is thousands of times the size of a token's keys, so only a few slots have one: forks, and the last token of
 each episode. Tokens count as computed only up to a slot with a state, and a run of new tokens always starts at one.
+So the tokens of an evicted state are computed again from the state before it.
 """
 
 import itertools
