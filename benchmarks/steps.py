@@ -1,14 +1,30 @@
 """Whole training steps on a learner alone, with nothing between their micro-batches."""
 
+import itertools
+import json
 from collections.abc import Sequence
+from pathlib import Path
 
-from mtgrpo_jax.episode import Episode, Metrics
+import numpy as np
+
+from mtgrpo_jax.episode import Episode, Metrics, Task, Turn
 from mtgrpo_jax.learn.advantages import Group
 from mtgrpo_jax.learn.losses import Objective
 from mtgrpo_jax.learn.passes import finish
 from mtgrpo_jax.learn.samples import Sample, sft_samples, target_columns, to_samples
 from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.spec import Weights
+
+
+def read_groups(path: Path) -> list[list[Episode]]:
+    """A step's file in `episodes/`, with what an update needs of episodes that have no branches."""
+    episodes = []
+    for line in map(json.loads, path.read_text(encoding="utf-8").splitlines()):
+        edges = np.flatnonzero(np.diff([0, *line["sampled"], 0])).reshape(-1, 2).tolist()
+        turns = [Turn(start, end, reward=paid) for (start, end), paid in zip(edges, line["turn_rewards"], strict=True)]
+        kept = {name: line[name] for name in ("group", "index", "token_ids", "logprobs", "reward", "end_reason")}
+        episodes.append(Episode(Task(line["task_id"], []), turns=turns, **kept))
+    return [list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.group)]
 
 
 def grpo_samples(learner: Learner, groups: Sequence[Group]) -> list[Sample]:

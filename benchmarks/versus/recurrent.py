@@ -4,8 +4,6 @@ One case is a step of the quickstart, which `make quickstart` leaves in its work
 """
 
 import argparse
-import itertools
-import json
 import math
 import os
 import sys
@@ -14,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
+from benchmarks.steps import read_groups
 from benchmarks.turns import by_turns, warm_up
 from benchmarks.versus import results
 from benchmarks.versus.machine import HUGE_PAGES, REPOSITORY, versions
 from benchmarks.versus.update import CASES, Case, our_update, random_group, torch_update
-from mtgrpo_jax.episode import Episode, Task, Turn
+from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.model.source import find_model
 
 REPEATS = 2
@@ -38,18 +36,6 @@ def write_model(folder: Path, small: bool) -> None:
     sizes = (SMALL | SMALL_HEADS if small else SIZES) | HEADS
     config = transformers.Qwen3_5TextConfig(num_hidden_layers=4, tie_word_embeddings=True, **sizes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-
-
-def read_groups(path: Path) -> list[list[Episode]]:
-    episodes = []
-    for line in map(json.loads, path.read_text(encoding="utf-8").splitlines()):
-        edges = np.flatnonzero(np.diff([0, *line["sampled"], 0])).reshape(-1, 2).tolist()
-        turns = [
-            Turn(start, end, reward=reward) for (start, end), reward in zip(edges, line["turn_rewards"], strict=True)
-        ]
-        kept = {name: line[name] for name in ("group", "index", "token_ids", "logprobs", "reward")}
-        episodes.append(Episode(Task("", []), turns=turns, **kept))
-    return [list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.group)]
 
 
 def compare(case: Case, groups: list[list[Episode]], model: Path, adapter: Path) -> dict[str, Any]:

@@ -8,11 +8,10 @@ import jax
 import numpy as np
 import pytest
 from launching import Started, checkpoints, flags, script, wait_until
-from running import TWO_TURNS, episodes, metrics, read_lines
+from running import TWO_TURNS, episodes, metrics
 from safetensors.numpy import load_file
 
-from benchmarks.steps import grpo_step
-from mtgrpo_jax import Episode, Task, Turn
+from benchmarks.steps import grpo_step, read_groups
 from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.export import model_tensors
 from mtgrpo_jax.model.load import load_weights
@@ -68,17 +67,6 @@ def learner_at(workdir, number, scratch):
     shutil.copytree(workdir / "checkpoints" / str(number), scratch / str(number) / "checkpoints" / str(number))
     assert restore_learner(learner, CheckpointStore(scratch / str(number), 1)).number == number
     return learner
-
-
-def read_groups(path):
-    groups = {}
-    for line in read_lines(path):
-        edges = np.flatnonzero(np.diff([0, *line["sampled"], 0])).reshape(-1, 2)
-        kept = {name: line[name] for name in ("group", "index", "token_ids", "logprobs", "reward", "end_reason")}
-        turns = [Turn(*edge, reward=reward) for edge, reward in zip(edges.tolist(), line["turn_rewards"], strict=True)]
-        episode = Episode(Task(line["task_id"], []), turns=turns, **kept)
-        groups.setdefault(episode.group, []).append(episode)
-    return list(groups.values())
 
 
 def test_sigterm_on_one_process_saves_the_last_finished_step(stopped):
