@@ -3,10 +3,8 @@
 import copy
 import functools
 import itertools
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.chat.replies import Request
@@ -17,14 +15,11 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.environment import Environment, chosen_tools, overrides
 from mtgrpo_jax.rollout.history import HistoryIds, with_room
 from mtgrpo_jax.rollout.lengths import excessive_length
-from mtgrpo_jax.rollout.runner import Runner
+from mtgrpo_jax.rollout.runner import Runner, check_messages, prompt_of
 from mtgrpo_jax.rollout.task_tools import offered
-from mtgrpo_jax.rollout.user_calls import blaming
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
 from mtgrpo_jax.tools import ToolFault, ToolResult, ToolSession
 from mtgrpo_jax.tools.catalog import Tool
-
-logger = logging.getLogger(__name__)
 
 
 def with_system_prompt(environment: Environment, messages: list[Message]) -> list[Message]:
@@ -54,15 +49,7 @@ def _opened(environment: Environment, task: Task) -> Episode:
 
 
 def _opening(environment: Environment, task: Task) -> list[Message]:
-    with blaming(environment.prompt, f"The environment's prompt() failed on task {task.id}"):
-        messages = environment.prompt(task)
-    _check_messages(messages, "prompt", task)
-    return with_system_prompt(environment, messages)
-
-
-def _check_messages(messages: Any, hook: str, task: Task) -> None:
-    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)):
-        raise UserError(f"The environment's {hook}() gave {messages!r:.80} for task {task.id}, not a list of messages.")
+    return with_system_prompt(environment, prompt_of(environment, task))
 
 
 def _tools_of(environment: Environment, task: Task, tools: Sequence[Tool]) -> list[Tool] | None:
@@ -93,12 +80,11 @@ class _Context:
 
 
 class EpisodeRunner(Runner):
-    _has_warned = False
-
     async def _play(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
         environment, task = self._environment, episode.task
         episode.messages = copy.deepcopy(_opening(environment, task))
         chosen = _tools_of(environment, task, self._pool.tools)
+        episode.tools = None if chosen is None else [tool.schema for tool in chosen]
         ids_of = HistoryIds(self._chat, functools.partial(_prompt_ids, _showing(self._chat, chosen), task))
         context = _Context(key, [], [])
         try:
@@ -111,18 +97,6 @@ class EpisodeRunner(Runner):
                 await self._hook("finish", episode, tools)
         finally:
             self._sampler.release(context.key)
-
-    async def _start(self, episode: Episode, tools: ToolSession) -> None:
-        if not overrides(self._environment, "start"):
-            return
-        opening = copy.deepcopy(episode.messages)
-        text = await self._hook_before_a_turn("start", episode, tools)
-        _check_messages(episode.messages, "start", episode.task)
-        if text is not None and not isinstance(text, str) and not self._has_warned:
-            self._has_warned = True
-            logger.warning("The environment's start() gave a %s, which is ignored. Return text.", type(text).__name__)
-        observation = [{"role": "user", "content": text}] if text and isinstance(text, str) else []
-        episode.messages = self._masked([*episode.messages, *observation], opening)
 
     def _render_prompt(self, episode: Episode, chat: Chat) -> None:
         limit = self._config.longest_prompt
@@ -177,7 +151,7 @@ class EpisodeRunner(Runner):
         reply = self._chat.read(sampled.ids, prefill)
         episode.policy_version = sampled.version if is_first else min(episode.policy_version, sampled.version)
         if number > len(episode.branches):
-            episode.branches.append(Branch())
+            episode.branches.append(Branch(tools=episode.tools))
         sequence = episode.sequences[number]
         sequence.messages, sequence.token_ids = [*context.messages, reply.message()], context.ids + sampled.ids
         sequence.logprobs += [0.0] * (start - len(sequence.logprobs)) + sampled.logprobs
@@ -222,24 +196,13 @@ class EpisodeRunner(Runner):
             return messages
         copied = copy.deepcopy(messages)
         given = await self._hook_before_a_turn("rewrite_history", episode, copied)
-        _check_messages(new := copied if given is None else given, "rewrite_history", episode.task)
+        check_messages(new := copied if given is None else given, "rewrite_history", episode.task)
         if new[-1]["role"] == "assistant":
             raise UserError(
                 f"The environment's rewrite_history() left an assistant's message last on task {episode.task.id}, "
                 "so the model has nothing to reply to."
             )
         return self._masked(new, messages)
-
-    def _masked(self, messages: list[Message], known: list[Message]) -> list[Message]:
-        """A hook's messages, without secrets in the text that it wrote."""
-        if messages == known:
-            return known
-        texts = {each["content"] for each in known if isinstance(each.get("content"), str)}
-        messages = copy.deepcopy(messages)
-        for message in messages:
-            if isinstance(text := message.get("content"), str) and text not in texts:
-                message["content"] = self._pool.mask(without_surrogates(text))
-        return messages
 
     def _may_end(self, requests: list[Request]) -> bool:
         enders = {tool.name for tool in self._pool.tools if tool.may_end}
@@ -274,23 +237,6 @@ class EpisodeRunner(Runner):
         if text is not None and not isinstance(text, str):
             raise UserError(f"The environment's reply() gave {text!r:.80} on task {episode.task.id}, not text or None.")
         return [] if text is None else [{"role": "user", "content": self._pool.mask(without_surrogates(text))}]
-
-    async def _hook_before_a_turn(self, name: str, episode: Episode, *arguments: Any) -> Any:
-        """The model reads ids, so it would never see what the hook did to messages that are laid out already."""
-
-        def laid_out() -> str:
-            return repr([episode.task.messages, *(each.messages for each in episode.sequences if episode.turns)])
-
-        before = laid_out()
-        value = await self._hook(name, episode, *arguments)
-        if laid_out() != before:
-            raise UserError(
-                f"The environment's {name}() changed episode.messages or episode.task.messages on task "
-                f"{episode.task.id}, which the model would never see. Give the first messages in prompt(), return "
-                "the user's next one from start() or reply(), change earlier ones in the messages that "
-                "rewrite_history() gets, and keep notes in episode.task.extra."
-            )
-        return value
 
 
 async def _call(request: Request, tools: ToolSession) -> ToolResult:

@@ -8,14 +8,27 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from mtgrpo_jax.chat.chat import Chat
+from mtgrpo_jax.chat.tokens import without_surrogates
 from mtgrpo_jax.config import RolloutConfig
-from mtgrpo_jax.episode import Episode, Task
+from mtgrpo_jax.episode import Episode, Message, Task
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.rollout.environment import Environment
+from mtgrpo_jax.rollout.environment import Environment, overrides
 from mtgrpo_jax.rollout.scoring import Scorer
 from mtgrpo_jax.rollout.user_calls import blaming, call
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampler
-from mtgrpo_jax.tools import ToolFault, ToolPool
+from mtgrpo_jax.tools import ToolFault, ToolPool, ToolSession
+
+
+def prompt_of(environment: Environment, task: Task) -> list[Message]:
+    with blaming(environment.prompt, f"The environment's prompt() failed on task {task.id}"):
+        messages = environment.prompt(task)
+    check_messages(messages, "prompt", task)
+    return messages
+
+
+def check_messages(messages: Any, hook: str, task: Task) -> None:
+    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)):
+        raise UserError(f"The environment's {hook}() gave {messages!r:.80} for task {task.id}, not a list of messages.")
 
 
 class Runner(abc.ABC):
@@ -78,6 +91,45 @@ class Runner(abc.ABC):
     async def _hook(self, name: str, episode: Episode, *arguments: Any) -> Any:
         what = f"The environment's {name}() failed on task {episode.task.id}"
         return await call(getattr(self._environment, name), episode, *arguments, what=what)
+
+    async def _start(self, episode: Episode, tools: ToolSession) -> None:
+        if not overrides(self._environment, "start"):
+            return
+        opening = copy.deepcopy(episode.messages)
+        text = await self._hook_before_a_turn("start", episode, tools)
+        check_messages(episode.messages, "start", episode.task)
+        if text is not None and not isinstance(text, str):
+            self._chat.notice(f"The environment's start() gave a {type(text).__name__}, which is ignored. Return text.")
+        observation = [{"role": "user", "content": text}] if text and isinstance(text, str) else []
+        episode.messages = self._masked([*episode.messages, *observation], opening)
+
+    async def _hook_before_a_turn(self, name: str, episode: Episode, *arguments: Any) -> Any:
+        """The model reads ids, so it would never see what the hook did to messages that are laid out already."""
+
+        def laid_out() -> str:
+            return repr([episode.task.messages, *(each.messages for each in episode.sequences if episode.turns)])
+
+        before = laid_out()
+        value = await self._hook(name, episode, *arguments)
+        if laid_out() != before:
+            raise UserError(
+                f"The environment's {name}() changed episode.messages or episode.task.messages on task "
+                f"{episode.task.id}, which the model would never see. Give the first messages in prompt(), return "
+                "the user's next one from start() or reply(), change earlier ones in the messages that "
+                "rewrite_history() gets, and keep notes in episode.task.extra."
+            )
+        return value
+
+    def _masked(self, messages: list[Message], known: list[Message]) -> list[Message]:
+        """A hook's messages, without secrets in the text that it wrote."""
+        if messages == known:
+            return known
+        texts = {each["content"] for each in known if isinstance(each.get("content"), str)}
+        messages = copy.deepcopy(messages)
+        for message in messages:
+            if isinstance(text := message.get("content"), str) and text not in texts:
+                message["content"] = self._pool.mask(without_surrogates(text))
+        return messages
 
     @contextlib.contextmanager
     def _unscoring(self, episodes: Sequence[Episode]) -> Iterator[None]:

@@ -82,7 +82,15 @@ class Inputs:
             plain.system_prompt, plain.prefill = environment.system_prompt, environment.prefill
         scoring = EnvConfig(rewards=()) if for_chat else config.env
         mixed = bool(config.data.mix) or len(config.data.held_out) > 1
-        self.scorer = Scorer(scoring, self.environment, given.rewards, report, config.judge, mixed=mixed)
+        self.scorer = Scorer(
+            scoring,
+            self.environment,
+            given.rewards,
+            report,
+            config.judge,
+            mixed=mixed,
+            retires=bool(config.data.retire_after),
+        )
         self.agent = find_agent(config.env, given.agent, report)
         self.callbacks = given.callbacks
         tools = dataclasses.replace(config.tools, servers=config.tools.servers or environment.servers)
@@ -132,7 +140,7 @@ class Inputs:
             stop_ids=source.stop_ids,
             today=today,
             trains_head=not self.config.model.lora_rank,
-            expects_tools=self.config.env.has_agent,
+            expects_tools=self.config.env.has_agent or not self.pool.is_whole,
         )
 
     def check_lengths(self, rows: int = _CHECKED_ROWS, tolerated: float = 0.5) -> list[int]:

@@ -150,6 +150,21 @@ def test_a_broken_environment_or_model_causes_no_false_alarms(doctor):
     assert_named(problems, ["Did you mean lookup?", "no folder ./nowhere"])
 
 
+def test_a_server_that_fails_causes_no_false_alarm_about_sft_data_with_calls(doctor, tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "price", "arguments": {}}}]}
+    replies = [call, {"role": "tool", "name": "price", "content": "2"}, {"role": "assistant", "content": "2"}]
+    (tmp_path / "sft.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "?"}, *replies]}))
+    (tmp_path / "absent.json").write_text(json.dumps({"mcpServers": {"absent": {"command": "no-such-program"}}}))
+    write_random_model(model := tmp_path / "model", "qwen3", seed=0)
+    (model / "chat_template.jinja").write_text(  # as SmolLM2's, it ignores tools
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "<|im_start|>assistant\n"
+    )
+    problems, output = doctor({"model.name": model, "tools.servers": "absent.json", "sft.data": "sft.jsonl"})
+    assert_named(problems, ["no-such-program"])
+    assert "ignores tools" in output
+
+
 def test_the_models_files_and_the_machine_are_checked(doctor, tmp_path, monkeypatch):
     write_random_model(model := tmp_path / "model", "qwen3", seed=0)
     (model / "model.safetensors").write_bytes((model / "model.safetensors").read_bytes()[:-100])

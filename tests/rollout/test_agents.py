@@ -100,6 +100,34 @@ def test_it_sees_the_environments_prompt_and_no_answer_and_its_notes_reach_the_r
     )
 
 
+def test_what_a_hook_keeps_in_extra_reaches_the_agent_and_the_hook_sees_its_notes():
+    lock, held = threading.Lock(), []
+
+    class Sandboxed(Environment):
+        async def start(self, episode, tools):
+            episode.task.extra["sandbox"] = lock  # which cannot be copied
+            held.append(episode.task.extra)
+
+    def agent(task, endpoint):
+        task.extra["entered"] = task.extra["sandbox"].acquire()
+        return plain(task, endpoint)
+
+    async def main():
+        async with open_runner(agent, Scripts("hello"), environment=Sandboxed()) as runner:
+            return await runner.run(TASK, KEY, 0.7)
+
+    assert asyncio.run(main()).success and lock.locked() and held[0]["entered"]
+
+
+def test_a_start_that_changes_the_tasks_messages_is_refused_as_in_our_loop():
+    class Changing(Environment):
+        async def start(self, episode, tools):
+            episode.task.messages.append({"role": "user", "content": "Unseen."})
+
+    with pytest.raises(UserError, match="which the model would never see"):
+        play(plain, "hello", environment=Changing())
+
+
 @pytest.mark.parametrize("error", [ValueError, SystemExit, KeyboardInterrupt, asyncio.CancelledError, TimeoutError])
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_crash_is_unscored_with_a_masked_and_bounded_reason(error, is_async):

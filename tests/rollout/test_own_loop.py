@@ -302,6 +302,11 @@ def test_a_tools_column_chooses_the_tools_in_each_form_that_files_have(bench, tm
     ]
 
 
+def test_an_episode_keeps_the_schemas_of_its_tasks_tools(bench):
+    chosen = bench.run(Script("hello"), task=dataclasses.replace(TASK, extra={"tools": ["echo"]}))
+    assert [tool["function"]["name"] for tool in chosen.tools] == ["echo"] and bench.run(Script("hello")).tools is None
+
+
 @pytest.mark.parametrize("names", [["echo"], []])
 def test_a_call_to_a_tool_that_the_task_lacks_is_a_mistake_but_hooks_reach_all(bench, names):
     async def use(episode, tools):

@@ -15,10 +15,9 @@ from mtgrpo_jax.rollout.agents.protocol import MODEL_NAME, Agent, AgentEndpoint,
 from mtgrpo_jax.rollout.endpoint.server import Endpoint
 from mtgrpo_jax.rollout.endpoint.transcript import Transcript
 from mtgrpo_jax.rollout.environment import overrides
-from mtgrpo_jax.rollout.runner import Runner
-from mtgrpo_jax.rollout.user_calls import blaming
+from mtgrpo_jax.rollout.runner import Runner, prompt_of
 from mtgrpo_jax.sampling.protocol import EpisodeKey
-from mtgrpo_jax.tools import ToolFault, ToolSession
+from mtgrpo_jax.tools import ToolFault
 from mtgrpo_jax.tools.masking import MASK
 
 _FOR_OUR_LOOP = ("choose_tools", "reply", "rewrite_history", "should_end")  # hooks of an environment
@@ -66,6 +65,7 @@ class AgentRunner(Runner):
             self._endpoint = endpoint = self._endpoint or await self._open.enter_async_context(Endpoint(MODEL_NAME))
         transcript, output = Transcript(self._config, self._chat, self._sampler, key, temperature), Output()
         api_key = ""
+        episode.messages = copy.deepcopy(prompt_of(self._environment, episode.task))  # with no system prompt of ours
         try:
             async with self._deadline(), self._pool.session() as tools:
                 await self._start(episode, tools)
@@ -86,17 +86,6 @@ class AgentRunner(Runner):
                 raise transcript.error from None
             raise ToolFault(self._shown(str(fault), output, api_key)) from None
 
-    async def _start(self, episode: Episode, tools: ToolSession) -> None:
-        """Sets the messages of the agent's task. The system prompt is left to the agent."""
-        prompt = self._environment.prompt
-        with blaming(prompt, f"The environment's prompt() failed on task {episode.task.id}"):
-            episode.messages = copy.deepcopy(prompt(episode.task))
-        observation = await self._hook("start", episode, tools)
-        if observation and isinstance(observation, str):
-            episode.messages.append({"role": "user", "content": self._pool.mask(without_surrogates(observation))})
-        elif observation:
-            self._chat.notice(f"The environment's start() gave a {type(observation).__name__}, which is ignored.")
-
     async def _hand_over(
         self, episode: Episode, transcript: Transcript, endpoint: AgentEndpoint, output: Output
     ) -> str:
@@ -104,7 +93,9 @@ class AgentRunner(Runner):
 
         It gets a copy of the task, since a thread that has run past the deadline cannot be kept from changing it.
         """
-        task = copy.deepcopy(dataclasses.replace(episode.task, messages=episode.messages, answers=[]))
+        task = dataclasses.replace(
+            episode.task, messages=copy.deepcopy(episode.messages), answers=[], extra=_copied(episode.task.extra)
+        )
         crash = ""
         try:
             answer = await self._agent.run(task, endpoint, output)
@@ -115,7 +106,9 @@ class AgentRunner(Runner):
             transcript.write(episode)
         if transcript.error:
             raise transcript.error
-        episode.task = dataclasses.replace(episode.task, extra=dict(task.extra))
+        notes = dict(task.extra)
+        episode.task.extra.clear()  # in place, since a hook may hold it
+        episode.task.extra.update(notes)
         return crash
 
     def _notice_unused(self) -> None:
@@ -142,3 +135,10 @@ class AgentRunner(Runner):
         )
         reason = reason[:_SHOWN_CHARS] + (f" The agent was at {output.place}." if output.place else "")
         return reason + (f" Its last output:\n{last[-_SHOWN_CHARS:]}" if last else "")
+
+
+def _copied(value: Any) -> Any:
+    """Copies only dicts and lists. Any other object, such as a sandbox that a hook has opened, is shared."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if type(value) is list else value

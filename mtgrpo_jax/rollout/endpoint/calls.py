@@ -22,6 +22,7 @@ class Call:
     prefill: str = ""  # text that the reply starts with; the client has it already, so the result leaves it out
     temperature: float | None = None
     top_p: float | None = None
+    parallel_calls: bool = True  # if not, the client gets only the first call of a reply
 
 
 @dataclass(frozen=True)

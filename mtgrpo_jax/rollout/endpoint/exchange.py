@@ -6,7 +6,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from mtgrpo_jax.episode import Message
@@ -91,16 +91,6 @@ class Exchange(ABC):
         """For a stream whose status has been sent already."""
         return event(self.error(status, error))
 
-    def allowed(self, answer: Answer) -> Answer:
-        """Sampling cannot be held to one call, so a client that takes only one is given the first."""
-        if self.parallel_calls or len(answer.completion.requests) < 2:
-            return answer
-        self.notice(
-            "The model made several calls at once, and the agent has parallel calls turned off. It gets only the "
-            "first, so its next request starts a branch."
-        )
-        return replace(answer, completion=replace(answer.completion, requests=answer.completion.requests[:1]))
-
     def notice_unused(self, fields: Fields) -> None:
         for name, value in fields.values.items():
             if name not in fields.asked and name not in _HARMLESS and value not in (None, [], {}, _NEUTRAL.get(name)):
@@ -118,7 +108,9 @@ class Exchange(ABC):
             raise body.refusal("tools", f"may hold at most {MAX_TOOLS} tools.")
         temperature, top_p = body.number("temperature", float, 0, 2), body.number("top_p", float, 0, 1)
         limit = body.number(max_tokens, int, 1)
-        return Call(messages, tools, limit, tuple(filter(None, stops)), prefill, temperature, top_p)
+        return Call(
+            messages, tools, limit, tuple(filter(None, stops)), prefill, temperature, top_p, self.parallel_calls
+        )
 
     def _openai_tools(self) -> list[Json]:
         """Chat completions nest what responses keep flat, as in {"type": "function", "function": {"name": ...}}."""

@@ -15,8 +15,12 @@ def essence(message: Message) -> str:
     text = message["content"].strip()
     if message["role"] == "assistant":  # clients split its text into parts, and join them with white space of their own
         text = "".join((split_thinking(text)[1] if text.startswith(THINK) else text).split())
+    return f"{message['role']} {calls_of(message)} {text}"
+
+
+def calls_of(message: Message) -> str:
     calls = [[call["function"]["name"], call["function"]["arguments"]] for call in message.get("tool_calls", ())]
-    return f"{message['role']} {_canonical(calls) if calls else ''} {text}"
+    return _canonical(calls) if calls else ""
 
 
 def digests(tools: list[dict[str, Any]], messages: Sequence[Message]) -> list[bytes]:

@@ -31,10 +31,12 @@ class Retries:
 
     @contextlib.contextmanager
     def sampling(self, call: Call, digest: bytes, *, is_retry: bool) -> Iterator["asyncio.Task[Answer | Exception]"]:
-        """The task that answers the request with this digest. Leaving without an exception counts as delivery."""
-        same = (
-            [each for each in self._recent if each.digest == digest and not each.task.cancelled()] if is_retry else []
-        )
+        """The task that answers the request with this digest. Leaving without an exception counts as delivery.
+
+        Not every client marks its retries, so a request also counts as one if its like was hung up on.
+        """
+        same = [each for each in self._recent if each.digest == digest and not each.task.cancelled()]
+        same = [each for each in same if is_retry or not (each.is_delivered or each.waiting)]
         if same:  # of equal requests, the one to be retried is the latest that nobody has received or waits for
             chosen = min(reversed(same), key=lambda each: (each.is_delivered, each.waiting))
         else:

@@ -155,7 +155,7 @@ class Endpoint:
                 return _error_response(type(exchange), status, answer)
             events = exchange.error_event(status, answer)
         else:
-            reply = exchange.reply(exchange.allowed(answer))
+            reply = exchange.reply(answer)
             if not exchange.stream:
                 return web.json_response(reply)
             events = b"".join(exchange.events(reply))

@@ -19,10 +19,11 @@ from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.episode import Branch, EndReason, Episode, Message, ToolCall, Turn
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.endpoint.calls import Call, Completion, ContextTooLong, Refusal
-from mtgrpo_jax.rollout.endpoint.matching import digests, essence, extended
+from mtgrpo_jax.rollout.endpoint.matching import calls_of, digests, extended
 from mtgrpo_jax.rollout.lengths import excessive_length
-from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampler, Sampling
+from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampler, Sampling
 
+_FIRST_PIECE = 64  # tokens that are sampled before the first look for a stop string
 _TYPES: dict[str, Any] = {
     "string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict
 }  # fmt: skip
@@ -54,7 +55,7 @@ class Transcript:
         self._growing: set[int] = set()  # sequences in which a turn is being sampled
         self._said: list[_Said] = []  # in the order of the calls
         self._by_history: dict[bytes, list[_Said]] = collections.defaultdict(list)
-        self._unanswered: dict[_Said, str] = {}  # turns whose calls have no results yet, with their essence
+        self._unanswered: dict[_Said, str] = {}  # turns whose calls have no results yet, with those calls
         self._end: EndReason = "answer"
         self.excuse = ""  # the limit or the model's mistake that the agent has met since its last call was accepted
         self.error: Exception | None = None  # of the sampler
@@ -83,7 +84,7 @@ class Transcript:
         completion, message = self._read(call, chat, said)
         self._by_history[extended(history[-1], message)].append(said)
         if completion.requests:
-            self._unanswered[said] = essence(message)
+            self._unanswered[said] = calls_of(message)
         return completion
 
     def count_tokens(self, call: Call) -> int:
@@ -113,7 +114,7 @@ class Transcript:
         roles = [message["role"] for message in call.messages]
         known = len(roles) - roles[::-1].index("assistant") if "assistant" in roles else 0
         if 0 < known < len(roles) and (alike := self._by_history.get(history[known])):
-            return next(filter(self._is_last, alike), alike[-1]), known
+            return next(filter(self._is_last, reversed(alike)), alike[-1]), known
         return None, 0
 
     def _is_last(self, said: _Said) -> bool:
@@ -148,19 +149,37 @@ class Transcript:
         self._said.append(said := _Said(Turn(len(context), len(context), sequence=number)))
         self._growing.add(number)
         try:
-            sampled = await self._sampler.generate(self._key._replace(branch=number), context, sampling)
+            sampled = await self._generate(chat, self._key._replace(branch=number), context, sampling, call.stop)
         except BaseException as error:
             self._said.remove(said)
             self.error = self.error or (error if isinstance(error, Exception) else None)
             raise
         finally:
             self._growing.remove(number)
-        count, sequence = _through_stop(chat, sampled.ids, call.stop), self._sequences[number]
-        sequence.logprobs += [0.0] * (len(context) - len(sequence.logprobs)) + sampled.logprobs[:count]
-        sequence.token_ids = context + sampled.ids[:count]
+        sequence = self._sequences[number]
+        sequence.logprobs += [0.0] * (len(context) - len(sequence.logprobs)) + sampled.logprobs
+        sequence.token_ids = context + sampled.ids
         sequence.messages += _plain(call.messages[known:])
         said.turn.end, said.version = len(sequence.token_ids), sampled.version
         return said
+
+    async def _generate(
+        self, chat: Chat, key: EpisodeKey, context: list[int], sampling: Sampling, stops: Sequence[str]
+    ) -> Generation:
+        """Samplers know no stop strings, and a model that relies on one may never end its turn.
+
+        So the reply comes in pieces, each as long as all before it, until one holds a stop string.
+        """
+        if not any(stops):
+            return await self._sampler.generate(key, context, sampling)
+        ids, logprobs, versions = list[int](), list[float](), list[int]()
+        while True:
+            size = min(max(_FIRST_PIECE, len(ids)), sampling.max_tokens - len(ids))
+            piece = await self._sampler.generate(key, context + ids, dataclasses.replace(sampling, max_tokens=size))
+            ids, logprobs, versions = ids + piece.ids, logprobs + piece.logprobs, [*versions, piece.version]
+            count = _through_stop(chat, ids, stops)
+            if count or ids[-1] in sampling.stop_ids or len(piece.ids) < size or len(ids) >= sampling.max_tokens:
+                return Generation(ids[:count], logprobs[:count], min(versions))
 
     def _read(self, call: Call, chat: Chat, said: _Said) -> tuple[Completion, Message]:
         """Fills in the turn. Returns what the client gets, and the message that it will send back."""
@@ -182,22 +201,26 @@ class Transcript:
             self.excuse = "a malformed call"
         elif requests and len(self._said) >= self._config.max_turns:
             self._limit("max_turns")
+        if len(requests) > 1 and not call.parallel_calls:
+            self._notice("The agent has parallel calls turned off, so it gets only the first of a reply's calls.")
+            requests, message = requests[:1], message | {"tool_calls": message["tool_calls"][:1]}
         finish: Any = "length" if is_cut_off else "tool_calls" if requests else "stop_string" if stop else "stop"
-        content = message["content"].removeprefix(call.prefill.strip())
+        shown = call.prefill.lstrip()
+        content = message["content"].removeprefix(shown if message["content"].startswith(shown) else shown.rstrip())
         return Completion(reply.thinking, content, requests, finish, turn.start, len(ids), stop), message
 
     def _limit(self, reason: EndReason) -> None:
         self._end, self.excuse = reason, f"rollout.{reason}"
 
     def _note_results(self, messages: list[Message], parent: _Said | None, known: int) -> None:
-        """In a history that the agent has rewritten, a turn's results follow the last message that looks like it."""
+        """In a history that the agent has rewritten, a turn's results follow the last message with the same calls."""
         if parent:
             self._answer(parent, messages[known:])
             return
         for at in reversed(range(len(messages))):
             if self._unanswered and "tool_calls" in messages[at]:
-                look = essence(messages[at])
-                if said := next((said for said, its in self._unanswered.items() if its == look), None):
+                look = calls_of(messages[at])
+                if said := next((said for said, its in reversed(self._unanswered.items()) if its == look), None):
                     self._answer(said, messages[at + 1 :])
 
     def _answer(self, said: _Said, after: list[Message]) -> None:
@@ -212,13 +235,13 @@ def _plain(messages: list[Message]) -> list[Message]:
     return [{key: value for key, value in message.items() if key != "is_error"} for message in messages]
 
 
-def _through_stop(chat: Chat, ids: list[int], stops: Sequence[str]) -> int:
-    """How many ids it takes to complete the first stop string, or else all."""
-    if not any(stops):
-        return len(ids)
-    return bisect.bisect_left(
-        range(len(ids)), True, key=lambda count: any(stop in chat.text(ids[:count]) for stop in stops if stop)
-    )
+def _through_stop(chat: Chat, ids: list[int], stops: Sequence[str]) -> int | None:
+    """How many ids it takes to complete the first stop string, if they hold one."""
+
+    def has_stop(count: int) -> bool:
+        return any(map(chat.text(ids[:count]).__contains__, filter(None, stops)))
+
+    return bisect.bisect_left(range(len(ids)), True, key=has_stop) if has_stop(len(ids)) else None
 
 
 def _unanswered(request: Request, is_cut_off: bool) -> ToolCall:

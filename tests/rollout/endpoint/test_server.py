@@ -101,6 +101,17 @@ def test_retries_of_equal_requests_each_get_their_own_first_try():
     assert list(map(content, replies)) == ["Three.", "Two.", "One."] and served.script.started == 3
 
 
+def test_a_request_that_is_sent_again_after_a_hang_up_is_a_retry_without_saying_so():
+    with Served("One.", "Two.") as served:
+        served.script.gate.clear()
+        with contextlib.closing(served.send(CHAT, asking(CHAT))):
+            until(lambda: served.script.started)
+        settle(served)
+        served.on_loop(served.script.gate.set)
+        assert [content(served.post(CHAT, asking(CHAT))) for _ in range(2)] == ["One.", "Two."]
+    assert len(served.episode().turns) == 2
+
+
 def test_without_keys_a_call_that_nobody_waits_for_is_given_up(monkeypatch):
     monkeypatch.setattr(server, "RETRY_SECONDS", 0.01)
     with Served("One.", keyless=True) as served:

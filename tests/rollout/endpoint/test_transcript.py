@@ -86,6 +86,7 @@ def test_the_ids_are_those_that_sft_teaches(family):
     [
         ([ASK[1], assistant("So.", a=2, b="x"), RESULT], TOOLS),
         ([*ASK, assistant("So.", a=2, b="x"), RESULT], TOOLS * 2),
+        ([*ASK, assistant(a=2, b="x"), RESULT], TOOLS),
         ([*ASK, assistant("So.", a=2, b="x"), RESULT, assistant("Not ours."), user("Go on.")], TOOLS),
     ],
 )
@@ -145,6 +146,36 @@ def test_a_stop_string_cuts_the_text_and_not_the_token_that_completes_it():
     assert not episode.branches and QWEN.decode(episode.token_ids[turn.end :]).startswith(
         "<|im_end|>\n<|im_start|>user"
     )
+
+
+def test_sampling_ends_soon_after_a_stop_string_even_across_two_pieces():
+    before, stop = encode(QWEN, "a " * 99)[:63], encode(QWEN, "\nObservation:")
+    agent = Agent(before + stop[:1], stop[1:] + before * 9)
+    said = agent.ask(*ASK, stop=("\nObservation:",))
+    (first, one), (second, two) = agent.script.asked
+    assert (one.max_tokens, two.max_tokens, second) == (64, 64, first + before + stop[:1])
+    assert (said.content, said.completion_tokens) == (QWEN.decode(before).strip(), 63 + len(stop))
+
+
+def test_a_client_that_takes_one_call_at_a_time_continues_its_sequence():
+    agent = Agent(CALLING + CALLING[CALLING.index("\n<tool_call>") :].replace("2.0", "3"), "4")
+    assert len(agent.ask(*ASK, parallel_calls=False).requests) == 1
+    agent.ask(*ASK, assistant("So.", a=2, b="x"), RESULT, parallel_calls=False)
+    episode = agent.episode()
+    assert not episode.branches and [(call.result, call.ok) for call in episode.calls] == [("4", True), ("", False)]
+
+
+def test_of_two_equal_replies_the_later_is_continued():
+    agent = Agent(CALLING, CALLING.replace("Hm.", "Ah."), "4")
+    for messages in (ASK, ASK, [*ASK, assistant("So.", a=2, b="x"), RESULT]):
+        agent.ask(*messages)
+    episode = agent.episode()
+    assert [turn.sequence for turn in episode.turns] == [0, 1, 1] and [call.ok for call in episode.calls] == [0, 1]
+
+
+@pytest.mark.parametrize(("prefill", "sampled"), [("It is ", "4"), ("It is", " 4"), ("It is ", "")])
+def test_a_prefills_white_space_is_not_returned_again(prefill, sampled):
+    assert Agent(sampled).ask(*ASK, prefill=prefill).content == sampled
 
 
 def test_max_tokens_is_obeyed_and_excuses_a_crash_until_the_next_call():
