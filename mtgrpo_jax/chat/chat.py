@@ -39,6 +39,7 @@ class Chat:
         today: date | None = None,
         trains_head: bool = False,
         expects_tools: bool = False,
+        _notices: set[str] | None = None,  # those that the chat which makes this one has given
     ) -> None:
         self._tokens = tokens = Tokens(tokenizer)
         stop_ids, today = list(stop_ids), today or date.today()
@@ -47,9 +48,11 @@ class Chat:
         )
         self._with_tools = functools.lru_cache(_TOOL_SETS)(self._for_tools)
         self._own_tools, self._expects_tools = json.dumps(tools), expects_tools
-        self._notices: set[str] = set()
+        self._notices = set() if _notices is None else _notices
         with_tools = expects_tools or bool(tools)
-        self._template = template = Template(tokenizer, tokens, with_tools=with_tools, thinking=thinking, today=today)
+        self._template = template = Template(
+            tokenizer, tokens, with_tools=with_tools, thinking=thinking, today=today, notice=self.notice
+        )
         self._format = template.call_form(tools) if tools else template.format
         self._last_prompt: tuple[str, list[int]] = ("", [])  # the episodes of a group start one after another
         self._tools = self._defused_tools(tools)
@@ -71,9 +74,7 @@ class Chat:
         return self._with_tools(text, expects_tools or bool(self._tools))
 
     def _for_tools(self, tools: str, expects_tools: bool) -> "Chat":
-        chat = self._like(json.loads(tools), expects_tools=expects_tools)
-        chat._notices = self._notices
-        return chat
+        return self._like(json.loads(tools), expects_tools=expects_tools, _notices=self._notices)
 
     def prompt(self, messages: list[Message], prefill: str = "") -> list[int]:
         """The first prompt, up to the assistant's header and any text that its first message starts with."""

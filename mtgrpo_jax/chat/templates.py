@@ -4,7 +4,7 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,13 @@ _PROBE = {"name": PROBE.name, "description": "Probes.", "parameters": _PARAMETER
 PROBE_TOOLS = [{"type": "function", "function": _PROBE}]
 
 
+Notice = Callable[[str, int], None]  # takes a text and its level
+
+
+def _log(text: str, level: int) -> None:
+    logger.log(level, "%s", text)
+
+
 class Markers(NamedTuple):
     """A template's tags that are no tokens of their own, such as `</tool_response>` in Qwen2.5."""
 
@@ -38,15 +45,17 @@ class Markers(NamedTuple):
 class Template:
     """The model's own template, or ours where it has none or where tools are needed and it ignores them."""
 
-    def __init__(self, tokenizer: Any, tokens: Tokens, *, with_tools: bool, thinking: bool, today: date) -> None:
+    def __init__(
+        self, tokenizer: Any, tokens: Tokens, *, with_tools: bool, thinking: bool, today: date, notice: Notice = _log
+    ) -> None:
         self._tokenizer, self._thinking, self._today = tokenizer, thinking, today
         self._name = f"The chat template of {tokenizer.name_or_path or 'the model'}"
         self._tools = PROBE_TOOLS if with_tools else []
         self.source: str = tokenizer.get_chat_template(tools=self._tools or None) if tokenizer.chat_template else ""
         self._tokens, self.format = tokens, CallFormat()
         if not self.source or (with_tools and not self._shows_tools()):
-            logger.info("%s %s, so ours is used.", self._name, "ignores tools" if self.source else "is missing")
-            self.source = _fallback(tokenizer, tokens)
+            notice(f"{self._name} {'ignores tools' if self.source else 'is missing'}, so ours is used.", logging.INFO)
+            self.source = _fallback(tokenizer, tokens, notice)
         self.format = (self._fitting("") or CallFormat)()  # the one that applies even without tools
 
         before, _, after = self.render([_QUESTION, _ANSWER, _QUESTION], self._tools).partition(_MARK)
@@ -119,7 +128,7 @@ def _calling(name: str) -> Message:
     return Reply("", "", "", [Request(name, PROBE.arguments)]).message()
 
 
-def _fallback(tokenizer: Any, tokens: Tokens) -> str:
+def _fallback(tokenizer: Any, tokens: Tokens, notice: Notice) -> str:
     """Our template, in the markers that this tokenizer has. It stands alone, so the export can carry it."""
     bos = tokenizer.bos_token or ""
     if {"<|im_start|>", "<|im_end|>"} <= tokens.controls.keys():
@@ -128,10 +137,10 @@ def _fallback(tokenizer: Any, tokens: Tokens) -> str:
         markers = [bos, "<|start_header_id|>", "<|end_header_id|>\n\n", "<|eot_id|>", ""]
     elif tokenizer.eos_token:
         markers = [bos, "### ", "\n", tokenizer.eos_token, "\n"]
-        logger.warning(
-            "%s has no chat template for this run and no known chat tokens, so messages get plain '### role' headers. "
-            "The model has not seen that format: teach it with sft.data.",
-            tokenizer.name_or_path or "The model",
+        notice(
+            f"{tokenizer.name_or_path or 'The model'} has no chat template for this run and no known chat tokens, so "
+            "messages get plain '### role' headers. The model has not seen that format: teach it with sft.data.",
+            logging.WARNING,
         )
     else:
         raise UserError(f"The tokenizer of {tokenizer.name_or_path} has neither a chat template nor an eos token.")

@@ -11,6 +11,8 @@ from itertools import pairwise
 from urllib.parse import quote, quote_plus, unquote
 
 MASK = "[secret]"
+ENDPOINT_KEY_PREFIX = "sk-mtgrpo-"
+_ENDPOINT_KEY = re.compile(f"{ENDPOINT_KEY_PREFIX}[0-9a-f]+")
 _SHORTEST = 6  # characters; masking less would mangle ordinary text
 
 _PASSWORD_NAME = re.compile(r"(pass(word|wd|phrase)|(^|_)(pass|pwd)|secret)(_?\d+)?$")
@@ -44,6 +46,11 @@ def is_word(text: str) -> bool:
 def without_url_logins(text: str) -> str:
     """The text with the user and password of each URL masked, however short they are."""
     return _LOGIN.sub(MASK, text)
+
+
+def without_endpoint_keys(text: str) -> str:
+    """Each episode of a user's agent gets a new key, so these are known by their form."""
+    return _ENDPOINT_KEY.sub(MASK, text)
 
 
 def secrets_in(name: str, value: str) -> Iterator[str]:
@@ -135,7 +142,7 @@ class Masker(logging.Filter):
     def __call__(self, text: str) -> str:
         for spelling in self._spellings:
             text = text.replace(spelling, MASK)
-        return text
+        return without_endpoint_keys(text)
 
     def filter(self, record: logging.LogRecord) -> bool:
         record.msg, record.args, record.exc_info = self(record.getMessage())[:1000], None, None

@@ -13,14 +13,16 @@ import urllib.error
 
 import pytest
 from agent_bench import Scripts, ask, call_text, open_runner, play, play_all
-from episode_bench import KEY, SECRET, TASK
+from episode_bench import KEY, QWEN, SECRET, TASK
 from running import environment
 
 from mtgrpo_jax import Environment, ToolFault, UserError
 from mtgrpo_jax.config import EnvConfig, resolve
 from mtgrpo_jax.errors import RunStopped
+from mtgrpo_jax.monitor.episode_text import masked_record
 from mtgrpo_jax.rollout import collector
 from mtgrpo_jax.rollout.agents import event_loops, find_agent
+from mtgrpo_jax.tools.masking import Masker
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}]
 
@@ -117,6 +119,16 @@ def test_what_a_hook_keeps_in_extra_reaches_the_agent_and_the_hook_sees_its_note
             return await runner.run(TASK, KEY, 0.7)
 
     assert asyncio.run(main()).success and lock.locked() and held[0]["entered"]
+
+
+def test_its_key_is_stored_nowhere():
+    def agent(task, endpoint):
+        task.extra["note"] = text = f"With {endpoint.api_key}."
+        return ask(endpoint, [{"role": "user", "content": text}]) and text
+
+    record = masked_record(play(agent, "hello"), Masker([]), QWEN)
+    assert record["answer"] == record["extra"]["note"] == record["messages"][0]["content"] == "With [secret]."
+    assert "sk-mtgrpo" not in QWEN.decode(record["token_ids"])
 
 
 def test_a_start_that_changes_the_tasks_messages_is_refused_as_in_our_loop():

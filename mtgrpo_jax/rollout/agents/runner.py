@@ -18,7 +18,6 @@ from mtgrpo_jax.rollout.environment import overrides
 from mtgrpo_jax.rollout.runner import Runner, prompt_of
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 from mtgrpo_jax.tools import ToolFault
-from mtgrpo_jax.tools.masking import MASK
 
 _FOR_OUR_LOOP = ("choose_tools", "reply", "rewrite_history", "should_end")  # hooks of an environment
 _SHOWN_CHARS = 1000  # of an agent's error, and of its last output
@@ -64,7 +63,6 @@ class AgentRunner(Runner):
         async with self._opening:
             self._endpoint = endpoint = self._endpoint or await self._open.enter_async_context(Endpoint(MODEL_NAME))
         transcript, output = Transcript(self._config, self._chat, self._sampler, key, temperature), Output()
-        api_key = ""
         episode.messages = copy.deepcopy(prompt_of(self._environment, episode.task))  # with no system prompt of ours
         try:
             async with self._deadline(), self._pool.session() as tools:
@@ -79,12 +77,12 @@ class AgentRunner(Runner):
                     raise ToolFault(self._why_no_turn(transcript))
                 if crash:
                     episode.given_answer = ""
-                    episode.notes["agent"] = self._shown(f"After {transcript.excuse}, it {crash}", output, api_key)
+                    episode.notes["agent"] = self._shown(f"After {transcript.excuse}, it {crash}", output)
                 await self._hook("finish", episode, tools)
         except ToolFault as fault:
             if transcript.error:
                 raise transcript.error from None
-            raise ToolFault(self._shown(str(fault), output, api_key)) from None
+            raise ToolFault(self._shown(str(fault), output)) from None
 
     async def _hand_over(
         self, episode: Episode, transcript: Transcript, endpoint: AgentEndpoint, output: Output
@@ -127,12 +125,9 @@ class AgentRunner(Runner):
             return f"The agent's first call to the model had too many tokens for {transcript.excuse}."
         return f"The agent ended without a reply from the model. {self._agent.why_no_call}"
 
-    def _shown(self, reason: str, output: Output, api_key: str) -> str:
+    def _shown(self, reason: str, output: Output) -> str:
         """Masked before it is cut, since a part of a secret would not be found."""
-        reason, last = (
-            without_surrogates(self._pool.mask(text.replace(api_key, MASK) if api_key else text)).strip()
-            for text in (reason, output.text)
-        )
+        reason, last = (without_surrogates(self._pool.mask(text)).strip() for text in (reason, output.text))
         reason = reason[:_SHOWN_CHARS] + (f" The agent was at {output.place}." if output.place else "")
         return reason + (f" Its last output:\n{last[-_SHOWN_CHARS:]}" if last else "")
 

@@ -21,6 +21,7 @@ from mtgrpo_jax.rollout.endpoint.messages import AnthropicMessage
 from mtgrpo_jax.rollout.endpoint.responses import Response
 from mtgrpo_jax.rollout.endpoint.retries import Retries
 from mtgrpo_jax.rollout.endpoint.store import ResponseStore
+from mtgrpo_jax.tools.masking import ENDPOINT_KEY_PREFIX, without_endpoint_keys
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,6 @@ _ROUTES: dict[str, type[Exchange]] = {
     "/messages": AnthropicMessage,
     _COUNT: AnthropicMessage,
 }
-_KEY = re.compile("sk-mtgrpo-[0-9a-f]+")
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _FAILED = 424  # clients retry a status of 500 or more, and the sampler has had its own retries
@@ -102,7 +102,7 @@ class Endpoint:
     @contextlib.contextmanager
     def key(self, model: Model) -> Iterator[str]:
         """A new API key for `model`. On leaving, its calls in flight are cancelled and its responses forgotten."""
-        key = f"sk-mtgrpo-{secrets.token_hex(24)}"
+        key = ENDPOINT_KEY_PREFIX + secrets.token_hex(24)
         self._accounts[key] = _Account(model)
         try:
             yield key
@@ -194,7 +194,7 @@ class Endpoint:
 
     def _notice(self, text: str) -> None:
         """Once for each cause. Texts that differ only in their numbers have the same cause."""
-        text = _KEY.sub("***", text)
+        text = without_endpoint_keys(text)
         if (cause := re.sub(r"\d+", "", text)) not in self._noticed and len(self._noticed) < MAX_NOTICES:
             self._noticed.add(cause)
             last = " The endpoint gives no further notices." * (len(self._noticed) == MAX_NOTICES)

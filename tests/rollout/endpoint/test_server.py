@@ -70,7 +70,7 @@ def test_no_key_reaches_a_log_even_from_a_broken_request(caplog):
         with socket.create_connection(("127.0.0.1", urlsplit(served.url).port)) as raw:
             raw.sendall(f"POST /v1{CHAT} HTTP/1.1\r\nAuthorization: Bearer {served.key}\0\r\n\r\n".encode())
             assert b" 400 " in raw.recv(100)
-    assert caplog.text.count("***") == 2 and served.key[10:30] not in caplog.text
+    assert caplog.text.count("[secret]") == 2 and served.key[10:30] not in caplog.text
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -12,6 +12,7 @@ from harmony_tokenizer import harmony_tokenizer
 from mtgrpo_jax import Conversation, Episode, ToolFault
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import RolloutConfig
+from mtgrpo_jax.model.random_model import byte_tokenizer
 from mtgrpo_jax.rollout.endpoint.calls import Call, ContextTooLong, Refusal
 from mtgrpo_jax.rollout.endpoint.transcript import Transcript
 from mtgrpo_jax.sampling.protocol import EpisodeKey
@@ -226,6 +227,14 @@ def test_limits_refuse_the_call_and_end_the_episode():
         with pytest.raises(ContextTooLong):
             agent.ask(*ASK, assistant("Hello."), user("? " * size), tools=[])
     assert agent.episode().end_reason == "max_episode_tokens" and agent.transcript.excuse
+
+
+def test_another_set_of_tools_repeats_no_notice_about_the_template(caplog):
+    caplog.set_level("INFO", "mtgrpo_jax")
+    chat = Chat(byte_tokenizer(), [], thinking=True, expects_tools=True)
+    said = list(caplog.messages)
+    chat.with_tools(TOOLS).with_tools(TOOLS * 2)
+    assert "so ours is used" in caplog.text and caplog.messages == said
 
 
 def test_an_error_of_the_sampler_is_kept_for_the_runner():
