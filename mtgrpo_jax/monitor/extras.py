@@ -1,5 +1,6 @@
 """A task's `extra` and an episode's `notes` as they are stored: JSON of a bounded size, with no secrets."""
 
+import contextlib
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -19,16 +20,26 @@ class _TooLarge(Exception):
 
 def storable(extra: Mapping[Any, Any], mask: Callable[[str], str]) -> dict[str, Any]:
     """A text that is too long is cut, and any other value that is too large is left out. Both say so."""
-    stored, room = dict[str, Any](), LARGEST_EXTRA
+    stored, room, left_out = dict[str, Any](), LARGEST_EXTRA, 0
     for name, value in extra.items():
-        try:
-            value = _Copier(mask).copy(str(name), value)
-        except _TooLarge:
-            value = "[too large to store]"
-        if (room := room - len(json.dumps([str(name), value], ensure_ascii=False))) < 0:
-            return stored | {"[left out]": f"{len(extra) - len(stored)} more values"}
-        stored[mask(str(name))] = value
-    return stored
+        value = _bounded(str(name), value, mask)
+        if (size := _size([str(name), value])) <= room:  # else a smaller one may still fit, such as a hook's last note
+            stored[mask(str(name))], room = value, room - size
+        else:
+            left_out += 1
+    return stored | ({"[left out]": f"{left_out} more values"} if left_out else {})
+
+
+def _bounded(name: str, value: Any, mask: Callable[[str], str]) -> Any:
+    with contextlib.suppress(_TooLarge):
+        copy = _Copier(mask).copy(name, value)
+        if isinstance(copy, str) or _size(copy) <= LARGEST_VALUE:
+            return copy
+    return "[too large to store]"
+
+
+def _size(value: Any) -> int:
+    return len(json.dumps(value, ensure_ascii=False))
 
 
 class _Copier:
@@ -44,7 +55,7 @@ class _Copier:
             value = self._masked(name, value)
             if not depth and len(value) > LARGEST_VALUE:
                 return f"{value[:LARGEST_VALUE]} [{len(value) - LARGEST_VALUE} more characters]"
-        self._room -= len(value) if isinstance(value, str) else 1 + len(name)
+        self._room -= len(value) if isinstance(value, str) else 1  # at least; this only ends a long walk early
         if self._room < 0 or depth > _DEEPEST or (isinstance(value, int) and value.bit_length() > LARGEST_VALUE):
             raise _TooLarge
         if isinstance(value, Mapping):

@@ -39,9 +39,11 @@ def episode_metrics(episodes: Sequence[Episode], sources: Sequence[str] = ()) ->
 
 
 def _judge_tokens(episodes: Sequence[Episode]) -> Metrics:
-    notes = [episode.notes[judge.NAME] for episode in episodes if judge.NAME in episode.notes]
-    names = ("prompt_tokens", "completion_tokens") if notes else ()
-    return {f"judge/{name}": sum(note[name] for note in notes) for name in names}
+    """A user's own reward may be called judge too, and then its notes have any form."""
+    notes = [note for episode in episodes if isinstance(note := episode.notes.get(judge.NAME), dict)]
+    names = ("prompt_tokens", "completion_tokens")
+    counts = {name: [note[name] for note in notes if isinstance(note.get(name), int)] for name in names}
+    return {f"judge/{name}": sum(each) for name, each in counts.items() if each}
 
 
 def _source_metrics(episodes: Sequence[Episode], sources: Sequence[str]) -> Metrics:

@@ -75,11 +75,11 @@ class Records:
         elif phase == "eval":
             self._health.check_held_out(self.lines[phase])
 
-    def forget_evaluations(self) -> None:
-        """For when SFT goes on: the model that they describe is no longer the one that GRPO starts from."""
-        if self.lines["eval"]:
+    def forget_evaluations(self, since: int = 0) -> None:
+        """Those from the GRPO step `since` on, which is the run's last so far, so that they are made again."""
+        if any(line["step"] >= since for line in self.lines["eval"]):
             self._events.close()
-            self._reopen(sft=len(self.lines["sft"]), grpo=0, eval=-1)
+            self._reopen(sft=len(self.lines["sft"]), grpo=since, eval=since - 1)
 
     def close(self) -> None:
         with contextlib.closing(self._trackers):

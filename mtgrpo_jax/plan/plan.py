@@ -47,6 +47,8 @@ class Plan:
     Without `trains` the model only samples, as in `mtgrpo eval`. `teacher` is one that the trainer holds.
     """
 
+    machine: Machine
+
     def __init__(
         self,
         config: Config,

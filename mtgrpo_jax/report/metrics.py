@@ -47,6 +47,7 @@ _LAYOUT = [
     ("time/sync", "time", "Seconds per step"),
     ("time/rollout", "time", "Seconds per step"),
     ("time/update", "time", "Seconds per step"),
+    ("time/teacher", "time", "Seconds per step"),
     ("speed/tokens_per_s", "time", "Tokens per second"),
 ]
 _SHARES = ("success_rate*", "groups/no_signal", "tools/error_share", "end/*", "clipped", "speed/utilisation")
@@ -54,7 +55,12 @@ _OF_A_SOURCE = re.compile(r"sources/(?P<source>.+)/(?P<metric>success_rate|rewar
 _HIDDEN_IF_ZERO = ("end/", "branches/mean", "tasks/retired")
 _SFT_SHOWN = ("loss", "entropy", "grad_norm")
 _LABELS = {"sft": "SFT", "grpo": "training", "eval": "held-out"}
-_STEP_PARTS = {"time/rollout": "Rollouts", "time/update": "Updates", "time/sync": "Weight sync"}
+_STEP_PARTS = {
+    "time/rollout": "Rollouts",
+    "time/update": "Updates",
+    "time/teacher": "Teacher",
+    "time/sync": "Weight sync",
+}
 
 
 def parsed(text: bytes) -> Line:

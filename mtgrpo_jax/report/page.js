@@ -8,7 +8,7 @@ const CHART_SECTIONS = {
   behaviour: "What the episodes did",
   sft: "SFT",
 };
-const TIME_COLOURS = { Rollouts: "is-rollout", Updates: "is-update", "Weight sync": "is-sync", Evaluation: "is-held-out", SFT: "is-sft" };
+const TIME_COLOURS = { Rollouts: "is-rollout", Updates: "is-update", Teacher: "is-teacher", "Weight sync": "is-sync", Evaluation: "is-held-out", SFT: "is-sft" };
 
 const moment = (seconds) => new Date(1000 * seconds).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
 const tile = (title, value, note) => el("div.card.tile", el("span.quiet", title), el("strong", value), el("span.quiet", note));

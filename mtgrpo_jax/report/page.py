@@ -13,6 +13,7 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.files import write_text
 from mtgrpo_jax.report.changes import setting_changes
 from mtgrpo_jax.report.metrics import (
+    Phases,
     counts,
     headlines,
     make_charts,
@@ -57,6 +58,10 @@ def _gather(workdir: Path) -> dict[str, Any]:
         raise UserError(f"{workdir} is not a work folder: its config.json is not a run's.")
     phases, model = read_metrics(workdir), str(settings.get("model.name", ""))
     totals, unsolved = counts(phases), unsolved_tasks(workdir)
+    sources = {phase: tasks["onlySource"] for phase, tasks in unsolved["phases"].items()}
+    if not _measures_success(settings, phases):
+        unsolved["phases"] = {}
+    has_teacher = settings.get("teacher.name") or settings.get("teacher.url")
     data = {
         "format": REPORT_FORMAT,
         "name": workdir.resolve().name,
@@ -69,13 +74,18 @@ def _gather(workdir: Path) -> dict[str, Any]:
         "charts": make_charts(phases),
         "sources": source_rows(phases),
         "unsolved": unsolved,
-        "replacesGroups": bool(settings.get("algo.replace_rounds")),
+        "replacesGroups": bool(settings.get("algo.replace_rounds")) and not has_teacher,
         "turnRewardNames": turn_reward_names(phases),
         "changes": setting_changes(workdir, totals["sft"]),
         "settings": [(name, json.dumps(value, ensure_ascii=False)) for name, value in settings.items()],
     }
-    sources = {phase: tasks["onlySource"] for phase, tasks in unsolved["phases"].items()}
     return data | {"episodes": select_episodes(workdir, model, MAX_DATA_BYTES - len(as_json(data)), sources)}
+
+
+def _measures_success(settings: dict[str, Any], phases: Phases) -> bool:
+    """Without outcome rewards, as with a teacher alone, only answers or the environment can make a success."""
+    has_rewards = settings.get("env.rewards", True) or settings.get("env.group_rewards") or settings.get("env.success")
+    return bool(has_rewards) or any(line.get("success_rate") for lines in phases.values() for line in lines)
 
 
 def _page(data: dict[str, Any]) -> str:

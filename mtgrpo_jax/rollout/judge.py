@@ -50,7 +50,7 @@ class Judge:
         if config.key_variable not in ("", JudgeConfig.key_variable) and not os.environ.get(config.key_variable):
             # The name is left out, since it may be the key itself.
             raise UserError("judge.key_variable must be the name of an environment variable that is set.")
-        self._rubric, self._has_shortened = _read_rubric(config.rubric.strip()), False
+        self.rubric, self._has_shortened = _read_rubric(config.rubric.strip()), False
         self._client = ChatClient(
             config.url,
             config.model,
@@ -75,7 +75,7 @@ class Judge:
             limit = f"{MAX_CHARACTERS:,} characters, so the longest messages of task {first.task.id}"
             logger.warning("The judge gets at most %s, and of any like it, lose their middles.", limit)
         messages = [
-            {"role": "system", "content": _INSTRUCTIONS + mask(self._rubric)},
+            {"role": "system", "content": _INSTRUCTIONS + mask(self.rubric)},
             {"role": "user", "content": f"{text}\n\n{_form(len(distinct))}"},
         ]
         usage = collections.Counter[str]()

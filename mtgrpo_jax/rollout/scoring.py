@@ -10,7 +10,7 @@ from typing import Any
 from mtgrpo_jax.config import EnvConfig, JudgeConfig
 from mtgrpo_jax.episode import Episode, Task, Turn
 from mtgrpo_jax.errors import Report, UserError, refuse, reporting
-from mtgrpo_jax.rollout.environment import Environment, with_default_rewards
+from mtgrpo_jax.rollout.environment import Environment, overrides, with_default_rewards
 from mtgrpo_jax.rollout.judge import Judge
 from mtgrpo_jax.rollout.reward_lookup import Reward, find_rewards
 from mtgrpo_jax.rollout.rewards import BUILT_IN, well_formed
@@ -27,7 +27,7 @@ class Scorer:
     """`given` are further rewards that the settings may name. `mixed` says that the tasks come from several sources.
 
     With several sources or a group reward, a built-in reward passes over the tasks that lack what it needs. Otherwise
-    such a task is a mistake in the file, and `check` refuses it.
+    such a task is a mistake in the file, and `check` refuses it. `retires` says that success retires tasks.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class Scorer:
         judge: JudgeConfig | None = None,
         *,
         mixed: bool = False,
+        retires: bool = False,
     ) -> None:
         config = with_default_rewards(config, environment)
         found = find_rewards(config, environment, given or {}, judge or JudgeConfig(), report)
@@ -49,8 +50,8 @@ class Scorer:
         used = [reward.function for reward in (*self._outcome, *chosen)]
         self._built_ins = {name: built_in for name, built_in in BUILT_IN.items() if built_in.reward in used}
         self.pays_for_tools = "expected_tools" in self._built_ins
-        has_rule = bool(config.success) or getattr(environment.success, "__func__", None) is not Environment.success
-        self._doubts_success = not has_rule
+        self.rubric = next((each.function.rubric for each in self._group if isinstance(each.function, Judge)), "")
+        self._doubts_success, self._retires = not (config.success or overrides(environment, "success")), retires
         self._noticed: set[tuple[str, str]] = set()  # each a reward, and a source in which it passed over a task
 
     def check(self, task: Task) -> str | None:
@@ -65,6 +66,9 @@ class Scorer:
             self._doubts_success = False
             if notice := _success_notice(self._paying(task)):
                 logger.warning("Task %s has no answer, so %s", task.id, notice)
+                if self._retires:
+                    effect = "will retire tasks that are not solved" if self._paying(task) else "will retire no task"
+                    logger.warning("data.retire_after goes by that success, so it %s.", effect)
         return None
 
     async def score(self, episode: Episode) -> None:

@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 
 _BEAT_SECONDS = 0.2
 _PARTING_SECONDS = 2.0
-_HOSTS_OWN = ("data.", "sft.data", "tools.", "env.", "vllm.")  # settings that may differ between hosts
+# Settings that may differ between hosts. They are never sent, so neither are the secrets in them.
+_HOSTS_OWN = ("data.", "sft.data", "tools.", "env.", "vllm.", "judge.", "teacher.url")
 
 
 class _Member(HostGroup):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import logging
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from mtgrpo_jax.monitor.metrics import Stopwatch, batch_metrics, episode_metrics
 from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.monitor.speed import Speedometer, traced
 from mtgrpo_jax.rollout.collector import Collector, evaluate
-from mtgrpo_jax.rollout.environment_state import saved_state
+from mtgrpo_jax.rollout.environment_state import saved_state, warn_of_a_missing_hook
 from mtgrpo_jax.rollout.user_calls import blaming
 from mtgrpo_jax.run import results
 from mtgrpo_jax.run.checkpoints import SaveFailed
@@ -57,7 +58,8 @@ class Run:
         self._saved, self._synced = self.progress.number, -1
         self._speed = Speedometer(self.worker.learner.spec, self.config.algo.passes)
         self._teacher = TeacherScores(self.session) if self.config.teacher.is_set else None
-        saved_state(self.inputs.environment)  # fails now, and not at the first checkpoint
+        warn_of_a_missing_hook(self.inputs.environment)
+        self.progress.environment = saved_state(self.inputs.environment)  # a faulty state() fails before the first step
 
     @property
     def player(self) -> Session:
@@ -95,7 +97,7 @@ class Run:
     def sft(self) -> None:
         progress, total = self.progress, self.inputs.sft_steps
         if progress.sft_step < total:
-            self.records.forget_evaluations()
+            self.records.forget_evaluations()  # their model is no longer the one that GRPO starts from
         for step in steps_with_bar("SFT", progress.sft_step, total):
             watch, rate = Stopwatch(), _rate(self.config.sft, step, total)
             episodes = self.inputs.demonstrations(progress.sft_position)
@@ -104,13 +106,16 @@ class Run:
             metrics |= {"skipped": self.config.sft.batch_size - len(episodes)} | watch.read()
             self.records.write("sft", step, metrics | self._speed.read(metrics, episodes))
             progress.sft_step, progress.sft_position = step, progress.sft_position + self.config.sft.batch_size
-            self.call_back("sft")
+            self.end_step("sft")
             self.save_if_due(step, total)
 
     def grpo(self) -> None:
         progress, total = self.progress, self.inputs.steps
         if not progress.grpo_step:
             self.worker.start_grpo()
+        if progress.environment is not None and progress.grpo_step < total and self.is_evaluation_due(total):
+            # A checkpoint has the environment's state from before its step's evaluation, which may have changed it.
+            self.records.forget_evaluations(since=progress.grpo_step)
         self.evaluate_if_due(total)
         if progress.grpo_step >= total:
             return
@@ -120,7 +125,7 @@ class Run:
             for step in steps_with_bar("GRPO", progress.grpo_step, total):
                 with traced(self.workdir / "tensorboard", step) if step == profiled else contextlib.nullcontext():
                     self.grpo_step(collector, step, total)
-                self.call_back("grpo")
+                self.end_step("grpo")
                 self.save_if_due(step, total)
                 self.evaluate_if_due(total)
         finally:
@@ -146,10 +151,14 @@ class Run:
         self.records.write("grpo", step, metrics | self._speed.read(metrics, episodes), episodes)
         self.progress.grpo_step, self.progress.place = step, batch.place
 
+    def is_evaluation_due(self, total: int) -> bool:
+        step, every = self.progress.grpo_step, self.config.eval.every
+        return bool(self.inputs.eval_tasks and (step == 0 or step >= total or (every and step % every == 0)))
+
     def evaluate_if_due(self, total: int) -> None:
-        step, every, tasks = self.progress.grpo_step, self.config.eval.every, self.inputs.eval_tasks
+        step, tasks = self.progress.grpo_step, self.inputs.eval_tasks
         done = any(line["step"] == step for line in self.records.lines["eval"])
-        if tasks and not done and (step == 0 or step >= total or (every and step % every == 0)):
+        if self.is_evaluation_due(total) and not done:
             watch, metrics = Stopwatch(), self.sync()
             episodes = self.wait_for(evaluate(self.config, self.runner, tasks, step))
             metrics |= episode_metrics(episodes) | self.inputs.pool.metrics() | watch.read()
@@ -160,12 +169,20 @@ class Run:
             self.records.write("eval", step, metrics | self._speed.read(metrics), episodes)
             self.call_back("eval")
 
+    def end_step(self, phase: str) -> None:
+        """Notes the environment's state now, since a run that is stopped saves in the middle of the next step."""
+        try:
+            self.call_back(phase)
+        finally:
+            self.progress.environment = saved_state(self.inputs.environment)
+
     def call_back(self, phase: str) -> None:
         """Each callback gets its own copy of the phase's newest line of metrics.jsonl."""
         answers = []
         for callback in self.inputs.callbacks:
             with blaming(callback, f"A callback failed after {self.progress}"):
-                answers.append(callback(dict(self.records.lines[phase][-1])))
+                answer = callback(dict(self.records.lines[phase][-1]))
+                answers.append(self.loop.submit(answer).result() if inspect.iscoroutine(answer) else answer)
         if any(answer is False or answer is np.False_ for answer in answers):
             raise _Ended
 
@@ -185,7 +202,6 @@ class Run:
     def save(self, *, wait: bool = False) -> None:
         if self.progress.number > self._saved:
             self.progress.tools = self.inputs.pool.state()
-            self.progress.environment = saved_state(self.inputs.environment)
             self.worker.save(self.progress)
             self._saved = self.progress.number
         if wait:

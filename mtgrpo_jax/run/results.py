@@ -74,7 +74,7 @@ def _held_out(inputs: Inputs) -> str:
     env, temperature = inputs.config.env, inputs.config.eval.temperature
     scoring = [fingerprint(inputs.eval_tasks), env.rewards, env.reward_weights, env.success, temperature]
     if env.group_rewards:
-        scoring += [env.group_rewards, env.group_reward_weights, inputs.config.judge.model, inputs.config.judge.rubric]
+        scoring += [env.group_rewards, env.group_reward_weights, inputs.config.judge.model, inputs.scorer.rubric]
     return hashlib.sha256(json.dumps(scoring).encode()).hexdigest()[:16]
 
 
@@ -106,7 +106,9 @@ def keep_if_best(
         logger.warning(
             "The held-out tasks or their scoring have changed, so export_best starts anew. The last is in %s.", kept
         )
-    if list(_merit(evaluation).values()) > list(_merit(best).values()):
+    merit, rival = list(_merit(evaluation).values()), list(_merit(best).values())
+    # A teacher teaches what no reward measures, and without rewards all evaluations may tie. So the later one wins.
+    if merit > rival or (merit and merit == rival and inputs.config.teacher.is_set):
         try:
             export(worker, inputs, folder, evaluation)
         except OSError as error:

@@ -54,6 +54,7 @@ def open_tasks(
 
     def read(row: Row | Task, unit: str, line: int) -> _Record:
         number = next(numbers)
+        fields: _Record
         if isinstance(row, Task):
             fields = (*task_fields(row), str(row.source or name))
         else:

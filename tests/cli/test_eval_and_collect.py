@@ -152,3 +152,13 @@ def test_a_mistake_is_named(arguments, message, tmp_path, monkeypatch, capsys):
     command, *flags = arguments.split()
     assert mtgrpo(command, tmp_path / "run", {}, *flags) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("teacher", "steps"), [("", []), ("large", [2])])
+def test_of_equal_evaluations_the_later_is_best_only_with_a_teacher(tmp_path, monkeypatch, teacher, steps):
+    exported, inputs, tie = [], held_out("a"), {"success_rate": 0.0, "reward/mean": 0.0}
+    inputs.config = resolve({"teacher.name": teacher})
+    monkeypatch.setattr(results, "export", lambda *arguments: exported.append(arguments[-1]["step"]))
+    write_text(tmp_path / "export_best" / "evaluation.json", json.dumps({"step": 0} | tie))
+    results.keep_if_best(None, inputs, tmp_path, {"step": 2} | tie, [tie])
+    assert exported == steps

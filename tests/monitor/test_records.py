@@ -13,6 +13,7 @@ from mtgrpo_jax.model.random_model import byte_tokenizer
 from mtgrpo_jax.monitor import console
 from mtgrpo_jax.monitor.episode_text import masked_record
 from mtgrpo_jax.monitor.extras import LARGEST_EXTRA, storable
+from mtgrpo_jax.monitor.metrics import episode_metrics
 from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.run.progress import Progress
 
@@ -96,3 +97,16 @@ def test_extra_is_stored_as_bounded_json_whatever_a_hook_keeps_there():
     }  # fmt: skip
     many = storable({f"k{n}": "x" * 1000 for n in range(100)}, str)
     assert len(json.dumps(many)) < LARGEST_EXTRA + 100 and many["[left out]"] == "85 more values"
+
+
+def test_the_limits_of_extra_are_characters_of_json_and_a_late_small_value_is_kept():
+    extra = {"a_list_with_a_long_name": [1] * 1000, "embedding": [0.123456789] * 1500}
+    assert storable(extra, str) == extra | {"embedding": "[too large to store]"}
+    stored = storable({f"page{n}": "x" * 3000 for n in range(7)} | {"note": "from a hook"}, str)
+    assert (stored["note"], stored["[left out]"]) == ("from a hook", "2 more values")
+
+
+@pytest.mark.parametrize("note", ["Well done.", {"reason": "Well done."}, {"prompt_tokens": None}])
+def test_a_users_own_judge_may_keep_any_notes(note):
+    found = episode_metrics([Episode(Task("t", []), reward=1.0, notes={"judge": note})])
+    assert found["reward/mean"] == 1 and not [name for name in found if name.startswith("judge/")]

@@ -65,7 +65,7 @@ def test_headlines_and_times_follow_the_metrics(tmp_path):
     )
     assert (training["before"], training["value"]) == pytest.approx((1.5 / 20, 19.5 / 20))
     parts = {"Rollouts": 120, "Updates": 60, "Weight sync": 10, "Rest of GRPO": 10, "Evaluation": 2, "SFT": 7}
-    assert dict(data["time"]["parts"]) == parts
+    assert dict(data["time"]["parts"]) == parts | {"Teacher": 0}
     assert (data["time"]["compiling"], data["time"]["elapsed"]) == (20, 300)
 
 
@@ -293,3 +293,15 @@ def test_the_command_prints_the_path_and_loads_no_jax(tmp_path):
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, f"{output}\n", "")
     assert page_data(output)["episodes"]["hasTokens"]
+
+
+@pytest.mark.parametrize(("rate", "phases"), [(0.0, []), (0.5, ["grpo"])])
+def test_a_run_with_only_a_teacher_shows_its_time_and_lists_unsolved_tasks_only_if_any_can_succeed(
+    tmp_path, rate, phases
+):
+    line = {"phase": "grpo", "step": 1, "success_rate": rate, "time/step": 5, "time/teacher": 2}
+    settings = {"env": {"rewards": []}, "teacher": {"name": "large"}, "algo": {"replace_rounds": 3}}
+    data = page_data(write_report(write_run(tmp_path, [line], {1: [episode(**LOST)]}, **settings)))
+    assert list(data["unsolved"]["phases"]) == phases and not data["replacesGroups"]
+    assert {label: seconds for label, seconds in data["time"]["parts"] if seconds} == {"Teacher": 2, "Rest of GRPO": 3}
+    assert curves(data)["grpo", "time/teacher"]["label"] == "teacher"

@@ -14,6 +14,9 @@ from mtgrpo_jax import Environment, Task, UserError
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.recipes import overridden, parse_overrides
 from mtgrpo_jax.rollout.environment_state import restore_state, saved_state
+from mtgrpo_jax.run import results
+from mtgrpo_jax.run.hosts import HostPlace
+from mtgrpo_jax.run.hosts_group import Follower
 from mtgrpo_jax.run.inputs import Given, Inputs, model_source
 from mtgrpo_jax.run.progress import Progress, check_resumable, identity
 from mtgrpo_jax.workdir import write_config
@@ -330,3 +333,34 @@ def test_a_changed_mix_is_refused_once_grpo_has_begun(sources, tmp_path):
             check_resumable(Progress(saved, grpo_step=1), other, 0)
     with pytest.raises(UserError, match=r"the content of data\.train"):
         check_resumable(Progress(of("a.jsonl=1"), grpo_step=1), of("b.csv=1"), 0)
+
+
+JUDGED = {"env.rewards": [], "env.group_rewards": "judge", "judge.url": "http://127.0.0.1:1/v1", "judge.model": "m"}
+PROMPTS = Given({"data.train": ["Write a poem."], "data.eval": ["Write a song."]})
+
+
+def test_scores_under_an_edited_rubric_are_not_compared(tmp_path):
+    def digest(name, text):
+        (tmp_path / name).write_text(text)
+        return results._held_out(Inputs(resolve(JUDGED | {"judge.rubric": tmp_path / name}), tmp_path, PROMPTS))
+
+    assert digest("moved.md", "Be kind.") == digest("rubric.md", "Be kind.") != digest("rubric.md", "Be brief.")
+
+
+@pytest.mark.parametrize(
+    ("settings", "notices"),
+    [
+        (JUDGED | {"judge.rubric": "Be kind."}, ["will retire tasks that are not solved."]),
+        (JUDGED | {"judge.rubric": "Fail with 0.", "env.success": "judge"}, []),
+        ({"env.rewards": [], "teacher.name": "large"}, ["will retire no task."]),
+    ],
+)
+def test_a_curriculum_without_a_real_success_gets_a_warning(tmp_path, caplog, settings, notices):
+    Inputs(resolve(settings | {"data.retire_after": 1}), tmp_path, PROMPTS)
+    assert [said.partition("so it ")[2] for said in caplog.messages if "data.retire_after" in said] == notices
+
+
+def test_hosts_neither_send_nor_compare_the_urls_of_the_judge_and_the_teacher(tmp_path):
+    config = resolve(JUDGED | {"teacher.url": "http://127.0.0.1:2", "teacher.coef": 0.5})
+    sent = Follower(HostPlace(1, 2, "127.0.0.1", 3, 1.0), config, tmp_path)._settings
+    assert "127.0.0.1" not in json.dumps(sent) and sent["teacher.coef"] == 0.5
