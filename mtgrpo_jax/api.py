@@ -9,7 +9,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 from mtgrpo_jax.config import Config, changed, flatten, resolve
 from mtgrpo_jax.episode import Episode, Message, Task
@@ -25,6 +25,7 @@ from mtgrpo_jax.run.inputs import Given
 from mtgrpo_jax.run.model_names import BASE, with_model
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 from mtgrpo_jax.tasks import unpadded_rows
+from mtgrpo_jax.tasks.sources import looks_like_a_source
 from mtgrpo_jax.tools.logs import sdk_set_up_logging
 
 if TYPE_CHECKING:
@@ -70,6 +71,8 @@ class Trainer:
         for name, source in {"data.train": tasks, "data.eval": eval_tasks, "sft.data": sft}.items():
             if isinstance(source, str | os.PathLike):
                 values[name] = os.fspath(source)
+            elif name == "data.eval" and _are_files(source):
+                values[name] = list(map(os.fspath, source))
             elif source is not None:
                 values[name], rows[name] = "", _listed(source, name)
         changes = flatten(settings or {})
@@ -213,6 +216,14 @@ def _check_one_host() -> None:
 def _many(items: Any) -> list[Any]:
     """One thing counts as a list of it."""
     return list(items) if isinstance(items, Iterable) and not isinstance(items, str | Mapping) else [items]
+
+
+def _are_files(rows: Any) -> TypeGuard[Sequence[PathName]]:
+    """A list of texts is otherwise one of prompts."""
+    items = rows if isinstance(rows, list | tuple) else ()
+    return bool(items) and all(
+        isinstance(each, os.PathLike) or (isinstance(each, str) and looks_like_a_source(each)) for each in items
+    )
 
 
 def _listed(rows: Iterable[Any], setting: str) -> list[Any]:

@@ -12,7 +12,7 @@ EndReason = Literal["answer", "done", "max_turns", "max_turn_tokens", "max_episo
 
 Metrics = dict[str, float]  # by name, as in metrics.jsonl
 
-EPISODE_FORMAT = 2  # 2 added "branches", "turns", "answer", "source", "extra" and "notes"
+EPISODE_FORMAT = 2  # 2 added "branches", "turns", "answer", "tools", "source", "extra" and "notes"
 
 
 @dataclass(frozen=True)
@@ -163,6 +163,7 @@ class Episode:
         sequence, sampled = self.sequences[number], set(self.sampled_in(number))
         return {
             "messages": sequence.messages,
+            "tools": sequence.tools,
             "token_ids": sequence.token_ids,
             "sampled": [int(position in sampled) for position in range(len(sequence.token_ids))],
             "logprobs": sequence.logprobs,

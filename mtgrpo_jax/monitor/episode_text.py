@@ -33,8 +33,8 @@ def masked_record(episode: Episode, mask: Callable[[str], str], tokenizer: Any =
 def _masked_sequence(
     record: dict[str, Any], turns: Sequence[Turn], mask: Callable[[str], str], tokenizer: Any
 ) -> dict[str, Any]:
-    masked, ids = record | {"messages": each_text(record["messages"], mask)}, record["token_ids"]
-    if tokenizer is not None and masked["messages"] != record["messages"]:
+    masked, ids = record | {name: each_text(record[name], mask) for name in ("messages", "tools")}, record["token_ids"]
+    if tokenizer is not None and masked != record:
         edges = [0, *(edge for turn in turns for edge in (turn.start, turn.end)), len(ids)]
         parts = (ids[start:end] for start, end in itertools.pairwise(edges))
         masked["token_ids"] = [token for part in parts for token in _masked_ids(part, mask, tokenizer)]

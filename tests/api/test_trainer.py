@@ -119,6 +119,11 @@ def test_numpys_values_and_tuples_arrive_as_pythons():
     assert (task.answers, task.extra) == (["x", "y"], {"n": 5, "v": [1.0, 1.0]})
 
 
+def test_a_list_of_held_out_files_is_no_list_of_prompts(tmp_path):
+    assert Trainer("a/b", eval_tasks=["a.jsonl", tmp_path]).config.data.held_out == ("a.jsonl", str(tmp_path))
+    assert Trainer("a/b", eval_tasks=["What is 3/4?", "Say hi."]).config.data.held_out == ()
+
+
 def test_arguments_go_before_settings():
     config = Trainer("a/b", rewards=["contains"], config=default_config(), settings=default_config()).config
     assert (config.model.name, config.env.rewards) == ("a/b", ("contains",))

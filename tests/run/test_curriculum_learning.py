@@ -45,7 +45,7 @@ def taught(folder):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "untaught")
     tokenizer.save_pretrained(folder / "untaught")
     sft = {"model.name": folder / "untaught", "sft.data": write_rows(folder / "sft.jsonl", list(conversations(6000)))}
-    train(folder / "sft", SETTINGS | sft | {"sft.steps": 250, "train.steps": 0, "eval.enabled": False}, "quickstart")
+    train(folder / "sft", SETTINGS | sft | {"train.steps": 0, "eval.enabled": False}, "quickstart")
 
     return SETTINGS | GRPO | {"model.name": folder / "sft" / "export"}
 
