@@ -37,7 +37,9 @@ def run(args: argparse.Namespace) -> None:
     items = read(args.file, columns) if args.mix is None else _epoch(args.mix, columns)
     try:
         for item in items:
-            line = json.dumps(vars(item), ensure_ascii=False) + "\n"
+            # Only a mix names sources, so that the same tasks in two files give the same lines.
+            fields = {name: value for name, value in vars(item).items() if args.mix or name != "source"}
+            line = json.dumps(fields, ensure_ascii=False) + "\n"
             sys.stdout.buffer.write(line.encode(errors="backslashreplace"))
         sys.stdout.buffer.flush()
     except BrokenPipeError:  # `| head` has seen enough; Python would complain again when it flushes at exit

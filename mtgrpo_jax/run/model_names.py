@@ -43,6 +43,11 @@ def with_model(config: Config, name: str) -> Config:
     return config if name == BASE else changed(config, _settings(Path(name).expanduser(), name))
 
 
+def holds_model(folder: Path) -> bool:
+    """Whether it has a whole model, and not only an adapter."""
+    return (folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))
+
+
 def _settings(path: Path, name: str) -> dict[str, Any]:
     for folder in (path, *checkpoint_folders(path)):
         if (folder / "manifest").is_dir():
@@ -50,8 +55,7 @@ def _settings(path: Path, name: str) -> dict[str, Any]:
     if (path / "metrics.jsonl").is_file():
         raise UserError(f"--model: the run in {name} has no checkpoint yet.")
     if (path / "adapter_config.json").is_file():
-        is_whole = (path / "config.json").is_file() and any(path.glob("model*.safetensors"))
-        return _of_adapter(path) | ({"model.name": name} if is_whole else {})  # transformers loads both too
+        return _of_adapter(path) | ({"model.name": name} if holds_model(path) else {})  # transformers loads both too
     if not (path / "config.json").is_file() and (path / "adapter" / "adapter_config.json").is_file():
         return _of_adapter(path / "adapter")
     if not name.startswith(PREFIX):

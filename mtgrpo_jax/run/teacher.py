@@ -13,6 +13,7 @@ from mtgrpo_jax.model.adapter_files import read_adapter
 from mtgrpo_jax.model.source import read_json
 from mtgrpo_jax.model.teacher_source import TeacherSource, about_the_teacher
 from mtgrpo_jax.run.inputs import model_source
+from mtgrpo_jax.run.model_names import holds_model
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def find_teacher(config: Config, scratch: Path) -> TeacherSource | None:
         return None
     name, folder = config.teacher.name, Path(config.teacher.name).expanduser()
     with about_the_teacher():
-        is_whole = (folder / "config.json").is_file() and any(folder.glob("model*.safetensors"))
+        is_whole = holds_model(folder)
         if (folder / "manifest").is_dir() or ((folder / "metrics.jsonl").is_file() and not is_whole):
             raise UserError(f"{name} is a checkpoint or a work folder. Give the export/ folder of that run.")
         places = [folder] if is_whole else [folder, folder / "adapter"]  # a whole export has its adapter/ merged in

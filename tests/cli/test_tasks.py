@@ -32,8 +32,7 @@ def output(*arguments):
 def test_tasks_go_to_stdout_and_notices_to_stderr(tmp_path):
     lines, notices = output(write_rows(tmp_path / "a.jsonl", [shape["row"] for shape in SHAPES]))
     assert [(line["messages"], line["answers"]) for line in lines] == [(s["messages"], s["answers"]) for s in SHAPES]
-    assert (list(lines[0]), lines[0]["extra"]) == (["id", "messages", "answers", "extra", "source"], {"level": 2})
-    assert {line["source"] for line in lines} == {"a"}
+    assert (list(lines[0]), lines[0]["extra"]) == (["id", "messages", "answers", "extra"], {"level": 2})
     assert "cut before the first reply" in notices
 
 
