@@ -25,7 +25,7 @@ from mtgrpo_jax.run.inputs import Given
 from mtgrpo_jax.run.model_names import BASE, with_model
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 from mtgrpo_jax.tasks import unpadded_rows
-from mtgrpo_jax.tasks.sources import looks_like_a_source
+from mtgrpo_jax.tasks.files import format_of
 from mtgrpo_jax.tools.logs import sdk_set_up_logging
 
 if TYPE_CHECKING:
@@ -222,7 +222,9 @@ def _are_files(rows: Any) -> TypeGuard[Sequence[PathName]]:
     """A list of texts is otherwise one of prompts."""
     items = rows if isinstance(rows, list | tuple) else ()
     return bool(items) and all(
-        isinstance(each, os.PathLike) or (isinstance(each, str) and looks_like_a_source(each)) for each in items
+        isinstance(each, os.PathLike)
+        or (isinstance(each, str) and format_of(each) and (" " not in each or os.path.isfile(each)))
+        for each in items
     )
 
 

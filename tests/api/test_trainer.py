@@ -121,7 +121,7 @@ def test_numpys_values_and_tuples_arrive_as_pythons():
 
 def test_a_list_of_held_out_files_is_no_list_of_prompts(tmp_path):
     assert Trainer("a/b", eval_tasks=["a.jsonl", tmp_path]).config.data.held_out == ("a.jsonl", str(tmp_path))
-    assert Trainer("a/b", eval_tasks=["What is 3/4?", "Say hi."]).config.data.held_out == ()
+    assert not any(Trainer("a/b", eval_tasks=[text]).config.data.eval for text in ("3/4", "Open data.json"))
 
 
 def test_arguments_go_before_settings():
