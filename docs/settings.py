@@ -27,7 +27,8 @@ def _default(name: str, value: Any) -> str:
         return f"the preset's: {_default(key, PRESETS['grpo'][key])}"
     if value in (None, "", ()):
         return "unset"
-    return f"`{','.join(value) if isinstance(value, tuple) else str(value).lower()}`"
+    text = ",".join(value) if isinstance(value, tuple) else str(value)
+    return f"`{text.lower() if isinstance(value, bool) else text}`"
 
 
 if __name__ == "__main__":

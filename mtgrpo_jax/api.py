@@ -72,12 +72,12 @@ class Trainer:
             if isinstance(source, str | os.PathLike):
                 values[name] = os.fspath(source)
             elif name == "data.eval" and _are_files(source):
-                values[name] = list(map(os.fspath, source))
+                values[name] = [os.fspath(each) for each in source]
             elif source is not None:
                 values[name], rows[name] = "", _listed(source, name)
         changes = flatten(settings or {})
         if tasks is not None:
-            values["data.mix"] = ()
+            changes.setdefault("data.mix", ())  # the config's; one in `settings` contradicts `tasks`
         if environment is not None:
             values["env.name"] = environment if isinstance(environment, str) else ""
         if agent is not None:

@@ -159,7 +159,7 @@ class OpenEnv(Environment):
         known = dict.fromkeys(name for kind in kinds for name in kind.get("properties", ()))
         if unknown := [name for name in self._fields if name not in known]:
             raise UserError(f"Its option fields names {unknown[0]}, but observations have {', '.join(known)}.")
-        actions, tools = Actions(schemas["action"]), []
+        actions, tools = Actions(schemas["action"]), list[Any]()
         if "tool_name" in actions.fields or actions.fields.keys() <= {"type"}:
             async with self._server.session() as session:
                 with contextlib.suppress(Rejected):  # its own kind of action, which only resembles a call
@@ -175,8 +175,8 @@ class OpenEnv(Environment):
             seen = await self._plays[episode].step(
                 {"type": "call_tool", "tool_name": name, "arguments": arguments or {}}
             )
-        except Rejected as error:
-            return str(error), False
+        except Rejected as rejection:
+            return str(rejection), False
         if not (isinstance(seen, dict) and seen.keys() >= {"result", "error"}):
             return observation_text(seen, self._fields), True
         if not (error := seen["error"]):

@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import subprocess
+import tempfile
 import tomllib
 from collections.abc import Iterator
 from importlib import metadata
@@ -21,6 +22,7 @@ from mtgrpo_jax.model.source import ModelSource
 from mtgrpo_jax.run.hosts import find_place
 from mtgrpo_jax.run.progress import checkpoint_folders
 from mtgrpo_jax.run.start import check_hosts, sidecar_gpus
+from mtgrpo_jax.run.teacher import find_teacher
 from mtgrpo_jax.sampling.vllm.client import Client, ServerFault, checked_url
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
 from mtgrpo_jax.sampling.vllm.hardware import visible_gpus
@@ -80,8 +82,12 @@ def check_machine(
     if source:
         with reporting(report):
             _check_weights(config, source, workdir)
+        teacher = None
+        with contextlib.suppress(UserError), tempfile.TemporaryDirectory() as scratch:  # `check_teacher` reports it
+            teacher = find_teacher(config, Path(scratch))
         with reporting(report):
-            plan = Plan(config, source.architecture, dataclasses.replace(found_machine(gpus), hosts=config.plan.hosts))
+            machine = dataclasses.replace(found_machine(gpus), hosts=config.plan.hosts)
+            plan = Plan(config, source.architecture, machine, teacher=teacher)
             yield "mesh", ", ".join(f"{axis} {size}" for axis, size in plan.spec.layout.mesh.shape.items())
             yield "memory", _check_memory(plan, report)
             yield from (("plan", line) for line in choices(plan) if plan.fits)  # else the problem has them

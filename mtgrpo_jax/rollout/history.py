@@ -60,8 +60,11 @@ def with_room(
     shorter = _cut(messages, dict(cuts[:count]))
     if unread and length(shorter) > full:
         sizes = range(1, max(len(messages[at]["content"]) for at in unread))
-        chars = bisect.bisect(sizes, False, key=lambda n: length(_cut(shorter, dict.fromkeys(unread, n))) > full)
-        shorter = _cut(shorter, dict.fromkeys(unread, chars))
+
+        def cut_to(chars: int) -> list[Message]:
+            return _cut(shorter, dict.fromkeys(unread, chars))
+
+        return cut_to(bisect.bisect(sizes, False, key=lambda chars: length(cut_to(chars)) > full))
     # Where the model's own replies fill the context, a few more tokens are not worth a branch.
     after = length(shorter)
     return shorter if after <= full or limit - after > 2 * max(limit - now, 0) else messages

@@ -59,7 +59,7 @@ def test_it_reads_the_task_without_answers_and_gets_our_keys_in_place_of_the_use
     task = dataclasses.replace(TASK, extra={"city": "Zürich"}, source="towns")
     code = "task = json.loads(input()); print(json.dumps([task, ask(task['messages']), dict(os.environ)]))"
     read, reply, variables = json.loads(play(python(code), "hello", task=task).answer)
-    assert read == {"id": "t7", "messages": TASK.messages, "extra": {"city": "Zürich"}, "source": "towns"}
+    assert read == {"id": "t7", "messages": TASK.messages, "extra": {"city": "Zürich"}}
     assert reply == "hello" and "the user's own" not in variables.values()
     assert variables["OPENAI_BASE_URL"] == variables["ANTHROPIC_BASE_URL"] + "/v1"
     assert variables["OPENAI_API_KEY"] == variables["ANTHROPIC_API_KEY"] == variables["ANTHROPIC_AUTH_TOKEN"]

@@ -26,7 +26,7 @@ class CommandAgent:
         self._command, self.limit = command, limit
 
     async def run(self, task: Task, endpoint: AgentEndpoint, output: Output) -> str | None:
-        line = {name: value for name, value in vars(task).items() if name != "answers"}
+        line = {name: value for name, value in vars(task).items() if name not in ("answers", "source")}
         process = _Process(json.dumps(line, ensure_ascii=False, default=str) + "\n", output)
         starting = asyncio.ensure_future(
             asyncio.get_running_loop().subprocess_exec(

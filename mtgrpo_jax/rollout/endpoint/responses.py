@@ -117,7 +117,7 @@ class Response(Exchange):
         }
 
     def events(self, reply: Json) -> Iterator[bytes]:
-        started = reply | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+        started: Json = reply | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
         events: list[tuple[str, Json]] = [("created", {"response": started}), ("in_progress", {"response": started})]
         for index, item in enumerate(reply["output"]):
             empty = {"status": "in_progress", "content": [], "summary": [], "arguments": ""}

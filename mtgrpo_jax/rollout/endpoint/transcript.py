@@ -225,7 +225,8 @@ class Transcript:
 
     def _answer(self, said: _Said, after: list[Message]) -> None:
         results = list(itertools.takewhile(lambda message: message["role"] == "tool", after))
-        if results and self._unanswered.pop(said, None):
+        if results and said in self._unanswered:
+            del self._unanswered[said]
             said.turn.ran_calls = True
             for at, (call, result) in enumerate(zip(said.turn.calls, results, strict=False)):
                 said.turn.calls[at] = dataclasses.replace(call, result=result["content"], ok=not result.get("is_error"))
