@@ -95,7 +95,7 @@ class Health:
         last = evaluations[-1]
         best = max(self._kept() or evaluations, key=lambda line: line.get("success_rate") or 0)
         before, now = best.get("success_rate") or 0, last.get("success_rate")
-        if now is not None and has_collapsed(before, now, last["episodes"] - last["unscored"]):
+        if now is not None and has_collapsed(before, now, last.get("episodes", 0) - last.get("unscored", 0)):
             fall = f"Held-out success has fallen from {before:.0%} at step {best['step']} to {now:.0%}."
             logger.warning("%s %s", fall, self._remedy())
 

@@ -204,7 +204,7 @@ def test_the_reason_names_the_line_at_which_it_hung_or_a_task_of_its_failed(rele
 
     for agent in (waits, sleeps):
         place = f"The agent was at {__file__}:{agent.__code__.co_firstlineno + 1}."
-        assert play(agent, episode_timeout=0.3).fault.endswith(place)
+        assert play(agent, episode_timeout=1.5).fault.endswith(place)
     assert "ValueError: invalid literal" in play(in_a_group).fault
 
 

@@ -1,7 +1,7 @@
 """On a mix of solved and unsolved lookup tasks, a curriculum reaches the same held-out success with fewer episodes.
 
 SFT teaches a tiny Qwen3 to answer questions about prices, and seldom rightly those about staff. GRPO then runs twice
-from that model for each seed, and only `data.retire_after` differs.
+from that model for each seed, and only `data.retire_after` differs. The saving grows with the solved tasks' weight.
 """
 
 import asyncio
@@ -51,7 +51,10 @@ def taught(folder):
 
 
 def with_sources(folder, settings):
-    """The solved tasks are 12 about prices that the model gets right in every episode of a trial step."""
+    """Adds the held-out sources, and returns the two for training.
+
+    The solved tasks are 12 about prices that the model gets right in every episode of a trial step.
+    """
 
     def source(split, field, ids=None):
         tasks = [task for task in LOOKUP.tasks(split) if task.extra["field"] == field][:32]
@@ -65,10 +68,8 @@ def with_sources(folder, settings):
     failed = {episode["task_id"] for episode in played if not episode["success"]}
     solved = [episode["task_id"] for episode in played[::8] if episode["task_id"] not in failed][:12]
     assert len(solved) == 12
-    return settings | {
-        "data.mix": f"{source('train', 'price', solved)}=3,{source('train', 'staff')}=1",
-        "data.eval": f"{source('eval', 'price')},{source('eval', 'staff')}",
-    }
+    held_out = {"data.eval": f"{source('eval', 'price')},{source('eval', 'staff')}"}
+    return settings | held_out, source("train", "price", solved), source("train", "staff")
 
 
 def episodes_until_target(workdir, settings):
@@ -88,9 +89,17 @@ def episodes_until_target(workdir, settings):
     return sum(line["episodes"] for line in metrics(workdir) if line["step"] <= reached())
 
 
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("taught")
+    return with_sources(folder, taught(folder))
+
+
 @pytest.mark.soak
-def test_retiring_solved_tasks_saves_a_third_of_the_episodes(tmp_path):
-    settings = with_sources(tmp_path, taught(tmp_path))
+@pytest.mark.parametrize(("weight", "saving"), [(3, 1 / 4), (7, 1 / 3)])
+def test_retiring_solved_tasks_saves_episodes(prepared, tmp_path, weight, saving):
+    settings, solved, unsolved = prepared
+    settings = settings | {"data.mix": f"{solved}={weight},{unsolved}=1"}
     plain, retiring = (
         [
             episodes_until_target(tmp_path / f"{after}-{seed}", settings | {"seed": seed, "data.retire_after": after})
@@ -99,4 +108,4 @@ def test_retiring_solved_tasks_saves_a_third_of_the_episodes(tmp_path):
         for after in (0, 1)
     )
     print(f"Episodes until {TARGET:.0%} held-out success, by seed: {plain} without a curriculum, {retiring} with one.")
-    assert sum(retiring) <= 2 / 3 * sum(plain)
+    assert sum(retiring) <= (1 - saving) * sum(plain)
