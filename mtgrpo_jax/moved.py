@@ -47,6 +47,7 @@ _NAMES = {
     "learn.updates": {"legacy.learn": "Update plan_updates"},
     "run.checkpoints": {"legacy.run": "Checkpoints"},
     "run.engine": {"legacy.run": "EmbeddedEngine Engine"},
+    "run.inputs": {"run.task_sources": "T"},
     "run.hosts": {"legacy.hosts": "Hosts T"},
     "run.loop": {"run.results": "SUMMARY_FORMAT"},
     "run.player": {"run.session": "Player:Session"},

@@ -1,14 +1,13 @@
 """All that a run reads, opened and checked before the model loads."""
 
 import dataclasses
-import itertools
 import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import Config, EnvConfig, SftConfig, TrainConfig
@@ -22,16 +21,12 @@ from mtgrpo_jax.rollout.environment import Environment, load_environment, own_to
 from mtgrpo_jax.rollout.episodes import prompt_length, with_system_prompt
 from mtgrpo_jax.rollout.lengths import excessive_sft_length
 from mtgrpo_jax.rollout.scoring import Scorer
-from mtgrpo_jax.rollout.task_checks import TaskChecks
 from mtgrpo_jax.rollout.user_calls import blaming
-from mtgrpo_jax.tasks import Listed, Mix, TaskStream, open_conversations, open_tasks
-from mtgrpo_jax.tasks.mix import first_of_each
-from mtgrpo_jax.tasks.source_names import by_name, source_names
+from mtgrpo_jax.run.task_sources import TaskSources, own_items
+from mtgrpo_jax.tasks import Mix, TaskStream, open_conversations
 from mtgrpo_jax.tools import ToolPool
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _CHECKED_ROWS = 256
 _MOST_STEPS = 10**12
@@ -75,7 +70,7 @@ class Inputs:
     def __init__(
         self, config: Config, workdir: Path, given: Given = NOTHING, report: Report = refuse, *, for_chat: bool = False
     ) -> None:
-        self.config, self._given, self._report = config, given, report
+        self.config, self._report = config, report
         self.environment = environment = load_environment(config.env, given.environment)
         if for_chat:
             self.environment = plain = Environment()
@@ -98,7 +93,7 @@ class Inputs:
             tools, workdir / "servers", [*given.tools, *own_tools(environment)], report, _arguments(config)
         )
 
-        self._checks: list[TaskChecks] = []
+        self._sources = TaskSources(config, given.rows, self.environment, self.scorer, report)
         self.tasks = Mix({})
         self.eval_tasks: list[Task] = []
         self.conversations: Sequence[Conversation] = []
@@ -109,11 +104,11 @@ class Inputs:
     def _read_data(self, config: Config, report: Report) -> None:
         train, sft = config.train, config.sft
         with reporting(report):
-            self.tasks = self._tasks("train", config.data.weights) if train.runs else Mix({})
+            self.tasks = self._sources.training() if train.runs else Mix({})
         with reporting(report):
-            self.eval_tasks = self._held_out() if config.eval.enabled else []
+            self.eval_tasks = self._sources.held_out() if config.eval.enabled else []
         with reporting(report):
-            has_data = self._source("sft.data", sft.data) and sft.epochs is None
+            has_data = self._sources.given_or("sft.data", sft.data) and sft.epochs is None
             self.conversations = (
                 self._conversations() if sft.steps != 0 and (sft.steps or sft.epochs or has_data) else []
             )
@@ -126,7 +121,7 @@ class Inputs:
         self.eval_tasks = [task for task in self.eval_tasks if self.fits(task)]
 
     def make_chat(self, source: ModelSource, today: date) -> None:
-        for checks in self._checks if self.pool.is_whole else ():
+        for checks in self._sources.checks if self.pool.is_whole else ():
             with reporting(self._report):
                 checks.check_tools(self.pool.tools)
         self.tokenizer = source.tokenizer()
@@ -191,63 +186,10 @@ class Inputs:
         messages = with_system_prompt(self.environment, conversation.messages)
         return self.chat.demonstration(dataclasses.replace(conversation, messages=messages), self.environment.prefill)
 
-    def _source(self, setting: str, named: str) -> str | Listed:
-        rows = self._given.rows.get(setting)
-        return named if rows is None else Listed(f"The list for {setting}", rows)
-
-    def _held_out(self) -> list[Task]:
-        mix, most = self._tasks("eval", dict.fromkeys(self.config.data.held_out, 1.0)), self.config.eval.max_tasks
-        enough = most if len(mix.sources) <= len(mix.parts) else None  # else a part has several, in any order
-        return first_of_each((task for part in mix.parts.values() for task in itertools.islice(part, enough)), most)
-
-    def _tasks(self, split: str, weights: Mapping[str, float]) -> Mix:
-        """Those that the program gave, or else those of the sources in `weights`, or else the environment's."""
-        names, listed = self._source_names(), self._source(f"data.{split}", "")
-        if listed and split == "train" and self.config.data.mix:
-            raise UserError("data.mix takes the place of a list of tasks, and both are given. Keep one of them.")
-        sources: Mapping[str, str | Listed] = by_name("data.mix" if split == "train" else "data.eval", weights, names)
-        if listed or not sources:
-            sources, weights = {split if listed else names[self._environment_name]: listed}, {}
-        parts, found = dict[str, Sequence[Task]](), dict[str, None]()
-        for name, source in sources.items():
-            with reporting(self._report):
-                parts[name] = self._checked_tasks(split, name, source, found)
-        return Mix(parts, list(weights.values()) if len(parts) == len(weights) else (), found)
-
-    def _checked_tasks(self, split: str, name: str, source: str | Listed, found: dict[str, None]) -> Sequence[Task]:
-        """Adds each task's `source` to `found`."""
-        own = f"the environment {self.config.env.name}"
-        self._checks.append(checks := TaskChecks(str(source) or own, self.scorer, self.environment))
-
-        def check(task: Task) -> str | None:
-            found[task.source] = None
-            return checks.problem(task)
-
-        if source:
-            return open_tasks(source, self.config.data, check, self._report, name)
-        tasks = _own_items(Task, self.environment.tasks, split)
-        if not tasks and split == "train":
-            raise UserError("There are no training tasks. Set data.train, or train.steps=0 to skip GRPO.")
-        for task in Mix({name: tasks}):
-            if problem := check(task):
-                raise UserError(f"Task {task.id} of {own}: {problem}")
-        return tasks
-
-    def _source_names(self) -> dict[str, str]:
-        """From all that the config names, read or not, so that each command gives a source the same name."""
-        data = self.config.data
-        is_own = not (data.weights and data.held_out) and type(self.environment).tasks is not Environment.tasks
-        own = {self._environment_name: self._environment_name}
-        return own | source_names([*data.weights, *data.held_out, *(own if is_own else ())])
-
-    @property
-    def _environment_name(self) -> str:
-        return self.config.env.name.rpartition(":")[2] or type(self.environment).__name__
-
     def _conversations(self) -> Sequence[Conversation]:
-        if source := self._source("sft.data", self.config.sft.data):
+        if source := self._sources.given_or("sft.data", self.config.sft.data):
             return open_conversations(source, self.config.data, self._rewritten, self._report)
-        if conversations := _own_items(Conversation, self.environment.demonstrations):
+        if conversations := own_items(Conversation, self.environment.demonstrations):
             return conversations
         raise UserError("SFT is asked for, but has no conversations. Set sft.data, or sft.steps=0.")
 
@@ -265,16 +207,6 @@ def _arguments(config: Config) -> list[str]:
     judge, urls = config.judge, (f"url={url}" for url in (config.judge.url, config.teacher.url))
     key = f"api_key={os.environ.get(judge.key_variable, '')}"
     return [*config.vllm.args, *config.env.options, *config.env.agent_command.split(), *urls, key]
-
-
-def _own_items(kind: type[T], hook: Callable[..., Any], *arguments: str) -> Sequence[T]:
-    """What an environment's `tasks` or `demonstrations` gives."""
-    what = f"The environment's {'tasks' if kind is Task else 'demonstrations'}()"
-    with blaming(hook, f"{what} failed"):
-        items = hook(*arguments) or []
-    if not (hasattr(items, "__getitem__") and isinstance(next(iter(items), None), kind | None)):
-        raise UserError(f"{what} gave {items!r:.80}, not a list of {kind.__name__}s.")
-    return items
 
 
 def _steps(name: str, phase: TrainConfig | SftConfig, default_epochs: int, per_epoch: float, report: Report) -> int:

@@ -232,9 +232,9 @@ def test_a_hung_agent_gives_up_its_slot_and_the_deadline_leaves_out_the_queue(re
         started.append(time.monotonic())
         return released.wait() if task.id == "hangs" else plain(task, endpoint)
 
-    episodes = play_all(agent, Scripts("hello"), tasks("hangs", "hangs", 1), env={"max_agents": 1}, episode_timeout=0.6)
+    episodes = play_all(agent, Scripts("hello"), tasks("hangs", "hangs", 1), env={"max_agents": 1}, episode_timeout=1.5)
     assert [episode.scored for episode in episodes] == [False, False, True]
-    assert started[2] - started[0] > 1
+    assert started[2] - started[0] > 2.5
 
 
 @pytest.mark.parametrize("is_async", [False, True])
