@@ -49,7 +49,7 @@ def test_smoke_runs_from_an_install(checkout, tmp_path, source):
     (packages,) = (tmp_path / "env" / "lib").glob("python*/site-packages")
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
     python = tmp_path / "env" / "bin" / "python"
-    run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", requirement)
+    run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", requirement)
 
     assert run(python, "-c", "import mtgrpo_jax; print(mtgrpo_jax.__file__)", cwd=tmp_path).startswith(str(packages))
     run(python.with_name("mtgrpo"), "train", "--config", "smoke", cwd=tmp_path)

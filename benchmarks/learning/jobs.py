@@ -1,4 +1,4 @@
-"""The tasks of the learning runs: each one's data, splits and settings."""
+"""The tasks of the learning runs: each one's data, splits and settings. The settings are not tuned."""
 
 import json
 import subprocess

@@ -378,10 +378,12 @@ def test_a_real_model_behind_mtgrpo_serve_prefers_right_answers(monkeypatch):
 
     async def main():
         rubric = "The assistant gives the right answer. A wrong answer gets 0."
-        runner = runner_of(f"http://127.0.0.1:{port}/v1", rubric=rubric, timeout=1200, retries=4)
+        runner = runner_of(f"http://127.0.0.1:{port}/v1", rubric=rubric, timeout=1200, retries=1)
         await asyncio.gather(*map(runner.score_group, groups))
 
     command = [sys.executable, "-m", "mtgrpo_jax.cli", "serve", "HuggingFaceTB/SmolLM2-1.7B-Instruct", f"--port={port}"]
+    command.append("--config.rollout.max_turn_tokens=80")  # a token takes about a second on two cores
+    command.append("--config.rollout.temperature=0.01")  # the judge sends none, since some providers refuse it
     with subprocess.Popen(command, env=running.environment(XLA_FLAGS="")) as serving:
         try:
             deadline = time.monotonic() + 1800
