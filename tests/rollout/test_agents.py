@@ -22,6 +22,7 @@ from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.monitor.episode_text import masked_record
 from mtgrpo_jax.rollout import collector
 from mtgrpo_jax.rollout.agents import event_loops, find_agent
+from mtgrpo_jax.rollout.agents.function import _Call
 from mtgrpo_jax.tools.masking import Masker
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}]
@@ -206,6 +207,15 @@ def test_the_reason_names_the_line_at_which_it_hung_or_a_task_of_its_failed(rele
         place = f"The agent was at {__file__}:{agent.__code__.co_firstlineno + 1}."
         assert play(agent, episode_timeout=1.5).fault.endswith(place)
     assert "ValueError: invalid literal" in play(in_a_group).fault
+
+
+def test_the_line_is_read_before_the_agent_is_cancelled(monkeypatch):
+    async def sleeps(task, endpoint):
+        await asyncio.sleep(999)
+
+    place = _Call.place
+    monkeypatch.setattr(_Call, "place", lambda call: time.sleep(0.1) or place(call))  # lets the agent's thread run
+    assert play(sleeps, episode_timeout=1).fault.endswith(f":{sleeps.__code__.co_firstlineno + 1}.")
 
 
 def test_an_episode_without_a_reply_names_the_likely_cause():

@@ -3,13 +3,12 @@
 Agents share one loop, because the SDKs keep async clients in globals, and such a client works on one loop only.
 """
 
-import asyncio
 import concurrent.futures
 import contextlib
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from mtgrpo_jax.concurrency import BackgroundLoop, running_in
@@ -45,10 +44,6 @@ class AgentLoop(BackgroundLoop):
     def __init__(self) -> None:
         super().__init__()
         self._loop.set_default_executor(_ThreadPerCall())
-
-    async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Awaits it from another loop. A cancellation is passed on, and not waited for."""
-        return await asyncio.wrap_future(self.submit(coroutine))
 
     def _watch(self) -> None:
         """The episode's deadline runs on another loop, so blocking this one harms nobody else."""

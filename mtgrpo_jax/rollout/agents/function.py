@@ -1,5 +1,6 @@
 """An agent that is a function in this process: `env.agent`."""
 
+import asyncio
 import logging
 import sys
 import threading
@@ -29,8 +30,10 @@ class FunctionAgent:
     async def run(self, task: Task, endpoint: AgentEndpoint, output: Output) -> str | None:
         """After `Blocked`, the episode should start again."""
         loop, call = AgentLoop() if self._blocks else SharedLoop.get(), _Call(self._function, task, endpoint)
+        running = loop.submit(call.answer())
         try:
-            return await loop.run(call.answer())
+            # Shielded, since a cancellation could unwind the agent on its own thread before its place is read.
+            return await asyncio.shield(asyncio.wrap_future(running))
         except Blocked as place:
             if not self._blocks:
                 logger.warning(
@@ -42,6 +45,7 @@ class FunctionAgent:
             raise
         finally:
             call.is_over, output.place = True, call.place()
+            running.cancel()
             if not isinstance(loop, SharedLoop):
                 loop.leave()
 
