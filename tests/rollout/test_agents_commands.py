@@ -55,6 +55,8 @@ def test_it_reads_the_task_without_answers_and_gets_our_keys_in_place_of_the_use
     theirs = ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_API_BASE", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
     for name in (*theirs, "ANTHROPIC_API_URL", "ANTHROPIC_CUSTOM_HEADERS", "OPENAI_PROXY", "CLAUDE_CODE_OAUTH_TOKEN"):
         monkeypatch.setenv(name, "the user's own")
+    for name in ("no_proxy", "NO_PROXY"):  # OPENAI_PROXY makes the run set them, so they are put back afterwards
+        monkeypatch.setenv(name, "")
     monkeypatch.setenv("SEARCH_API_KEY", "for its tool")
     task = dataclasses.replace(TASK, extra={"city": "Zürich"}, source="towns")
     code = "task = json.loads(input()); print(json.dumps([task, ask(task['messages']), dict(os.environ)]))"

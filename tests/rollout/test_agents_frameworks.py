@@ -75,7 +75,9 @@ def langgraph(provider, streamed):
 @pytest.mark.parametrize(
     ("framework", "api"), [(agents_sdk, False), (agents_sdk, True), (langgraph, "openai"), (langgraph, "anthropic")]
 )
-def test_a_framework_plays_tool_using_episodes_without_a_branch(framework, api, streamed, caplog):
+def test_a_framework_plays_tool_using_episodes_without_a_branch(framework, api, streamed, caplog, monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:  # LangChain logs that it saw one
+        monkeypatch.delenv(name)
     caplog.set_level(logging.INFO)  # as an agent's own logging.basicConfig may
     agent, sampler = framework(api, streamed), Scripts(*TURNS, "hello")
     for episode in play_all(agent, sampler, [TASK] * 2):
