@@ -29,9 +29,8 @@ class TaskSources:
     ) -> None:
         self._config, self._rows, self._report = config, rows, report
         self._environment, self._scorer = environment, scorer
-        self.checks: list[
-            TaskChecks
-        ] = []  # of each opened source, for what can be checked only once the tools are known
+        # One for each opened source, for what can be checked only once the tools are known.
+        self.checks: list[TaskChecks] = []
 
     def given_or(self, setting: str, named: str) -> str | Listed:
         """The rows that the program gave for a setting, or else the source that it names."""
