@@ -13,6 +13,7 @@ from mtgrpo_jax.files import new_folder, write_text
 from mtgrpo_jax.model.source import read_json
 from mtgrpo_jax.monitor.episode_text import each_text
 from mtgrpo_jax.report.metrics import read_lines
+from mtgrpo_jax.report.tasks import held_out_outcomes
 from mtgrpo_jax.run.exports import export_folder
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import Progress
@@ -50,11 +51,14 @@ def export(worker: HostWorker, inputs: Inputs, folder: Path, evaluation: dict[st
 def summarise(workdir: Path, progress: Progress, lines: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
     evaluations = lines["eval"]
     is_current = evaluations and evaluations[-1]["step"] == progress.grpo_step  # not so if a callback ended the run
+    has_start = evaluations and _had_the_same_tasks(workdir, evaluations[0], evaluations[-1])
+    if evaluations and not has_start:
+        logger.warning("The held-out tasks changed during the run, so the summary has no success_before.")
     summary = {
         "format": SUMMARY_FORMAT,
         "sft_steps": progress.sft_step,
         "grpo_steps": progress.grpo_step,
-        "success_before": evaluations[0].get("success_rate") if evaluations else None,
+        "success_before": evaluations[0].get("success_rate") if has_start else None,
         "success_after": evaluations[-1].get("success_rate") if is_current else None,
         "step_seconds": sum(line["time/step"] for phase in lines.values() for line in phase),
         "export": str(workdir / "export"),
@@ -62,6 +66,12 @@ def summarise(workdir: Path, progress: Progress, lines: dict[str, list[dict[str,
     write_text(workdir / "summary.json", json.dumps(summary, indent=2) + "\n")
     logger.info("Done. The model is in %s.", summary["export"])
     return summary
+
+
+def _had_the_same_tasks(workdir: Path, first: dict[str, Any], last: dict[str, Any]) -> bool:
+    """One task in common is enough, since unscored episodes leave gaps. So is a lack of episodes to compare."""
+    before, after = (held_out_outcomes(workdir, line["step"]).keys() for line in (first, last))
+    return first.get("episodes") == last.get("episodes") and bool(before & after or not (before and after))
 
 
 def _merit(evaluation: dict[str, Any]) -> dict[str, float]:

@@ -10,7 +10,7 @@ from running import TWO_TURNS, metrics, read_lines
 from safetensors.numpy import load_file
 from task_files import write_rows
 
-from mtgrpo_jax import Task
+from mtgrpo_jax import Episode, Task
 from mtgrpo_jax.cli import main
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.files import write_text
@@ -105,6 +105,23 @@ def test_a_score_on_other_held_out_tasks_is_no_rival_and_its_model_is_kept(tmp_p
     results.keep_if_best(None, held_out("hard"), tmp_path, {"step": 3, "success_rate": 0.5}, [best])
     assert exported == [3]
     assert json.loads((tmp_path / "earlier_best" / "1" / "evaluation.json").read_text()) == best
+
+
+@pytest.mark.parametrize(
+    ("questions", "before"),
+    [(["easy"], 0.9), (["hard"], None), (["easy", "hard"], None)],
+    ids=["same", "other", "more"],
+)
+def test_the_summary_compares_only_evaluations_of_the_same_tasks(tmp_path, questions, before):
+    lines = []
+    for step, asked, rate in ((0, ["easy"], 0.9), (5, questions, 0.5)):
+        episodes = [
+            Episode(task, n, 0, task.messages, reward=1.0) for n, task in enumerate(held_out(*asked).eval_tasks)
+        ]
+        write_text(tmp_path / f"eval/step_{step:06d}.jsonl", "".join(json.dumps(e.record()) + "\n" for e in episodes))
+        lines.append({"step": step, "episodes": len(asked), "success_rate": rate, "time/step": 1})
+    summary = results.summarise(tmp_path, SimpleNamespace(sft_step=0, grpo_step=5), {"eval": lines})
+    assert (summary["success_before"], summary["success_after"]) == (before, 0.5)
 
 
 def test_the_best_export_outlives_a_resume_and_a_full_disk(tmp_path, monkeypatch):
