@@ -6,16 +6,16 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import overload
 
 from mtgrpo_jax.episode import Task
+from mtgrpo_jax.tasks.store import ReadOnDemand
 from mtgrpo_jax.tasks.stream import TaskStream, fingerprint
 
 MIX_PREFIX = "mix-"  # of the fingerprint of more than one source
 _SEEDS = 2**32
 
 
-class Mix(Sequence[Task]):
+class Mix(ReadOnDemand[Task]):
     """One source's tasks after another's, so that each has a row number. `row` gives the order of a run.
 
     `parts` are by name, and a task that names no source gets that name. `sources` are all that the tasks then name.
@@ -39,16 +39,9 @@ class Mix(Sequence[Task]):
     def __iter__(self) -> Iterator[Task]:
         return itertools.chain.from_iterable(self.parts.values())
 
-    @overload
-    def __getitem__(self, index: int) -> Task: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Task]: ...
-    def __getitem__(self, index: int | slice) -> Task | list[Task]:
-        row = range(len(self))[index]
-        if isinstance(row, range):
-            return [self[each] for each in row]
+    def _at(self, position: int) -> Task:
         places = zip(self.parts.values(), self._starts, strict=False)
-        return next(part[row - start] for part, start in places if row - start < len(part))
+        return next(part[position - start] for part, start in places if position - start < len(part))
 
     def row(self, position: int, seed: int, shuffle: bool) -> int:
         """Of the task that a run hands out at this position. Each source goes through epochs of its own."""
@@ -80,7 +73,7 @@ class Mix(Sequence[Task]):
             draws[part] += 1
 
 
-class _Named(Sequence[Task]):
+class _Named(ReadOnDemand[Task]):
     """Names the tasks as they are read, since an environment may make its own only then."""
 
     def __init__(self, name: str, tasks: Sequence[Task]) -> None:
@@ -89,8 +82,8 @@ class _Named(Sequence[Task]):
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def __getitem__(self, index: int) -> Task:  # type: ignore[override]
-        task = self._tasks[range(len(self))[index]]
+    def _at(self, position: int) -> Task:
+        task = self._tasks[position]
         return task if task.source else dataclasses.replace(task, source=self._name)
 
 

@@ -1,5 +1,6 @@
 """Checked rows, kept on disk with eight bytes of memory for each."""
 
+import abc
 import gc
 import marshal
 import os
@@ -14,7 +15,22 @@ from mtgrpo_jax.errors import UserError
 T = TypeVar("T")
 
 
-class Store(Sequence[T]):
+class ReadOnDemand(Sequence[T]):
+    """A sequence that makes each item when it is asked for, and is indexed and sliced as a list is."""
+
+    @abc.abstractmethod
+    def _at(self, position: int) -> T: ...
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        position = range(len(self))[index]
+        return list(map(self._at, position)) if isinstance(position, range) else self._at(position)
+
+
+class Store(ReadOnDemand[T]):
     """Copies marshalled tuples to a nameless temporary file, and gives each back as `build(*fields)` to any thread.
 
     The copy makes a shuffled read one system call in every format, and shields a run from edits to its source.
@@ -48,13 +64,6 @@ class Store(Sequence[T]):
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    @overload
-    def __getitem__(self, index: int) -> T: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[T]: ...
-    def __getitem__(self, index: int | slice) -> T | list[T]:
-        position = range(len(self))[index]
-        if isinstance(position, range):
-            return [self[each] for each in position]
+    def _at(self, position: int) -> T:
         start, end = self._offsets[position], self._offsets[position + 1]
         return self._build(*marshal.loads(os.pread(self._file.fileno(), end - start, start)))
