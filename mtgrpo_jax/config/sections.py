@@ -195,7 +195,7 @@ class VllmConfig:
     replicas: int = setting(1, "Servers on each host.", least=1)
     share_gpus: bool = setting(False, "Train on vLLM's GPUs too; always so when it takes all of them.")
     memory_share: float | None = setting(None, "Of each of its GPUs; unset is 0.9, or 0.3 if shared.", above=0, below=1)
-    args: tuple[str, ...] = setting((), "Further arguments for the server.")
+    args: tuple[str, ...] = setting((), "Further arguments for the server. They come last, so they win.")
     host: str = setting("127.0.0.1", "Address to listen on. Whoever reaches it can replace the model.")
     snapshot_dir: str = setting("", "Folder for weights on their way to vLLM; unset is inside the work folder.")
     start_timeout: float = setting(900.0, "Seconds for a server to become ready, or to load weights.", above=0)
