@@ -27,8 +27,9 @@ def get_config() -> Any:
 
     config.algo.kl_coef = 0.0
     config.optim.learning_rate = 2e-4
-    config.train.steps = 15
-    config.train.groups_per_step = 4
+    config.optim.decay = "linear"  # a rate that stays this high can undo what was learnt
+    config.train.steps = 20
+    config.train.groups_per_step = 6
     config.train.micro_batch_tokens = 1024
     config.checkpoint.every = 5
     return config
