@@ -1,13 +1,16 @@
-"""Takes one learning run, and writes its result to benchmarks/learning.json from the run's own files.
+"""Takes learning runs, and writes their results to benchmarks/learning.json from the runs' own files.
 
-All runs of a task start from one SFT model. Training sees the validation split only. The test split is scored once, by
-`mtgrpo eval`, when the run is over. The same command goes on with a run that was stopped.
+All runs of a task start from one SFT model, and none sees the test split. `mtgrpo eval` scores that when the runs are
+over. The same command goes on after a stop.
 """
 
 import argparse
+import itertools
 import json
+import shutil
 import subprocess
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from benchmarks.learning.jobs import JOBS, Job, mtgrpo
 
 RESULTS = Path(__file__).parent.with_suffix(".json")
 FORMAT = 1
+COMMAND = "python -m benchmarks.learning"
 
 
 def flags(job: Job, workdir: Path, settings: dict[str, Any]) -> list[str]:
@@ -22,68 +26,79 @@ def flags(job: Job, workdir: Path, settings: dict[str, Any]) -> list[str]:
     return ["--config", job.config, "--workdir", str(workdir), *values]
 
 
-def train(job: Job, folder: Path, advantage: str, seed: int) -> list[str]:
-    """Returns the flags of the run."""
-    mtgrpo("train", *flags(job, folder / "sft", {"train.steps": 0, "eval.enabled": False}))
-    settings = {"algo.advantage": advantage, "seed": seed, "sft.steps": 0, "model.init_from": folder / "sft"}
-    own = flags(job, folder / f"{advantage}_{seed}", settings)
-    mtgrpo("train", *own)
-    return own
+def train(job: Job, folder: Path, runs: Iterable[tuple[str, int]]) -> Iterator[Path]:
+    """The work folder of each run, which is an advantage and a seed."""
+    mtgrpo("train", *flags(job, folder / "sft", {"train.steps": 0}))
+    from_sft = {"sft.steps": 0, "sft.epochs": None, "model.init_from": folder / "sft"}
+    for advantage, seed in runs:
+        workdir = folder / f"{advantage}_{seed}"
+        mtgrpo("train", *flags(job, workdir, from_sft | {"algo.advantage": advantage, "seed": seed}))
+        yield workdir
 
 
-def score(job: Job, own: list[str], workdir: Path) -> dict[str, Any]:
-    summary = json.loads((workdir / "summary.json").read_text())
-    output = workdir / f"test_after_{summary['grpo_steps']}"
-    if not output.is_dir():
-        both = ["--model", "base", "--model", str(workdir)]
-        mtgrpo("eval", *own, f"--config.data.eval={job.test}", *both, "--samples", "1", "--output", str(output))
-    models = json.loads((output / "summary.json").read_text())["models"] if (output / "summary.json").exists() else []
-    if len(models) < 2:
-        sys.exit(f"The evaluation in {output} was stopped. Remove that folder, and run this again.")
-    before, after = models
+def score(job: Job, folder: Path, workdirs: list[Path], temperature: float) -> list[dict[str, Any]]:
+    """What `mtgrpo eval` says of the SFT model and then of each run, on the test split."""
+    names = (f"{workdir.name}_at_{_read(workdir / 'summary.json')['grpo_steps']}" for workdir in workdirs)
+    output = folder / ("test" if temperature else "greedy_test") / "+".join(names)
+    summary = output / "summary.json"
+    if not summary.exists() or len(_read(summary)["models"]) <= len(workdirs):
+        shutil.rmtree(output, ignore_errors=True)
+        models = [f"--model={workdir}" for workdir in (folder / "sft", *workdirs)]
+        settings = flags(job, folder / "sft", job.test | {"eval.temperature": temperature})
+        mtgrpo("eval", *settings, *models, "--samples=1", f"--output={output}")
+    return list(_read(summary)["models"])
+
+
+def change(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     return {
         "before": before["success_rate"],
         "after": after["success_rate"],
         "gain": after["gain"],
         "gain_interval": after["gain_interval"],
+        "rewards": {name.partition("/")[2]: [before[name], after[name]] for name in after if "rewards/" in name},
         "test_tasks": after["tasks"],
-        "rewards": {name: [before.get(name), value] for name, value in after.items() if "rewards/" in name},
-        "steps": summary["grpo_steps"],
-        "model": json.loads((workdir / "config.json").read_text())["model"]["name"],
     }
 
 
-def record(run: dict[str, Any], results: Path) -> None:
-    def name(each: dict[str, Any]) -> tuple[str, str, int]:
-        return each["task"], each["advantage"], each["seed"]
-
-    earlier = json.loads(results.read_text()) if results.exists() else []
-    runs = {name(each): each for each in [*earlier, run]}
+def record(task: str, workdir: Path, result: dict[str, Any], results: Path) -> None:
+    """Adds to the run's entry, and leaves the other entries as they are."""
+    config, summary = _read(workdir / "config.json"), _read(workdir / "summary.json")
+    advantage, seed = config["algo"]["advantage"], config["seed"]
+    runs = {(run["task"], run["advantage"], run["seed"]): run for run in (_read(results) if results.exists() else [])}
+    run = runs.setdefault(
+        (task, advantage, seed), {"format": FORMAT, "task": task, "advantage": advantage, "seed": seed}
+    )
+    run |= result | {"model": config["model"]["name"], "steps": summary["grpo_steps"]}
+    run["command"] = f"{COMMAND} {task} --advantage {advantage} --seed {seed}" + " --greedy" * ("greedy" in run)
     results.write_text(json.dumps([runs[key] for key in sorted(runs)], indent=2) + "\n")
 
 
+def _read(file: Path) -> Any:
+    return json.loads(file.read_text())
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.learning", description=__doc__)
+    parser = argparse.ArgumentParser(COMMAND, description=__doc__)
     parser.add_argument("task", choices=JOBS)
-    parser.add_argument("--advantage", default="grpo", choices=("outcome", "grpo", "turn", "gae"))
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--data", type=Path, default=Path(), help="the folder with xquad.en.json, for search")
+    parser.add_argument("--advantage", nargs="+", default=["grpo"], choices=("outcome", "grpo", "turn", "gae"))
+    parser.add_argument("--seed", nargs="+", type=int, default=[0])
+    parser.add_argument("--data", type=Path, default=Path(), help="holds xquad.en.json and gsm8k_train_500.jsonl")
     parser.add_argument("--runs", type=Path, default=Path("runs/learning"))
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--no-test", action="store_true", help="train only, as while choosing settings")
+    parser.add_argument("--greedy", action="store_true", help="score at temperature 0 too")
     args = parser.parse_args()
-    (folder := args.runs / args.task).mkdir(parents=True, exist_ok=True)
+    (folder := args.runs.resolve() / args.task).mkdir(parents=True, exist_ok=True)
     try:
         job = JOBS[args.task](folder, args.data)
-        own = train(job, folder, args.advantage, args.seed)
-        if args.no_test:
-            return
-        result = score(job, own, folder / f"{args.advantage}_{args.seed}")
+        workdirs = list(train(job, folder, itertools.product(args.advantage, args.seed)))
+        for temperature in [] if args.no_test else [1, 0] if args.greedy else [1]:
+            before, *after = score(job, folder, workdirs, temperature)
+            for workdir, scores in zip(workdirs, after, strict=True):
+                result = change(before, scores)
+                record(args.task, workdir, result if temperature else {"greedy": result}, args.results)
     except subprocess.CalledProcessError as error:  # the command has said what is wrong
         sys.exit(error.returncode)
-    command = f"{parser.prog} {args.task} --advantage {args.advantage} --seed {args.seed}"
-    name = {"format": FORMAT, "task": args.task, "advantage": args.advantage, "seed": args.seed}
-    record(name | result | {"command": command}, args.results)
 
 
 if __name__ == "__main__":

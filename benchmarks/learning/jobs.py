@@ -1,4 +1,4 @@
-"""The tasks of the learning runs: each one's data, splits and settings. The settings are not tuned."""
+"""The tasks of the learning runs: each one's data, splits and settings."""
 
 import json
 import subprocess
@@ -9,11 +9,29 @@ from typing import Any, NamedTuple
 
 SQL = Path(__file__).resolve().parents[2] / "examples" / "sql"
 
+# Fits a GPU's recipe to a CPU. bfloat16 pays only on one with AMX.
+SMALL = {
+    "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "model.dtype": "bfloat16",
+    "model.lora_rank": 16,
+    "model.recompute": False,
+    "rollout.engine": "jax",
+    "sft.batch_size": 4,
+    "sft.learning_rate": 2e-3,
+    "algo.kl_coef": 0,
+    "optim.learning_rate": 2e-4,
+    "optim.warmup_steps": 0,
+    "optim.decay": "linear",
+    "train.micro_batch_tokens": 1024,
+    "eval.enabled": False,
+    "checkpoint.every": 10,
+}
+
 
 class Job(NamedTuple):
     config: str
     settings: dict[str, Any]
-    test: Path
+    test: dict[str, Any]  # the settings that turn to the test split
 
 
 def mtgrpo(*arguments: str) -> None:
@@ -23,42 +41,93 @@ def mtgrpo(*arguments: str) -> None:
 def sql(folder: Path, data: Path) -> Job:
     if not (test := SQL / "data" / "test.jsonl").exists():
         subprocess.run([sys.executable, str(SQL / "make_data.py")], check=True)
-    return Job(str(SQL / "sql.py"), {}, test)
+    return Job(str(SQL / "sql.py"), {"model.dtype": "bfloat16", "eval.enabled": False}, {"data.eval": test})
 
 
 def search(folder: Path, data: Path) -> Job:
     """XQuAD's 48 articles, in order: 30 to train on, 4 for validation and 14 for the test. All are in the index."""
-    if not (file := data / "xquad.en.json").is_file():
-        sys.exit(f"{file} is missing. It is in google-deepmind/xquad on GitHub; give its folder as --data.")
+    file = _public(data / "xquad.en.json", "google-deepmind/xquad")
     articles = json.loads(file.read_bytes())["data"]
     for split, part in {"train": articles[:30], "validation": articles[30:34], "test": articles[34:]}.items():
         (folder / f"{split}.json").write_text(json.dumps({"data": part}))
     if not (folder / "index").is_dir():
         mtgrpo("index", str(file), "--words", "40", "--out", str(folder / "index"))
     settings = {
-        "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "model.recompute": False,
         "data.train": folder / "train.json",
         "data.eval": folder / "validation.json",
-        "env.options": (f"index={folder / 'index'}", "results=1", f"examples={folder / 'train.json'}"),
-        "rollout.engine": "jax",
+        "env.options": f"index={folder / 'index'},results=1,examples={folder / 'train.json'}",
         "rollout.max_turns": 2,
         "rollout.max_turn_tokens": 64,
         "rollout.max_episode_tokens": 512,
-        "sft.steps": 48,
-        "sft.batch_size": 4,
+        "sft.epochs": 1,
         "sft.learning_rate": 1e-3,
-        "algo.kl_coef": 0,
-        "optim.learning_rate": 2e-4,
-        "optim.warmup_steps": 0,
-        "optim.decay": "linear",
         "train.steps": 30,
         "train.groups_per_step": 8,
-        "train.micro_batch_tokens": 1024,
-        "eval.every": 15,
-        "checkpoint.every": 5,
     }
-    return Job("search", settings, folder / "test.json")
+    return Job("search", SMALL | settings, {"data.eval": folder / "test.json"})
 
 
-JOBS: dict[str, Callable[[Path, Path], Job]] = {"sql": sql, "search": search}
+def search_long(folder: Path, data: Path) -> Job:
+    """From the SFT model of `search`, with a whole pass over the questions and groups of twice the size."""
+    (shared := folder.with_name("search") / "sft").mkdir(parents=True, exist_ok=True)
+    if not (folder / "sft").exists():
+        (folder / "sft").symlink_to(shared)
+    job = search(shared.parent, data)
+    longer = {"rollout.group_size": 16, "train.groups_per_step": 16, "train.steps": 49, "optim.learning_rate": 3e-4}
+    return job._replace(settings=job.settings | longer)
+
+
+def math(folder: Path, data: Path) -> Job:
+    """GSM8K's first 500 problems: 250 for SFT, 150 for GRPO and 100 for the test."""
+    rows = _public(data / "gsm8k_train_500.jsonl", "openai/grade-school-math").read_bytes().splitlines(keepends=True)
+    for split, part in {"sft": rows[:250], "train": rows[250:400], "test": rows[400:]}.items():
+        (folder / f"{split}.jsonl").write_bytes(b"".join(part))
+    settings = {
+        "data.train": folder / "train.jsonl",
+        "data.eval": folder / "test.jsonl",
+        "env.options": f"examples={folder / 'sft.jsonl'},example_chars=400",
+        "rollout.max_turn_tokens": 160,
+        "rollout.max_episode_tokens": 512,
+        "sft.epochs": 1,
+        "sft.learning_rate": 1e-3,
+        "train.steps": 20,
+        "train.groups_per_step": 4,
+    }
+    return Job("math", SMALL | settings, {})
+
+
+def conversation(folder: Path, data: Path) -> Job:
+    settings = {
+        "rollout.max_turn_tokens": 80,
+        "rollout.max_episode_tokens": 1536,
+        "sft.steps": 40,
+        "optim.learning_rate": 5e-5,
+        "train.steps": 12,
+        "train.groups_per_step": 4,
+        "train.micro_batch_tokens": 2048,
+    }
+    return Job("conversation", SMALL | settings, {"eval.max_tasks": 100})
+
+
+def multi_tool(folder: Path, data: Path) -> Job:
+    settings = {
+        "rollout.max_turn_tokens": 96,
+        "rollout.max_episode_tokens": 2048,
+        "sft.steps": 40,
+        "optim.learning_rate": 5e-5,
+        "train.steps": 12,
+        "train.groups_per_step": 4,
+        "train.micro_batch_tokens": 2048,
+    }
+    return Job("multi_tool", SMALL | settings, {"eval.max_tasks": 140})
+
+
+def _public(file: Path, repository: str) -> Path:
+    if not file.is_file():
+        sys.exit(f"{file} is missing. Its data is in {repository} on GitHub; give its folder as --data.")
+    return file
+
+
+JOBS: dict[str, Callable[[Path, Path], Job]] = {
+    job.__name__: job for job in (sql, search, search_long, math, conversation, multi_tool)
+}
