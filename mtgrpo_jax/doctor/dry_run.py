@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 from mtgrpo_jax.concurrency import BackgroundLoop, gather_or_cancel
@@ -20,6 +22,8 @@ from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.tools import ToolFault, ToolPool, ToolResult, ToolSession
 
 _TASKS = 3  # of each source
+_UNUSUAL_TASKS, _SEARCHED_TASKS = 12, 5000  # likewise
+_TOOLS = 32
 _AGENT_SECONDS = 60.0  # for an episode whose replies take no time
 _NO_TOOL = "no_such_tool"
 _NOT_CALLED = "doctor calls no tool"
@@ -38,9 +42,11 @@ async def try_rewards(inputs: Inputs, report: Report, *, with_rollouts: bool = F
 
 async def _try_rewards(inputs: Inputs, report: Report, with_rollouts: bool) -> str:
     scorer, scored, agents_faults = _without_judge(inputs, report), 0, list[str]()
-    sources = inputs.tasks.parts.values() if inputs.tasks else [inputs.eval_tasks]
-    for number, task in enumerate(task for tasks in sources for task in itertools.islice(tasks, _TASKS)):
-        for episode in await _play(inputs, scorer, task, number, report):
+    for number, task in enumerate(_chosen_tasks(inputs)):
+        group = await _play(inputs, scorer, task, number, report)
+        if not number:
+            await _try_each_tool(inputs, scorer, group)
+        for episode in group:
             scored += episode.scored
             episode.fault = episode.fault.replace(f"rollout.episode_timeout={_AGENT_SECONDS:g} s", "doctor's minute")
             if _NOT_CALLED in episode.fault:
@@ -59,6 +65,37 @@ async def _try_rewards(inputs: Inputs, report: Report, with_rollouts: bool) -> s
     if agents_faults and (scored or with_rollouts):
         found += f". {len(agents_faults)} more got no score, so a model would not learn from such: {agents_faults[0]}"
     return inputs.pool.mask(found)
+
+
+def _chosen_tasks(inputs: Inputs) -> Iterator[Task]:
+    """The first of each source, then those unlike any before them. An agent would take too long for the latter."""
+    sources: list[Iterable[Task]] = [*inputs.tasks.parts.values()] if inputs.tasks else [inputs.eval_tasks]
+    first = [task for tasks in sources for task in itertools.islice(tasks, _TASKS)]
+    yield from first
+    seen = set(map(_pattern, first))
+    for tasks in [] if inputs.agent else [*sources, inputs.eval_tasks]:
+        # Reversed, so that the first task of each pattern is the one that stays.
+        by_pattern = {_pattern(task): task for task in reversed(list(itertools.islice(tasks, _SEARCHED_TASKS)))}
+        unusual = sorted(by_pattern.keys() - seen, key=lambda pattern: (len(pattern), pattern))[:_UNUSUAL_TASKS]
+        seen.update(unusual)
+        yield from map(by_pattern.__getitem__, unusual)
+
+
+def _pattern(task: Task) -> str:
+    """How its answer is written, and which columns it has: 1,500 and 27.5 differ, but 27.5 and 3.25 do not."""
+    answer = re.sub(r"[^\W\d](?:[^\W\d]| )*", "a", re.sub(r"\d+", "0", next(iter(task.answers), "")))
+    return repr((answer, sorted((name, type(value).__name__) for name, value in task.extra.items() if value != "")))
+
+
+async def _try_each_tool(inputs: Inputs, scorer: Scorer, group: list[Episode]) -> None:
+    """Scores the failed call again under each tool's name, since a reward may read the calls of one tool only."""
+    failed = [episode for episode in group if episode.scored and episode.calls]
+    for episode, schema in itertools.product(failed, inputs.pool.schemas[:_TOOLS]):
+        renamed = copy.deepcopy(episode)
+        for turn in renamed.turns:
+            turn.calls = [dataclasses.replace(call, name=schema["function"]["name"]) for call in turn.calls]
+        with contextlib.suppress(ToolFault):  # the scorer reports a reward's errors
+            await scorer.score(renamed)
 
 
 def _without_judge(inputs: Inputs, report: Report) -> Scorer:

@@ -23,6 +23,7 @@ def get_config():
     return config
 """,
     "good.jsonl": GOOD,
+    "thousands.csv": "question,answer\n" + "".join(f"{n}?,{n}\n" for n in range(50)) + 'More?,"1,500"\n',
     "open.jsonl": '{"prompt": "Write a poem."}\n',
     "bad.jsonl": GOOD + '{"prompt": "2+2?", "answer": \n' + GOOD + '{"prompt": "3+3?"}\n"text"\n' + GOOD,
     "bad.csv": "question,answer\n1+1?,2\none, or two?,2\n,3\n" + "long " * 900 + ",4\n",
@@ -34,6 +35,8 @@ def first_call(episode, turn): return len(turn.calls[0].arguments["query"])
 def polite(episode): return "please" in episode.answer
 async def blocks(episode): __import__("time").sleep(30)
 def too_few(episodes): return [1]
+def marked(episode): return any(call.name == "mark" and episode.task.sku for call in episode.calls)
+def above_one(episode): return float(episode.task.answers[0]) > 1
 """,
     "mine.py": """import json
 from agent_bench import ask
@@ -190,6 +193,18 @@ def test_no_tool_is_called_without_rollouts(doctor, tmp_path):
     problems, output = doctor({"env.name": "env.py:Posts", "tools.servers": "marking.json"})
     assert (problems, (tmp_path / "called").exists()) == ([], False)
     assert "not tried" in output
+
+
+def test_a_reward_that_fails_only_on_one_tools_calls_is_named(doctor, tmp_path):
+    problems, _ = doctor({"env.rewards": "rewards.py:marked", "tools.servers": "marking.json"})
+    assert_named(problems, ["has no attribute 'sku'"])
+    assert not (tmp_path / "called").exists()
+
+
+@pytest.mark.parametrize("split", ["train", "eval"])
+def test_a_reward_that_fails_only_on_a_late_unusual_answer_is_named(doctor, split):
+    problems, _ = doctor({"env.rewards": "rewards.py:above_one", f"data.{split}": "thousands.csv"})
+    assert_named(problems, ["could not convert string to float: '1,500'"])
 
 
 def test_success_that_would_count_shaping_rewards_gets_a_notice(doctor):
