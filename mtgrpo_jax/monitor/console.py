@@ -22,7 +22,17 @@ logger = logging.getLogger(__name__)
 _PACKAGE = logging.getLogger("mtgrpo_jax")
 _CONSOLE = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _QUIET_SECONDS = 60  # between lines about the time left, where there is no terminal for a bar
-_HEADLINES = ("success_rate", "reward/mean", "loss", "grad_norm", "kl", "teacher/kl", "entropy", "time/step")
+_HEADLINES = (
+    "success_rate",
+    "reward/mean",
+    "groups/no_signal",
+    "loss",
+    "grad_norm",
+    "kl",
+    "teacher/kl",
+    "entropy",
+    "time/step",
+)
 
 
 class StepLog(Monitor):

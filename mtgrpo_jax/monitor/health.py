@@ -48,10 +48,18 @@ def findings(steps: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         cut_off = mean("end/max_turn_tokens", recent) + mean("end/max_episode_tokens", recent)
         advice = signal_advice(mean("success_rate", recent), cut_off)
         yield "signal", f"In the last {WINDOW} steps {flat:.0%} of groups had equal rewards, so no signal. {advice}"
+    if len(steps) == WINDOW and (dead := _never_paid(steps)):
+        advice = "Read some episodes to see whether that is right. A CSV file's columns reach a reward as text."
+        yield "dead", f"{', '.join(dead)} stayed at 0 in the first {WINDOW} steps. {advice}"
     first, now = mean("entropy", steps[:3]), mean("entropy", steps[-3:])
     if now < first / 10 and mean("success_rate", recent) <= 0.8:
         advice = "Lower optim.learning_rate, or raise algo.entropy_coef."
         yield "entropy", f"Entropy has collapsed from {first:.2g} to {now:.2g}. {advice}"
+
+
+def _never_paid(steps: Sequence[dict[str, Any]]) -> list[str]:
+    names = dict.fromkeys(name for step in steps for name in step if name.startswith(("rewards/", "turn_rewards/")))
+    return [name for name in names if not any(step.get(name) for step in steps)]
 
 
 def _timeouts(episodes: Sequence[Episode]) -> Iterator[tuple[str, str]]:

@@ -54,6 +54,8 @@ def summarise(workdir: Path, progress: Progress, lines: dict[str, list[dict[str,
     has_start = evaluations and _had_the_same_tasks(workdir, evaluations[0], evaluations[-1])
     if evaluations and not has_start:
         logger.warning("The held-out tasks changed during the run, so the summary has no success_before.")
+    if (steps := lines.get("grpo")) and all(line.get("grad_norm") == 0 for line in steps):
+        logger.warning("No GRPO step had a gradient, so GRPO taught nothing. `mtgrpo report` shows the rewards.")
     summary = {
         "format": SUMMARY_FORMAT,
         "sft_steps": progress.sft_step,

@@ -124,6 +124,14 @@ def test_the_summary_compares_only_evaluations_of_the_same_tasks(tmp_path, quest
     assert (summary["success_before"], summary["success_after"]) == (before, 0.5)
 
 
+@pytest.mark.parametrize(("norms", "warns"), [([0, 0], True), ([0, 0.1], False), ([], False)])
+def test_a_run_without_any_gradient_says_so(tmp_path, monkeypatch, norms, warns):
+    monkeypatch.setattr(results.logger, "warning", (said := []).append)
+    lines = {"eval": [], "grpo": [{"grad_norm": norm, "time/step": 1} for norm in norms]}
+    results.summarise(tmp_path, SimpleNamespace(sft_step=0, grpo_step=len(norms)), lines)
+    assert ["GRPO taught nothing" in text for text in said] == [True] * warns
+
+
 def test_the_best_export_outlives_a_resume_and_a_full_disk(tmp_path, monkeypatch):
     def export(worker, inputs, folder, evaluation):
         tried.append(evaluation["step"])

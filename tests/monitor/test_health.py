@@ -36,6 +36,13 @@ def test_a_warning_names_the_likely_setting(change, setting):
     assert setting in message
 
 
+def test_a_reward_that_never_pays_is_named_once():
+    steps = [HEALTHY | {"rewards/dead": 0.0, "rewards/rare": float(step == 3)} for step in range(11)]
+    ((_, message),) = findings(steps[:10])
+    assert message.startswith("rewards/dead stayed at 0")
+    assert not list(findings(steps[:9])) and not list(findings(steps))
+
+
 def test_a_healthy_run_and_a_short_lull_get_no_warning():
     assert not list(findings([HEALTHY] * 20 + [HEALTHY | {"groups/no_signal": 1.0}] * 3))
     assert not list(findings([HEALTHY | {"turns/mean": 6.0, "branches/mean": 2.0}] * 20))
