@@ -1,11 +1,13 @@
 """From `--config FILE_OR_RECIPE` and `--config.a.b=value` to a checked Config."""
 
+import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax.concurrency import is_interruption
-from mtgrpo_jax.config import PRESETS, Config, flatten, resolve, spec_of, value_type
+from mtgrpo_jax.config import PRESETS, Config, flatten, resolve, settings, spec_of, value_type
 from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, reporting
 from mtgrpo_jax.list_flags import read_literal, split_items
 from mtgrpo_jax.tasks.sources import is_local, looks_like_a_source
@@ -13,6 +15,7 @@ from mtgrpo_jax.user_code import bundled, describe, load_file
 from mtgrpo_jax.workdir import MASK, read_config
 
 _FLAG = "--config."
+_UNKNOWN_KEY = re.compile(r"""\w+Error: \W*Key "(\w+)" does not exist""")  # as a locked ConfigDict says it
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -58,10 +61,21 @@ def _run_file(path: Path) -> dict[str, Any]:
     except BaseException as error:
         if is_interruption(error):
             raise
-        raise UserError(" ".join(describe(error, path).split())) from error
+        problem = " ".join(describe(error, path).split())
+        if unknown := _UNKNOWN_KEY.search(problem):
+            problem = problem[: unknown.start()] + _no_such_key(unknown[1])
+        raise UserError(problem) from error
     if not hasattr(values, "items"):
         raise UserError(f"{path}: get_config() must return the config, not {values!r:.60}.")
     return flatten(values)
+
+
+def _no_such_key(key: str) -> str:
+    """The error does not name the section, so the hint has every section with such a key."""
+    keys = {name: name.rpartition(".")[2] for name, _ in settings()}
+    close = get_close_matches(key, keys.values(), n=1)
+    meant = " or ".join(name for name in keys if keys[name] in close)
+    return f"There is no setting {key} here." + f" Did you mean {meant}?" * bool(meant)
 
 
 def parse_overrides(flags: Sequence[str], report: Report = refuse) -> dict[str, Any]:

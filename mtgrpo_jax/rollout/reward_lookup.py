@@ -61,8 +61,11 @@ def find_rewards(
     outcome = resolve("env.rewards", config.rewards, config.reward_weights, config.group_rewards)
     turn = resolve("env.turn_rewards", config.turn_rewards, config.turn_reward_weights)
     group = resolve("env.group_rewards", config.group_rewards, config.group_reward_weights, config.rewards)
+    by_name = {reward.name: reward for reward in (*outcome.values(), *group.values())}  # as the metrics call them
     if config.success in config.group_rewards:
         success = [reward for spec, reward in group.items() if spec == config.success]
+    elif config.success not in known and config.success in by_name:
+        success = [by_name[config.success]]
     else:
         success = list(resolve("env.success", [config.success] if config.success else []).values())
     return Rewards(list(outcome.values()), list(turn.values()), list(group.values()), success)

@@ -107,6 +107,12 @@ def test_success_may_name_a_reward(rewards):
     assert not scored(rewards=rewards, success="numeric").success
 
 
+def test_success_may_name_a_reward_as_the_metrics_do():
+    Path("other.py").write_text("def never(episode): return 0")
+    assert scored(rewards=("exact_match", "other.py:never")).success
+    assert not scored(rewards=("exact_match", "other.py:never"), success="never").success
+
+
 @pytest.mark.parametrize(
     ("name", "line", "cause"),
     [

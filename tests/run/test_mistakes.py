@@ -31,7 +31,10 @@ FILES = {
     ("flags", "message"),
     [
         ("--config.optim.learnig_rate=1", "no setting optim.learnig_rate. Did you mean optim.learning_rate?"),
-        ("--config misspelt.py", "misspelt.py:4"),
+        (
+            "--config misspelt.py",
+            "misspelt.py:4: There is no setting learnig_rate here. Did you mean optim.learning_rate",
+        ),
         ("--config quikstart", "Did you mean quickstart?"),
         ("--config.train.steps=many", "train.steps must be a whole number, not 'many'"),
         ("--config.model.dtype=float16", "Use bfloat16"),
