@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 LEFT, TOP, WIDTH, HEIGHT = 50, 40, 560, 200
-COLOURS = ("#0072b2", "#d55e00", "#009e73")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
 
 
 def main(workdirs: list[Path]) -> None:

@@ -5,6 +5,8 @@ It has not been run on a GPU.
 
 docs/environments.md tells how to add a model as the customer or as a judge.
 
+A model that cannot call tools yet needs sft.steps=40 first. docs/troubleshooting.md tells how to choose the rate then.
+
 python -m mtgrpo_jax.train --config conversation
 """
 

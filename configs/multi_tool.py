@@ -5,6 +5,8 @@ It has not been run on a GPU.
 
 It needs bubblewrap. docs/environments.md tells how to use the makers' servers instead.
 
+A model that cannot call tools yet needs sft.steps=40 first. docs/troubleshooting.md tells how to choose the rate then.
+
 python -m mtgrpo_jax.train --config multi_tool
 """
 

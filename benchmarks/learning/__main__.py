@@ -70,7 +70,10 @@ def record(task: str, workdir: Path, result: dict[str, Any], results: Path) -> N
     )
     run |= result | {"model": config["model"]["name"], "steps": summary["grpo_steps"]}
     run["command"] = f"{COMMAND} {task} --advantage {advantage} --seed {seed}" + " --greedy" * ("greedy" in run)
-    results.write_text(json.dumps([runs[key] for key in sorted(runs)], indent=2) + "\n")
+    rounded = json.loads(
+        json.dumps([runs[key] for key in sorted(runs)]), parse_float=lambda text: round(float(text), 4)
+    )
+    results.write_text(json.dumps(rounded, indent=2) + "\n")
 
 
 def _read(file: Path) -> Any:

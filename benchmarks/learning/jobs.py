@@ -90,7 +90,8 @@ def math(folder: Path, data: Path) -> Job:
         "rollout.max_episode_tokens": 512,
         "sft.epochs": 1,
         "sft.learning_rate": 1e-3,
-        "train.steps": 20,
+        "rollout.group_size": 4,
+        "train.steps": 10,
         "train.groups_per_step": 4,
     }
     return Job("math", SMALL | settings, {})
