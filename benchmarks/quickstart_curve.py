@@ -1,4 +1,4 @@
-"""Draws the README's curve from the work folders of quickstart runs.
+"""Draws the quickstart's curve from the work folders of quickstart runs.
 
 python -m benchmarks.quickstart_curve RUN [RUN ...] > docs/quickstart.svg
 """
