@@ -26,6 +26,13 @@ SMALL = {
     "eval.enabled": False,
     "checkpoint.every": 10,
 }
+MANY_TURNS = SMALL | {
+    "sft.steps": 40,
+    "optim.learning_rate": 5e-5,
+    "train.steps": 12,
+    "train.groups_per_step": 4,
+    "train.micro_batch_tokens": 2048,
+}
 
 
 class Job(NamedTuple):
@@ -98,29 +105,13 @@ def math(folder: Path, data: Path) -> Job:
 
 
 def conversation(folder: Path, data: Path) -> Job:
-    settings = {
-        "rollout.max_turn_tokens": 80,
-        "rollout.max_episode_tokens": 1536,
-        "sft.steps": 40,
-        "optim.learning_rate": 5e-5,
-        "train.steps": 12,
-        "train.groups_per_step": 4,
-        "train.micro_batch_tokens": 2048,
-    }
-    return Job("conversation", SMALL | settings, {"eval.max_tasks": 100})
+    limits = {"rollout.max_turn_tokens": 80, "rollout.max_episode_tokens": 1536}
+    return Job("conversation", MANY_TURNS | limits, {"eval.max_tasks": 100})
 
 
 def multi_tool(folder: Path, data: Path) -> Job:
-    settings = {
-        "rollout.max_turn_tokens": 96,
-        "rollout.max_episode_tokens": 2048,
-        "sft.steps": 40,
-        "optim.learning_rate": 5e-5,
-        "train.steps": 12,
-        "train.groups_per_step": 4,
-        "train.micro_batch_tokens": 2048,
-    }
-    return Job("multi_tool", SMALL | settings, {"eval.max_tasks": 140})
+    limits = {"rollout.max_turn_tokens": 96, "rollout.max_episode_tokens": 2048}
+    return Job("multi_tool", MANY_TURNS | limits, {"eval.max_tasks": 140})
 
 
 def _public(file: Path, repository: str) -> Path:

@@ -84,14 +84,16 @@ def _chosen_tasks(inputs: Inputs) -> Iterator[Task]:
 def _pattern(task: Task) -> str:
     """How its answer is written, and which columns it has: 1,500 and 27.5 differ, but 27.5 and 3.25 do not."""
     answer = re.sub(r"[^\W\d](?:[^\W\d]| )*", "a", re.sub(r"\d+", "0", next(iter(task.answers), "")))
-    return repr((answer, sorted((name, type(value).__name__) for name, value in task.extra.items() if value != "")))
+    columns = (f"{name}: {type(value)}" for name, value in task.extra.items() if not isinstance(value, str) or value)
+    return repr((answer, sorted(columns)))
 
 
 async def _try_each_tool(inputs: Inputs, scorer: Scorer, group: list[Episode]) -> None:
     """Scores the failed call again under each tool's name, since a reward may read the calls of one tool only."""
     failed = [episode for episode in group if episode.scored and episode.calls]
     for episode, schema in itertools.product(failed, inputs.pool.schemas[:_TOOLS]):
-        renamed = copy.deepcopy(episode)
+        renamed = copy.copy(episode)  # not deep, since an environment may keep a connection in the task
+        renamed.turns = list(map(copy.copy, episode.turns))
         for turn in renamed.turns:
             turn.calls = [dataclasses.replace(call, name=schema["function"]["name"]) for call in turn.calls]
         with contextlib.suppress(ToolFault):  # the scorer reports a reward's errors
