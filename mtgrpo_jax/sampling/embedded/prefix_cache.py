@@ -68,7 +68,7 @@ class PrefixCache:
         slots = self.take(min(limit, len(rest)))
         whole = self._paths[key] = np.concatenate([path, slots])
         if len(slots):
-            self.fill(slots, np.append(path[-1] if len(path) else _ROOT, slots[:-1]), rest[:limit])
+            self.fill(slots, np.concatenate([path[-1:] if len(path) else [_ROOT], slots[:-1]]), rest[:limit])
         return Run(whole, len(path))
 
     def take(self, count: int) -> np.ndarray:

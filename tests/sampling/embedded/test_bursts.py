@@ -145,7 +145,7 @@ def test_the_index_gives_each_prefix_its_own_slots_through_forks_bursts_and_evic
         if rng.random() < 0.3:
             slots, start = index.take(len(new) + 2), before
             path = np.concatenate([index.path(key), slots[:-2]])
-            index.fill(slots[:-2], np.append(-1, path)[before:-1], np.array(new))
+            index.fill(slots[:-2], np.concatenate([[-1], path])[before:-1], np.array(new))
             index.lengthen(key, path)
             index.give_back(slots[-2:])
         else:
