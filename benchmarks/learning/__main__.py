@@ -19,6 +19,7 @@ from benchmarks.learning.jobs import JOBS, Job, mtgrpo
 RESULTS = Path(__file__).parent.with_suffix(".json")
 FORMAT = 1
 COMMAND = "python -m benchmarks.learning"
+DTYPES = ("bfloat16", "float32")
 
 
 def flags(job: Job, workdir: Path, settings: dict[str, Any]) -> list[str]:
@@ -70,6 +71,8 @@ def record(task: str, workdir: Path, result: dict[str, Any], results: Path) -> N
     )
     run |= result | {"model": config["model"]["name"], "steps": summary["grpo_steps"]}
     run["command"] = f"{COMMAND} {task} --advantage {advantage} --seed {seed}" + " --greedy" * ("greedy" in run)
+    if (dtype := config["model"]["dtype"]) != DTYPES[0]:
+        run["command"] += f" --dtype {dtype}"
     rounded = json.loads(
         json.dumps([runs[key] for key in sorted(runs)]), parse_float=lambda text: round(float(text), 4)
     )
@@ -85,6 +88,7 @@ def main() -> None:
     parser.add_argument("task", choices=JOBS)
     parser.add_argument("--advantage", nargs="+", default=["grpo"], choices=("outcome", "grpo", "turn", "gae"))
     parser.add_argument("--seed", nargs="+", type=int, default=[0])
+    parser.add_argument("--dtype", default=DTYPES[0], choices=DTYPES, help="float32 is faster on a CPU without AMX")
     parser.add_argument("--data", type=Path, default=Path(), help="holds xquad.en.json and gsm8k_train_500.jsonl")
     parser.add_argument("--runs", type=Path, default=Path("runs/learning"))
     parser.add_argument("--results", type=Path, default=RESULTS)
@@ -94,6 +98,7 @@ def main() -> None:
     (folder := args.runs.resolve() / args.task).mkdir(parents=True, exist_ok=True)
     try:
         job = JOBS[args.task](folder, args.data)
+        job.settings["model.dtype"] = args.dtype
         workdirs = list(train(job, folder, itertools.product(args.advantage, args.seed)))
         for temperature in [] if args.no_test else [1, 0] if args.greedy else [1]:
             before, *after = score(job, folder, workdirs, temperature)

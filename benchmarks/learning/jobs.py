@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 SQL = Path(__file__).resolve().parents[2] / "examples" / "sql"
 
-# Fits a GPU's recipe to a CPU. bfloat16 pays only on one with AMX.
+# Fits a GPU's recipe to a CPU.
 SMALL = {
     "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "model.dtype": "bfloat16",
     "model.lora_rank": 16,
     "model.recompute": False,
     "rollout.engine": "jax",
@@ -48,7 +47,7 @@ def mtgrpo(*arguments: str) -> None:
 def sql(folder: Path, data: Path) -> Job:
     if not (test := SQL / "data" / "test.jsonl").exists():
         subprocess.run([sys.executable, str(SQL / "make_data.py")], check=True)
-    return Job(str(SQL / "sql.py"), {"model.dtype": "bfloat16", "eval.enabled": False}, {"data.eval": test})
+    return Job(str(SQL / "sql.py"), {"eval.enabled": False}, {"data.eval": test})
 
 
 def search(folder: Path, data: Path) -> Job:
