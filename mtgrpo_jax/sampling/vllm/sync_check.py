@@ -10,7 +10,7 @@ the other one, and a few tokens are far off on a healthy server.
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -140,11 +140,9 @@ class SyncCheck:
             for row, ((_, prompt, _), ids) in enumerate(zip(self._probes, one.ids, strict=True))
         ]
         ours = policy.logprobs(policy.spec, weights, episodes, temperature or self._temperature)
-        average: Callable[[np.ndarray], Any] = np.median if policy.spec.architecture.experts else np.mean
-        return {
-            one.server: float(average(np.abs(np.ravel(one.logprobs) - row)))
-            for one, row in zip(probed, ours.reshape(len(probed), -1), strict=True)
-        }
+        gaps = np.abs(np.reshape([one.logprobs for one in probed], (len(probed), -1)) - ours.reshape(len(probed), -1))
+        averages = np.median(gaps, axis=1) if policy.spec.architecture.experts else gaps.mean(axis=1)
+        return {one.server: float(average) for one, average in zip(probed, averages, strict=True)}
 
 
 def _moved(spec: ModelSpec, weights: Weights, strength: float) -> Weights:
