@@ -4,7 +4,8 @@ Hardware: one A100-40, shared with vLLM. Planned: 12.2 GiB on each training GPU.
 It has not been run on a GPU.
 
 A model that cannot call tools yet needs sft.epochs=1 first. Go by turn_rewards/found_answer: GRPO gains little on
-questions whose search misses the answer, and more results or longer passages make those rarer.
+questions whose search misses the answer, and more results or longer passages make those rarer. With few questions, try
+two passes, groups of 16 and rollout.temperature=1.2.
 
 mtgrpo index psgs_w100.tsv.gz
 python -m mtgrpo_jax.train --config search

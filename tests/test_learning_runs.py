@@ -9,6 +9,7 @@ from running import REPOSITORY, TWO_TURNS
 from benchmarks.learning import __main__ as learning
 from benchmarks.learning.jobs import JOBS, Job
 from benchmarks.learning.plot import RESULTS, gain_text, svg
+from mtgrpo_jax.tasks import open_tasks
 
 RUNS = json.loads(RESULTS.read_text())
 
@@ -30,6 +31,19 @@ def test_search_keeps_each_article_in_one_split(tmp_path):
     assert [article for file in files for article in json.loads(file.read_text())["data"]] == articles
 
 
+def test_search_twice_trains_on_the_findable_questions_and_is_tested_on_all(tmp_path):
+    def article(number):
+        questions = {"found": (f"Who rules land{number}?", f"king{number}"), "missed": ("Who else?", "nobody")}
+        qas = [{"id": f"{name}{number}", "question": q, "answers": [{"text": a}]} for name, (q, a) in questions.items()]
+        return {"title": "Lands", "paragraphs": [{"context": f"king{number} rules land{number}.", "qas": qas}]}
+
+    (tmp_path / "xquad.en.json").write_text(json.dumps({"data": [article(number) for number in range(48)]}))
+    (folder := tmp_path / "search_twice").mkdir()
+    job = JOBS["search_twice"](folder, tmp_path)
+    assert [task.id for task in open_tasks(str(job.settings["data.train"]))] == [f"found{n}" for n in range(30)]
+    assert len(open_tasks(str(job.test["data.eval"]))) == 2 * 14
+
+
 @pytest.mark.slow
 def test_a_run_is_recorded_as_mtgrpo_eval_scored_it_and_other_runs_are_kept(tmp_path, monkeypatch):
     settings = {"sft.steps": 2, "train.steps": 1, "rollout.max_turn_tokens": 8, "eval.enabled": False}
@@ -47,4 +61,4 @@ def test_a_run_is_recorded_as_mtgrpo_eval_scored_it_and_other_runs_are_kept(tmp_
     ]
     assert run["gain_interval"] == pytest.approx(after["gain_interval"], abs=1e-4)
     assert (run["test_tasks"], run["steps"]) == (4, 1)
-    assert run["command"] == "python -m benchmarks.learning tiny --advantage turn --seed 3"
+    assert run["command"] == "python -m benchmarks.learning tiny --advantage turn --seed 3 --dtype float32"

@@ -19,7 +19,7 @@ from benchmarks.learning.jobs import JOBS, Job, mtgrpo
 RESULTS = Path(__file__).parent.with_suffix(".json")
 FORMAT = 1
 COMMAND = "python -m benchmarks.learning"
-DTYPES = ("bfloat16", "float32")
+KEY = ("task", "advantage", "seed", "dtype")  # of a run
 
 
 def flags(job: Job, workdir: Path, settings: dict[str, Any]) -> list[str]:
@@ -46,7 +46,7 @@ def score(job: Job, folder: Path, workdirs: list[Path], temperature: float) -> l
         shutil.rmtree(output, ignore_errors=True)
         models = [f"--model={workdir}" for workdir in (folder / "sft", *workdirs)]
         settings = flags(job, folder / "sft", job.test | {"eval.temperature": temperature})
-        mtgrpo("eval", *settings, *models, "--samples=1", f"--output={output}")
+        mtgrpo("eval", *settings, *models, f"--samples={job.samples if temperature else 1}", f"--output={output}")
     return list(_read(summary)["models"])
 
 
@@ -64,15 +64,12 @@ def change(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
 def record(task: str, workdir: Path, result: dict[str, Any], results: Path) -> None:
     """Adds to the run's entry, and leaves the other entries as they are."""
     config, summary = _read(workdir / "config.json"), _read(workdir / "summary.json")
-    advantage, seed = config["algo"]["advantage"], config["seed"]
-    runs = {(run["task"], run["advantage"], run["seed"]): run for run in (_read(results) if results.exists() else [])}
-    run = runs.setdefault(
-        (task, advantage, seed), {"format": FORMAT, "task": task, "advantage": advantage, "seed": seed}
-    )
+    key = _, advantage, seed, dtype = task, config["algo"]["advantage"], config["seed"], config["model"]["dtype"]
+    runs = {tuple(run[name] for name in KEY): run for run in (_read(results) if results.exists() else [])}
+    run = runs.setdefault(key, {"format": FORMAT} | dict(zip(KEY, key, strict=True)))
     run |= result | {"model": config["model"]["name"], "steps": summary["grpo_steps"]}
-    run["command"] = f"{COMMAND} {task} --advantage {advantage} --seed {seed}" + " --greedy" * ("greedy" in run)
-    if (dtype := config["model"]["dtype"]) != DTYPES[0]:
-        run["command"] += f" --dtype {dtype}"
+    greedy = " --greedy" * ("greedy" in run)
+    run["command"] = f"{COMMAND} {task} --advantage {advantage} --seed {seed} --dtype {dtype}{greedy}"
     rounded = json.loads(
         json.dumps([runs[key] for key in sorted(runs)]), parse_float=lambda text: round(float(text), 4)
     )
@@ -88,14 +85,18 @@ def main() -> None:
     parser.add_argument("task", choices=JOBS)
     parser.add_argument("--advantage", nargs="+", default=["grpo"], choices=("outcome", "grpo", "turn", "gae"))
     parser.add_argument("--seed", nargs="+", type=int, default=[0])
-    parser.add_argument("--dtype", default=DTYPES[0], choices=DTYPES, help="float32 is faster on a CPU without AMX")
+    parser.add_argument(
+        "--dtype", default="float32", choices=("float32", "bfloat16"), help="bfloat16 pays only with AMX"
+    )
     parser.add_argument("--data", type=Path, default=Path(), help="holds xquad.en.json and gsm8k_train_500.jsonl")
-    parser.add_argument("--runs", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--runs", type=Path, help="by default runs/learning/DTYPE")
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--no-test", action="store_true", help="train only, as while choosing settings")
     parser.add_argument("--greedy", action="store_true", help="score at temperature 0 too")
     args = parser.parse_args()
-    (folder := args.runs.resolve() / args.task).mkdir(parents=True, exist_ok=True)
+    (folder := (args.runs or Path("runs/learning", args.dtype)).resolve() / args.task).mkdir(
+        parents=True, exist_ok=True
+    )
     try:
         job = JOBS[args.task](folder, args.data)
         job.settings["model.dtype"] = args.dtype

@@ -7,6 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from envs.search.search_index import Index
+from mtgrpo_jax.rollout.rewards import mentions
+from mtgrpo_jax.tasks import open_tasks
+
 SQL = Path(__file__).resolve().parents[2] / "examples" / "sql"
 
 # Fits a GPU's recipe to a CPU.
@@ -38,6 +42,7 @@ class Job(NamedTuple):
     config: str
     settings: dict[str, Any]
     test: dict[str, Any]  # the settings that turn to the test split
+    samples: int = 1  # of each test task
 
 
 def mtgrpo(*arguments: str) -> None:
@@ -83,6 +88,22 @@ def search_long(folder: Path, data: Path) -> Job:
     return job._replace(settings=job.settings | longer)
 
 
+def search_twice(folder: Path, data: Path) -> Job:
+    """`search_long` with two passes, over only the training questions whose own words find their answer.
+
+    The other questions seldom give a gradient. The higher temperature makes a group's answers differ more often.
+    """
+    job = search_long(folder, data)
+    index = Index(folder.with_name("search") / "index")
+    with open(findable := folder / "train.jsonl", "w") as file:
+        for task in open_tasks(str(job.settings["data.train"])):
+            question = task.messages[-1]["content"]
+            if mentions("".join(index.search(question, 1)), task.answers):
+                print(json.dumps({"id": task.id, "question": question, "answers": task.answers}), file=file)
+    twice = {"data.train": findable, "train.steps": 67, "rollout.temperature": 1.2, "rollout.max_rows": 256}
+    return job._replace(settings=job.settings | twice, samples=4)
+
+
 def math(folder: Path, data: Path) -> Job:
     """GSM8K's first 500 problems: 250 for SFT, 150 for GRPO and 100 for the test."""
     rows = _public(data / "gsm8k_train_500.jsonl", "openai/grade-school-math").read_bytes().splitlines(keepends=True)
@@ -120,5 +141,5 @@ def _public(file: Path, repository: str) -> Path:
 
 
 JOBS: dict[str, Callable[[Path, Path], Job]] = {
-    job.__name__: job for job in (sql, search, search_long, math, conversation, multi_tool)
+    job.__name__: job for job in (sql, search, search_long, search_twice, math, conversation, multi_tool)
 }

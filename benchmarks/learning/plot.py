@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).parent.with_suffix(".json")
-LEFT, TOP, WIDTH, ROW = 210, 50, 380, 20
+LEFT, TOP, WIDTH, ROW = 260, 50, 380, 20
 BEFORE, AFTER = "#999", "#0072b2"
 
 
@@ -32,7 +32,7 @@ def svg(runs: list[dict[str, Any]]) -> Iterator[str]:
         yield f'<text x="{x}" y="{bottom + 12}" text-anchor="middle">{percent}%</text>'
     for row, run in enumerate(runs):
         y, (before, after) = TOP + ROW * row, (round(LEFT + WIDTH * run[when]) for when in ("before", "after"))
-        yield f'<text x="10" y="{y + 4}">{run["task"]}, {run["advantage"]}, seed {run["seed"]}</text>'
+        yield f'<text x="10" y="{y + 4}">{run["task"]}, {run["advantage"]}, seed {run["seed"]}, {run["dtype"]}</text>'
         yield f'<path d="M{before} {y}H{after}" stroke="{AFTER}" stroke-width="2"/>'
         yield f'<circle cx="{before}" cy="{y}" r="5" fill="{BEFORE}"/>'
         yield f'<circle cx="{after}" cy="{y}" r="4" fill="{AFTER}"/>'
