@@ -64,7 +64,8 @@ def change(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
 def record(task: str, workdir: Path, result: dict[str, Any], results: Path) -> None:
     """Adds to the run's entry, and leaves the other entries as they are."""
     config, summary = _read(workdir / "config.json"), _read(workdir / "summary.json")
-    key = _, advantage, seed, dtype = task, config["algo"]["advantage"], config["seed"], config["model"]["dtype"]
+    advantage, seed, dtype = config["algo"]["advantage"], config["seed"], config["model"]["dtype"]
+    key = task, advantage, seed, dtype
     runs = {tuple(run[name] for name in KEY): run for run in (_read(results) if results.exists() else [])}
     run = runs.setdefault(key, {"format": FORMAT} | dict(zip(KEY, key, strict=True)))
     run |= result | {"model": config["model"]["name"], "steps": summary["grpo_steps"]}
@@ -94,9 +95,8 @@ def main() -> None:
     parser.add_argument("--no-test", action="store_true", help="train only, as while choosing settings")
     parser.add_argument("--greedy", action="store_true", help="score at temperature 0 too")
     args = parser.parse_args()
-    (folder := (args.runs or Path("runs/learning", args.dtype)).resolve() / args.task).mkdir(
-        parents=True, exist_ok=True
-    )
+    folder = (args.runs or Path("runs/learning", args.dtype)).resolve() / args.task
+    folder.mkdir(parents=True, exist_ok=True)
     try:
         job = JOBS[args.task](folder, args.data)
         job.settings["model.dtype"] = args.dtype
