@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mtgrpo_jax import moved as moved
 from mtgrpo_jax.config import default_config
 from mtgrpo_jax.episode import Branch, Conversation, Episode, Task, ToolCall, Turn
 from mtgrpo_jax.errors import UserError

@@ -14,9 +14,10 @@ from mtgrpo_jax.config import Config, flatten
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.files import write_text
 from mtgrpo_jax.model.source import read_json
+from mtgrpo_jax.old_formats import upgrade_config
 from mtgrpo_jax.tools.masking import MASK, Masker, secrets_in_arguments, without_url_logins
 
-CONFIG_FORMAT = 1
+CONFIG_FORMAT = 2  # 2 lacks the settings that old_formats.py names
 SAVED_MARKER = ".has_checkpoints"  # an empty file, which stays if checkpoints/ is removed
 
 _SECRET_NAME = r"[\w-]*(?:api[_-]?key|token|secret|password)"  # however short the value; `secrets_in` judges others
@@ -111,8 +112,8 @@ def read_config(path: Path) -> dict[str, Any]:
     saved = read_json(path)
     if not isinstance(saved, dict):
         raise UserError(f"{path} must hold an object of settings.")
-    if (found := saved.pop("format", CONFIG_FORMAT)) != CONFIG_FORMAT:
+    if (found := saved.pop("format", 1)) not in range(1, CONFIG_FORMAT + 1):
         raise UserError(
             f"{path} has format {found}, and this release reads format {CONFIG_FORMAT}. Upgrade mtgrpo_jax."
         )
-    return flatten(saved)
+    return upgrade_config(flatten(saved), found)

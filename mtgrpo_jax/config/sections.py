@@ -56,6 +56,9 @@ class DataConfig:
     prompt_column: str = setting("", "Column that holds the prompt, where it has no usual name; a.b looks inside a.")
     answer_column: str = setting("", "Column that holds the answers, likewise.")
     id_column: str = setting("", "Column that holds the task's id, likewise.")
+    hidden_columns: tuple[str, ...] = setting(
+        (), "Columns that only hooks and rewards see, and no agent. Answer and solution columns always are."
+    )
     shuffle: bool = setting(True, "Shuffle tasks and SFT conversations anew for each epoch.")
     mix: tuple[str, ...] = setting((), "Several sources of training tasks with their weights, as source=number.")
     retire_after: int = setting(
@@ -84,6 +87,7 @@ class ToolsConfig:
     allow: tuple[str, ...] = setting((), "Destructive or posting tools that the model may call, each by its name.")
     read_only: tuple[str, ...] = setting((), "Tools whose results may be cached, besides those marked read-only.")
     stateful: tuple[str, ...] = setting((), "Servers that need a session of their own for each episode.")
+    shared: tuple[str, ...] = setting((), "Servers that may write, and that all episodes may share all the same.")
     cache_size: int = setting(10_000, "Results of read-only tools to keep; 0 turns the cache off.", least=0)
     start_timeout: float = setting(60.0, "Seconds for a server to start and list its tools.", above=0)
     call_timeout: float = setting(60.0, "Seconds for one call.", above=0)
@@ -119,6 +123,7 @@ class EnvConfig:
     group_reward_weights: tuple[float, ...] = setting((), "One for each group reward; empty is 1 for all.")
     agent: str = setting("", "Your own agent, as file.py:function. It plays the episodes in place of our loop.")
     agent_command: str = setting("", "Your own agent, as a command line that runs once for each episode.")
+    agent_variables: tuple[str, ...] = setting((), "Variables with secret-like names that env.agent_command does get.")
     max_agents: int | None = setting(
         None, "Agents that run at once; unset is 512 for env.agent and 16 for env.agent_command.", least=1
     )
@@ -316,6 +321,7 @@ class EvalConfig:
 @dataclass(frozen=True)
 class CheckpointConfig:
     every: int = setting(50, "Steps between checkpoints; 0 saves only at a phase's end and on a stop.", least=0)
+    minutes: float = setting(15.0, "The longest time between checkpoints; 0 goes by steps alone.", least=0)
     keep: int = setting(2, "Newest checkpoints to keep.", least=1)
 
 

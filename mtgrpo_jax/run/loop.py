@@ -61,11 +61,6 @@ class Run:
         warn_of_a_missing_hook(self.inputs.environment)
         self.progress.environment = saved_state(self.inputs.environment)  # a faulty state() fails before the first step
 
-    @property
-    def player(self) -> Session:
-        """An older name."""
-        return self.session
-
     def train(self) -> dict[str, Any]:
         if finished := is_finished(self.inputs, self.workdir, self.progress):
             logger.warning(
