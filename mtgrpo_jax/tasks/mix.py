@@ -19,6 +19,7 @@ class Mix(ReadOnDemand[Task]):
     """One source's tasks after another's, so that each has a row number. `row` gives the order of a run.
 
     `parts` are by name, and a task that names no source gets that name. `sources` are all that the tasks then name.
+    The rows in `held_out` are not to be trained on. They keep their places, so that the order of the others stays.
     """
 
     def __init__(
@@ -26,6 +27,7 @@ class Mix(ReadOnDemand[Task]):
     ) -> None:
         self.parts = {name: _Named(name, tasks) for name, tasks in parts.items()}
         self.sources = tuple(sources or parts)
+        self.held_out = frozenset[int]()
         self._starts = [0, *itertools.accumulate(map(len, parts.values()))]
         # Whole numbers in lowest terms, so that 1:3 and 0.25:0.75 are one mix, and no rounding decides the order.
         exact = [Fraction(str(weight)) for weight in weights or [1] * len(parts)]
