@@ -7,12 +7,15 @@ from typing import Any, Literal
 # {"type": "function", "function": {"name": str, "arguments": dict}}.
 Message = dict[str, Any]
 
-# "done" is an end by a tool or the environment. "fault" is never the model's doing, and leaves the episode unscored.
-EndReason = Literal["answer", "done", "max_turns", "max_turn_tokens", "max_episode_tokens", "fault"]
+# "done" is an end by a tool or the environment. "error" is a crash or a time-out that the model may have caused: the
+# episode is scored, and ranks last. "fault" is never the model's doing, and leaves the episode unscored.
+EndReason = Literal["answer", "done", "max_turns", "max_turn_tokens", "max_episode_tokens", "error", "fault"]
 
 Metrics = dict[str, float]  # by name, as in metrics.jsonl
 
-EPISODE_FORMAT = 2  # 2 added "branches", "turns", "answer", "tools", "source", "extra" and "notes"
+# 2 added "branches", "turns", "answer", "tools", "source", "extra" and "notes".
+# 3 added "error", "task_digest" and a null "success".
+EPISODE_FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -92,12 +95,14 @@ class Episode:
     policy_version: int = 0  # of the oldest weights that sampled in it
     reward: float | None = None  # the weighted sum of `rewards`; None when unscored
     rewards: dict[str, float] = field(default_factory=dict)
-    success: bool = False
+    success: bool | None = False  # None where no rule of success applies to the task
     advantages: list[float] = field(default_factory=list)  # per id; empty until the episode is trained on
     branches: list[Branch] = field(default_factory=list)
     given_answer: str | None = None  # what the user's agent returned
     notes: dict[str, Any] = field(default_factory=dict)  # by reward: why it gave its score, such as a judge's reason
     tools: list[dict[str, Any]] | None = None  # the schemas in the first sequence's prompt; None: those of the run
+    error: str = ""  # the crash or time-out that ended it
+    task_digest: str = ""  # of the task before any hook changed it; tells apart tasks that share an id
 
     @property
     def sequences(self) -> "list[Episode | Branch]":
@@ -128,6 +133,11 @@ class Episode:
         return self.reward is not None
 
     @property
+    def total_reward(self) -> float:
+        """The outcome reward and the rewards of all turns."""
+        return (self.reward or 0.0) + sum(turn.reward for turn in self.turns)
+
+    @property
     def cut_off(self) -> bool:
         return self.end_reason in ("max_turn_tokens", "max_episode_tokens")
 
@@ -137,6 +147,7 @@ class Episode:
         return {
             "format": EPISODE_FORMAT,
             "task_id": self.task.id,
+            "task_digest": self.task_digest,
             "source": self.task.source,
             "group": self.group,
             "index": self.index,
@@ -148,6 +159,7 @@ class Episode:
             "success": self.success,
             "end_reason": self.end_reason,
             "fault": self.fault,
+            "error": self.error,
             "policy_version": self.policy_version,
             "extra": self.task.extra,
             "notes": self.notes,

@@ -23,13 +23,9 @@ def outcome_reward(episode: Episode) -> float:
     return episode.reward
 
 
-def total_reward(episode: Episode) -> float:
-    return outcome_reward(episode) + sum(turn.reward for turn in episode.turns)
-
-
 def grpo(group: Group, algo: AlgoConfig) -> list[np.ndarray]:
     """N(outcome + the sum of turn rewards), for all turns alike."""
-    return _for_all_turns(group, normalised([total_reward(episode) for episode in group], scale=algo.scale_rewards))
+    return _for_all_turns(group, normalised([episode.total_reward for episode in group], scale=algo.scale_rewards))
 
 
 def outcome(group: Group, algo: AlgoConfig) -> list[np.ndarray]:
@@ -41,7 +37,7 @@ def turn(group: Group, algo: AlgoConfig) -> list[np.ndarray]:
     """MT-GRPO: A(k) = sum over l >= k of discount^(l - k) N(reward of turn l), with N(outcome) on the last turn."""
     credit = [np.zeros(len(episode.turns)) for episode in group]
     for number in range(max(map(len, credit), default=0)):
-        reached = [i for i, episode in enumerate(group) if number < len(episode.turns)]
+        reached = [i for i, episode in enumerate(group) if number < len(episode.turns) and not episode.error]
         values = normalised([group[i].turns[number].reward for i in reached], scale=algo.scale_rewards)
         for i, value in zip(reached, values, strict=True):
             credit[i][number] = value
@@ -49,7 +45,20 @@ def turn(group: Group, algo: AlgoConfig) -> list[np.ndarray]:
         turns[-1:] += final[-1:]
         for number in reversed(range(len(turns) - 1)):
             turns[number] += algo.turn_discount * turns[number + 1]
-    return credit
+    return with_errors_last(group, credit)
+
+
+def with_errors_last(group: Group, advantages: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Gives an episode that had an error the lowest advantage of its group throughout.
+
+    Its reward is the lowest already. That is not enough where credit goes by turn or by token: an episode that crashes
+    early would skip the turns that cost the others.
+    """
+    lowest = min((values.min() for values in advantages if values.size), default=0.0)
+    return [
+        np.full_like(values, lowest) if episode.error else values
+        for episode, values in zip(group, advantages, strict=True)
+    ]
 
 
 def _for_all_turns(group: Group, values: np.ndarray) -> list[np.ndarray]:

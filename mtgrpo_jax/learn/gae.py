@@ -1,5 +1,6 @@
 """Generalised advantage estimation. Time runs over sampled tokens only, and skips tool results."""
 
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 
 from mtgrpo_jax.config import AlgoConfig
 from mtgrpo_jax.episode import Episode
-from mtgrpo_jax.learn.advantages import outcome_reward
+from mtgrpo_jax.learn.advantages import outcome_reward, with_errors_last
 from mtgrpo_jax.model.array_types import Array, Float
 
 Series = Float[Array, " tokens"]
@@ -49,7 +50,19 @@ def advantages_and_returns(
         rewards[last] += outcome_reward(episode)
         gamma[last] = 0
     advantages = np.asarray(gae(rewards, padded, gamma, trace))[: len(values)]
-    return advantages, advantages + values
+    return _errors_last(episodes, advantages), advantages + values
+
+
+def _errors_last(episodes: Sequence[Episode], advantages: np.ndarray) -> np.ndarray:
+    """A group's episodes lie side by side."""
+    if not any(episode.error for episode in episodes):
+        return advantages
+    ends = np.cumsum([sum(turn.end - turn.start for turn in episode.turns) for episode in episodes])
+    by_episode, ranked = iter(np.split(advantages, ends[:-1])), list[np.ndarray]()
+    for _, members in itertools.groupby(episodes, lambda episode: episode.group):
+        group = list(members)
+        ranked += with_errors_last(group, list(itertools.islice(by_episode, len(group))))
+    return np.concatenate(ranked)
 
 
 def whitened(advantages: np.ndarray) -> np.ndarray:

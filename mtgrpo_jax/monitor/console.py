@@ -40,6 +40,7 @@ class StepLog(Monitor):
         if episodes:
             logger.debug("%s", transcript(episodes[0]))
         headlines = "  ".join(f"{name} {line[name]:.3g}" for name in _HEADLINES if name in line)
+        headlines += "".join(f"  {name} {line[name]}" for name in ("errors", "unscored") if line.get(name))
         logger.info("%s %d: %s", line["phase"], line["step"], headlines)
 
     def close(self, failed: bool = False) -> None:

@@ -16,7 +16,7 @@ LONGEST_TEXT = 20_000  # characters, for trackers
 EPISODES_PER_STEP = 4  # that a tracker gets
 EPISODES_PER_EVALUATION = 64  # that Weave gets
 
-_FIELDS = ("group", "index", "reward", "rewards", "success", "end_reason", "fault", "policy_version", "answer")
+_FIELDS = ("group", "index", "reward", "rewards", "success", "end_reason", "fault", "error", "policy_version", "answer")
 
 
 def masked_record(episode: Episode, mask: Callable[[str], str], tokenizer: Any = None) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def masked_record(episode: Episode, mask: Callable[[str], str], tokenizer: Any =
         _masked_sequence(sequence, [turn for turn in episode.turns if turn.sequence == number], mask, tokenizer)
         for number, sequence in enumerate([record, *record["branches"]])
     )
-    texts = {name: mask(record[name]) for name in ("fault", "answer", "source")}
+    texts = {name: mask(record[name]) for name in ("fault", "error", "answer", "source")}
     return first | texts | {name: storable(record[name], mask) for name in ("extra", "notes")} | {"branches": branches}
 
 
@@ -76,7 +76,9 @@ def _with_turns(episode: Episode) -> dict[str, Any]:
 
 
 def transcript(episode: dict[str, Any]) -> str:
-    lines = ["task {task_id}, reward {reward}, ended by {end_reason} {fault}".format_map(episode)]
+    lines = [
+        "task {task_id}, reward {reward}, ended by {end_reason} {fault}".format_map(episode) + episode.get("error", "")
+    ]
     for number, sequence in enumerate([episode, *episode.get("branches", ())]):
         lines += ["", f"--- branch {number} ---"] if number else []
         for message in sequence["messages"]:

@@ -1,6 +1,5 @@
 """Plain warnings for the ways in which a run goes wrong without failing."""
 
-import collections
 import contextlib
 import logging
 import math
@@ -14,12 +13,12 @@ import numpy as np
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.source import read_json
-from mtgrpo_jax.tools.faults import timeout_advice
+from mtgrpo_jax.rollout.failures import commonest
 
 logger = logging.getLogger(__name__)
 
 WINDOW = 10  # steps
-_MANY_TIMEOUTS = 0.1  # of a step's episodes
+_MANY_ERRORS = 0.1  # of a step's episodes
 _REPEAT = 100  # steps before a warning is given again
 _BRANCHING = (
     "Nearly every call to the model starts a branch, so the calls share few tokens and steps are slow. Usually the "
@@ -52,7 +51,7 @@ def findings(steps: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         advice = "Read some episodes to see whether that is right. A CSV file's columns reach a reward as text."
         yield "dead", f"{', '.join(dead)} stayed at 0 in the first {WINDOW} steps. {advice}"
     first, now = mean("entropy", steps[:3]), mean("entropy", steps[-3:])
-    if now < first / 10 and mean("success_rate", recent) <= 0.8:
+    if now < first / 10 and not mean("success_rate", recent) > 0.8:  # a run without a success rate has NaN
         advice = "Lower optim.learning_rate, or raise algo.entropy_coef."
         yield "entropy", f"Entropy has collapsed from {first:.2g} to {now:.2g}. {advice}"
 
@@ -62,11 +61,11 @@ def _never_paid(steps: Sequence[dict[str, Any]]) -> list[str]:
     return [name for name in names if not any(step.get(name) for step in steps)]
 
 
-def _timeouts(episodes: Sequence[Episode]) -> Iterator[tuple[str, str]]:
-    advice = collections.Counter(filter(None, (timeout_advice(episode.fault) for episode in episodes)))
-    for sentence, count in advice.items():
-        if count >= max(2, _MANY_TIMEOUTS * len(episodes)):
-            yield sentence, f"A server's time-outs left {count} of {len(episodes)} episodes unscored.{sentence}"
+def _errors(episodes: Sequence[Episode]) -> Iterator[tuple[str, str]]:
+    errors = [episode.error for episode in episodes if episode.error]
+    if len(errors) >= max(2, _MANY_ERRORS * len(episodes)):
+        count = f"{len(errors)} of {len(episodes)} episodes ended with an error, which counts against the model."
+        yield "errors", f"{count} The commonest: {commonest(errors).text}"
 
 
 def has_collapsed(best: float, now: float, episodes: int) -> bool:
@@ -93,7 +92,7 @@ class Health:
     def check(self, steps: Sequence[dict[str, Any]], episodes: Sequence[Episode] = ()) -> None:
         """`episodes` are the last step's."""
         groups = len({episode.group for episode in episodes})
-        for name, message in (*findings(steps), *_timeouts(episodes), *self._training_collapse(steps, groups)):
+        for name, message in (*findings(steps), *_errors(episodes), *self._training_collapse(steps, groups)):
             if len(steps) >= self._warned.get(name, -_REPEAT) + _REPEAT:
                 self._warned[name] = len(steps)
                 logger.warning(message)
@@ -103,7 +102,9 @@ class Health:
         last = evaluations[-1]
         best = max(self._kept() or evaluations, key=lambda line: line.get("success_rate") or 0)
         before, now = best.get("success_rate") or 0, last.get("success_rate")
-        if now is not None and has_collapsed(before, now, last.get("episodes", 0) - last.get("unscored", 0)):
+        if last.get("unscored", 0) > _MANY_ERRORS * last.get("episodes", 0):
+            return  # an outage would look like a collapse
+        if now is not None and has_collapsed(before, now, last.get("episodes", 0)):
             fall = f"Held-out success has fallen from {before:.0%} at step {best['step']} to {now:.0%}."
             logger.warning("%s %s", fall, self._remedy())
 

@@ -2,16 +2,18 @@
 
 import collections
 import contextlib
+import dataclasses
 import statistics
 import time
 import typing
 from collections.abc import Iterator, Sequence
 
 from mtgrpo_jax.config import AlgoConfig
-from mtgrpo_jax.episode import EndReason, Episode, Metrics
-from mtgrpo_jax.learn.advantages import has_signal, total_reward
+from mtgrpo_jax.episode import EndReason, Episode, Metrics, ToolCall
+from mtgrpo_jax.learn.advantages import has_signal
 from mtgrpo_jax.rollout import judge
 from mtgrpo_jax.rollout.collector import Batch
+from mtgrpo_jax.rollout.failures import rank_errors_last
 
 
 def episode_metrics(episodes: Sequence[Episode], sources: Sequence[str] = ()) -> Metrics:
@@ -19,11 +21,11 @@ def episode_metrics(episodes: Sequence[Episode], sources: Sequence[str] = ()) ->
     scored = [episode for episode in episodes if episode.scored]
     series: dict[str, list[float]] = {
         "reward/mean": [episode.reward or 0.0 for episode in scored],
-        "reward/with_turns": [total_reward(episode) for episode in scored],
-        "success_rate": [episode.success for episode in scored],
+        "reward/with_turns": [episode.total_reward for episode in scored],
+        "success_rate": _verdicts(scored),
         "turns/mean": [len(episode.turns) for episode in scored],
         "branches/mean": [len(episode.branches) for episode in scored],
-        "tools/error_share": [not call.ok for episode in scored for turn in episode.turns[:-1] for call in turn.calls],
+        "tools/error_share": [not call.ok for episode in scored for call in _answered_calls(episode)],
     }
     for name in dict.fromkeys(name for episode in scored for name in episode.rewards):
         series[f"rewards/{name}"] = [episode.rewards[name] for episode in scored if name in episode.rewards]
@@ -34,8 +36,42 @@ def episode_metrics(episodes: Sequence[Episode], sources: Sequence[str] = ()) ->
     for reason in typing.get_args(EndReason):
         series[f"end/{reason}"] = [episode.end_reason == reason for episode in episodes]
     means = {name: statistics.fmean(values) for name, values in series.items() if values}
-    counts = {"unscored": len(episodes) - len(scored)} | token_counts(episodes) | _judge_tokens(episodes)
-    return means | counts | _source_metrics(episodes, sources)
+    return (
+        means
+        | _failure_counts(episodes)
+        | token_counts(episodes)
+        | _judge_tokens(episodes)
+        | _source_metrics(episodes, sources)
+    )
+
+
+def held_out_metrics(episodes: Sequence[Episode]) -> Metrics:
+    """Success and rewards cover every episode: one that stayed unscored counts as one that ended with an error."""
+    counted = [dataclasses.replace(episode) for episode in episodes]
+    for episode in counted:
+        if not episode.scored:
+            episode.error = episode.fault or "unscored"
+    rank_errors_last(counted)
+    unplayed = sum(bool(episode.error) and not episode.turns for episode in episodes)
+    return episode_metrics(counted) | _failure_counts(episodes) | {"unplayed": unplayed}
+
+
+def _failure_counts(episodes: Sequence[Episode]) -> Metrics:
+    return {
+        "unscored": sum(not episode.scored for episode in episodes),
+        "errors": sum(bool(episode.error) for episode in episodes),
+    }
+
+
+def _verdicts(episodes: Sequence[Episode]) -> list[float]:
+    """Whether each succeeded, for those whose task has a rule of success."""
+    return [episode.success for episode in episodes if episode.success is not None]
+
+
+def _answered_calls(episode: Episode) -> list[ToolCall]:
+    """A last turn's calls count only if they were run."""
+    last = [turn for turn in episode.turns[-1:] if turn.ran_calls]
+    return [call for turn in episode.turns[:-1] + last for call in turn.calls]
 
 
 def _judge_tokens(episodes: Sequence[Episode]) -> Metrics:
@@ -52,8 +88,10 @@ def _source_metrics(episodes: Sequence[Episode], sources: Sequence[str]) -> Metr
         by_source.setdefault(episode.task.source, []).append(episode)
     metrics: Metrics = {}
     for name, own in by_source.items():
-        if scored := [episode for episode in own if episode.scored]:
-            metrics[f"sources/{name}/success_rate"] = statistics.fmean(episode.success for episode in scored)
+        scored = [episode for episode in own if episode.scored]
+        if verdicts := _verdicts(scored):
+            metrics[f"sources/{name}/success_rate"] = statistics.fmean(verdicts)
+        if scored:
             metrics[f"sources/{name}/reward"] = statistics.fmean(episode.reward or 0.0 for episode in scored)
         metrics[f"sources/{name}/episodes"] = len(own)
     return metrics if len(by_source) > 1 else {}
@@ -79,12 +117,10 @@ def batch_metrics(batch: Batch, version: int, algo: AlgoConfig) -> Metrics:
         "time/sampler_waited": batch.idle,
     }
     if algo.replace_rounds:
-        sampled = [episode.success for group in batch.groups + batch.replaced for episode in group if episode.scored]
-        metrics |= _judge_tokens([episode for group in batch.groups + batch.replaced for episode in group])
-        metrics |= {
-            "groups/replaced": len(batch.replaced),
-            "groups/success_with_replaced": statistics.fmean(sampled or [0]),
-        }
+        sampled = [episode for group in batch.groups + batch.replaced for episode in group]
+        metrics |= _judge_tokens(sampled) | {"groups/replaced": len(batch.replaced)}
+        if verdicts := _verdicts([episode for episode in sampled if episode.scored]):
+            metrics["groups/success_with_replaced"] = statistics.fmean(verdicts)
     return metrics
 
 

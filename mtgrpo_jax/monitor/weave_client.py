@@ -20,7 +20,7 @@ _SETTINGS = {
     "enable_disk_fallback": False,  # it writes into the current folder
     "max_calls_queue_size": 10_000,
 }
-_OUTCOME = ("answer", "reward", "rewards", "success", "end_reason", "fault")
+_OUTCOME = ("answer", "reward", "rewards", "success", "end_reason", "fault", "error")
 
 
 class Client(Monitor):
@@ -59,7 +59,8 @@ class Client(Monitor):
                 if episode["reward"] is not None:
                     scores = {f"rewards_{name}": value for name, value in episode["rewards"].items()}
                     for name, score in (scores | {"reward": episode["reward"], "success": episode["success"]}).items():
-                        prediction.log_score(name, score)
+                        if score is not None:  # a run may have no rule of success
+                            prediction.log_score(name, score)
         evaluation.log_summary({name: line[name] for name in line if name not in ("phase", "step", "timestamp")})
 
     def _trace(self, episode: dict[str, Any], where: dict[str, Any]) -> None:

@@ -1,11 +1,9 @@
 """Keeps groups of episodes in flight, and hands the trainer those of its next step."""
 
 import asyncio
-import collections
 import functools
 import itertools
 import logging
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,10 +13,10 @@ from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Episode, Task
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout.curriculum import Curriculum
+from mtgrpo_jax.rollout.failures import ErrorWatch, commonest, rank_errors_last
 from mtgrpo_jax.rollout.runner import Runner
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 from mtgrpo_jax.tasks import Mix
-from mtgrpo_jax.tools.faults import timeout_advice
 
 logger = logging.getLogger(__name__)
 
@@ -74,14 +72,16 @@ class Collector:
         self._tasks = mix = tasks if isinstance(tasks, Mix) else Mix({"": tasks})
         self._row = functools.partial(mix.row, seed=config.seed, shuffle=config.data.shuffle)
         self._fits = functools.lru_cache(4096)(lambda row: fits(mix[row]))
-        self._curriculum = Curriculum(config.data, config.seed, len(mix), place.streaks)
+        self._curriculum = Curriculum(config.data, config.seed, len(mix), place.streaks, len(mix.held_out))
         self._replace_rounds = 0 if config.teacher.is_set else config.algo.replace_rounds
         if config.teacher.is_set and config.algo.replace_rounds:
             logger.warning("With a teacher, groups with equal rewards teach too, so algo.replace_rounds is not used.")
-        self._next, self._pending, self._skipped = place.next, list(place.pending), place.skipped
+        self._next, self._skipped = place.next, place.skipped
+        self._pending = [number for number in place.pending if self._row(number) not in mix.held_out]
         self._flights: list[_Flight] = []  # oldest first
         self._last_finish = time.monotonic()
         self._has_scored, self._handed_out_again = False, set[int]()
+        self._errors = ErrorWatch()
 
     async def batch(self, version: int, steps_left: int) -> Batch:
         """The groups for the update of the weights `version`, which the sampler has by now. Not all are unscored."""
@@ -94,6 +94,9 @@ class Collector:
                 kept = [group for group in groups if self._has_signal(group)]
                 take = self._take if kept else self._take_scored
                 groups, replaced = kept + await take(len(flat), ahead, version), replaced + flat
+        self._errors.check(groups + replaced, is_last=steps_left == 1)
+        # Against the whole batch, or an error would cost nothing where the rest of its group got the top reward of 0.
+        rank_errors_last([episode for group in groups for episode in group])
         # A new group takes one round of the event loop to start its episodes, and they take one to ask the sampler.
         # Without this, an update of one micro-batch could begin first, and the embedded sampler would sit it out.
         for _ in range(2):
@@ -158,7 +161,8 @@ class Collector:
         first = self._next
         while True:
             number, self._next = self._next, self._next + 1
-            if not self._curriculum.skips(row := self._row(number), number, passed=number - first):
+            row = self._row(number)
+            if row not in self._tasks.held_out and not self._curriculum.skips(row, number, passed=number - first):
                 if self._fits(row):
                     return number
                 self._skipped += 1
@@ -179,25 +183,43 @@ class Collector:
 
 
 async def evaluate(config: Config, runner: Runner, tasks: Sequence[Task], step: int, samples: int = 1) -> list[Episode]:
-    """`samples` episodes for each task. Their `group` is the task's place."""
+    """`samples` episodes for each task. Their `group` is the task's place. An unscored one gets a second try."""
     room = asyncio.Semaphore(_EVALUATED_AT_ONCE)  # an episode's deadline should not run while it queues
+    played: dict[tuple[int, int], Episode] = {}
 
-    async def attempt(number: int, index: int) -> Episode:
+    async def play(number: int, index: int) -> None:
+        key = EpisodeKey(config.seed, "eval", step, number, index)  # the same in each try, so luck is not drawn again
         async with room:
-            key = EpisodeKey(config.seed, "eval", step, number, index)
-            return await runner.run(tasks[number], key, config.eval.temperature)
+            played[number, index] = await runner.run(tasks[number], key, config.eval.temperature)
 
-    places = itertools.product(range(len(tasks)), range(samples))
-    episodes = await gather_or_cancel(attempt(*place) for place in places)
-    await gather_or_cancel(runner.score_group(episodes[at : at + samples]) for at in range(0, len(episodes), samples))
-    if episodes and not any(episode.scored for episode in episodes):
-        logger.warning("No held-out episode got a score. %s", _commonest([episode.fault for episode in episodes]))
+    async def play_all(places: Sequence[tuple[int, int]]) -> None:
+        await gather_or_cancel(play(*place) for place in places)
+        numbers = dict.fromkeys(number for number, _ in places)
+        groups = ([played[number, index] for index in range(samples)] for number in numbers)
+        await gather_or_cancel(map(runner.score_group, groups))
+
+    places = list(itertools.product(range(len(tasks)), range(samples)))
+    await play_all(places)
+    if unscored := [place for place in places if not played[place].scored]:
+        await asyncio.sleep(_FIRST_PAUSE)
+        await play_all(unscored)
+    episodes = [played[place] for place in places]
+    rank_errors_last(episodes)
+    _mention_failures(episodes)
     return episodes
 
 
-def _commonest(faults: Sequence[str]) -> str:
-    """Faults that differ only in their numbers, such as a request's id, count as one."""
-    kinds = [re.sub(r"\w*\d\w*", "0", fault) for fault in faults]
-    ((kind, count),) = collections.Counter(kinds).most_common(1)
-    fault = faults[kinds.index(kind)]
-    return f"The commonest fault, in {count} of {len(faults)} episodes: {fault}{timeout_advice(fault)}"
+def _mention_failures(episodes: Sequence[Episode]) -> None:
+    start = f"of {len(episodes)} held-out episodes"
+    if faults := [episode.fault for episode in episodes if not episode.scored]:
+        logger.warning(
+            "%d %s got no score in two tries, and count as failed. %s", len(faults), start, _commonest(faults)
+        )
+    if errors := [episode.error for episode in episodes if episode.error]:
+        example = _commonest(errors, "error")
+        logger.warning("%d %s ended with an error, and count as failed. %s", len(errors), start, example)
+
+
+def _commonest(problems: Sequence[str], what: str = "fault") -> str:
+    text, times = commonest(problems)
+    return f"The commonest {what}, in {times} of {len(problems)} episodes: {text}"

@@ -17,7 +17,9 @@ LONGEST_SKIP = 1000  # positions in a row; among a million retired tasks, findin
 class Curriculum:
     """Keeps one byte for each row of the tasks: its streak, of groups in which every episode succeeded."""
 
-    def __init__(self, config: DataConfig, seed: int, size: int, streaks: bytes = b"") -> None:
+    def __init__(self, config: DataConfig, seed: int, size: int, streaks: bytes = b"", held_out: int = 0) -> None:
+        """`held_out` of the `size` rows are never trained on."""
+        self._trained = size - held_out
         self._config, self._seed = config, seed
         self._streaks = bytearray(streaks or (size if config.retire_after else 0))
         self._retired = len(self._streaks.translate(None, delete=bytes(range(config.retire_after))))
@@ -33,24 +35,24 @@ class Curriculum:
         """Whether to pass over this position of the run's order, after `passed` others in a row."""
         if not self._is_retired(row):
             return False
-        if self._retired < len(self._streaks) and passed < LONGEST_SKIP:
+        if self._retired < self._trained and passed < LONGEST_SKIP:
             noise = hashlib.blake2b(f"revisit {self._seed} {position}".encode(), digest_size=4).digest()
             return int.from_bytes(noise) >= self._config.revisit * 2**32
         if not self._has_warned:
             self._has_warned = True
-            count = f"{self._retired:,} of {len(self._streaks):,}"
+            count = f"{self._retired:,} of {self._trained:,}"
             logger.warning("%s tasks are retired, so the run goes on with retired ones. Give it harder tasks.", count)
         return False
 
     def note(self, groups: Iterable[tuple[int, Sequence[Episode]]]) -> None:
-        """Takes groups with the rows of their tasks. A failure ends a streak, and an unscored episode adds to none."""
+        """Takes groups with the rows of their tasks. A failure ends a streak. Without a verdict none grows."""
         if not self._config.retire_after:
             return
         for row, group in groups:
             was_retired = self._is_retired(row)
-            if any(episode.scored and not episode.success for episode in group):
+            if any(episode.scored and episode.success is False for episode in group):
                 self._streaks[row] = 0
-            elif not was_retired and all(episode.scored for episode in group):
+            elif not was_retired and all(episode.success for episode in group):
                 self._streaks[row] += 1
             self._retired += self._is_retired(row) - was_retired
             self._revisited += was_retired

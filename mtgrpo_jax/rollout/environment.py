@@ -14,7 +14,7 @@ from typing import Any, Literal
 from mtgrpo_jax.config import EnvConfig
 from mtgrpo_jax.episode import Conversation, Episode, Message, Task
 from mtgrpo_jax.errors import UserError, did_you_mean
-from mtgrpo_jax.rollout.rewards import exact_match, tool_coverage
+from mtgrpo_jax.rollout.rewards import exact_match
 from mtgrpo_jax.rollout.task_tools import names_in, names_in_column
 from mtgrpo_jax.rollout.user_calls import blaming
 from mtgrpo_jax.tools import ToolSession
@@ -103,13 +103,12 @@ class Environment:
     def restore(self, state: Any) -> None:
         """Runs when a run resumes, before any episode, with what `state` gave for that checkpoint."""
 
-    def success(self, episode: Episode) -> bool:
-        """What `success_rate` counts, unless `env.success` is set. The episode has its rewards by now."""
-        if episode.task.answers:
-            return bool(exact_match(episode))
-        if episode.task.extra.get("expected_tools"):
-            return tool_coverage(episode) == 1
-        return (episode.reward or 0.0) > 0
+    def success(self, episode: Episode) -> bool | None:
+        """Whether the task was solved, or None for no verdict. The episode has its rewards by now.
+
+        An override decides what `success_rate` counts, unless `env.success` is set. This one goes by the answers.
+        """
+        return bool(exact_match(episode)) if episode.task.answers else None
 
 
 def load_environment(config: EnvConfig, given: Environment | type[Environment] | None = None) -> Environment:

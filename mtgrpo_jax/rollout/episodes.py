@@ -13,12 +13,13 @@ from mtgrpo_jax.concurrency import gather_or_cancel
 from mtgrpo_jax.episode import Branch, EndReason, Episode, Message, Task, ToolCall, Turn
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.environment import Environment, chosen_tools, overrides
+from mtgrpo_jax.rollout.failures import NoRoom
 from mtgrpo_jax.rollout.history import HistoryIds, with_room
 from mtgrpo_jax.rollout.lengths import excessive_length
 from mtgrpo_jax.rollout.runner import Runner, check_messages, prompt_of
 from mtgrpo_jax.rollout.task_tools import offered
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
-from mtgrpo_jax.tools import ToolFault, ToolResult, ToolSession
+from mtgrpo_jax.tools import ToolResult, ToolSession
 from mtgrpo_jax.tools.catalog import Tool
 
 
@@ -88,9 +89,9 @@ class EpisodeRunner(Runner):
         ids_of = HistoryIds(self._chat, functools.partial(_prompt_ids, _showing(self._chat, chosen), task))
         context = _Context(key, [], [])
         try:
-            async with self._deadline(), self._pool.session() as tools:
+            async with self._deadline(key), self._pool.session() as tools:
                 await self._start(episode, tools)
-                self._render_prompt(episode, _showing(self._chat, chosen))
+                self._render_prompt(episode, _showing(self._chat, chosen), is_held_out=key.phase == "eval")
                 context.messages, context.ids = episode.messages, episode.token_ids
                 with tools.offering(chosen):
                     episode.end_reason = await self._converse(episode, context, ids_of, temperature, tools)
@@ -98,14 +99,15 @@ class EpisodeRunner(Runner):
         finally:
             self._sampler.release(context.key)
 
-    def _render_prompt(self, episode: Episode, chat: Chat) -> None:
-        limit = self._config.longest_prompt
+    def _render_prompt(self, episode: Episode, chat: Chat, *, is_held_out: bool) -> None:
+        """A held-out task is played whenever the episode has room, since leaving it out would change the score."""
+        limit = self._config.max_episode_tokens - 1 if is_held_out else self._config.longest_prompt
         if not (length := excessive_length(chat, episode.messages, limit)):
             episode.token_ids = _prompt_ids(chat, episode.task, episode.messages, self._environment.prefill)
             episode.logprobs = [0.0] * (length := len(episode.token_ids))
         if length > limit:
-            limits = "rollout.max_prompt_tokens or rollout.max_episode_tokens"
-            raise ToolFault(f"The prompt has {length} tokens, too many for {limits}.")
+            setting = "max_episode_tokens" if length >= self._config.max_episode_tokens else "max_prompt_tokens"
+            raise NoRoom(f"The prompt has {length} tokens, too many for rollout.{setting}.")
 
     async def _converse(
         self, episode: Episode, context: _Context, ids_of: HistoryIds, temperature: float, tools: ToolSession

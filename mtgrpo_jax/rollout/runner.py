@@ -1,7 +1,6 @@
 """What every episode goes through, whether our loop plays it or the user's agent."""
 
 import abc
-import asyncio
 import contextlib
 import copy
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -12,10 +11,13 @@ from mtgrpo_jax.chat.tokens import without_surrogates
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.episode import Episode, Message, Task
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.rollout.deadline import TimedSampler
 from mtgrpo_jax.rollout.environment import Environment, overrides
+from mtgrpo_jax.rollout.failures import EpisodeError, NoRoom, rank_errors_last
 from mtgrpo_jax.rollout.scoring import Scorer
 from mtgrpo_jax.rollout.user_calls import blaming, call
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampler
+from mtgrpo_jax.tasks.identity import task_digest
 from mtgrpo_jax.tools import ToolFault, ToolPool, ToolSession
 
 
@@ -42,13 +44,14 @@ class Runner(abc.ABC):
         environment: Environment,
         scorer: Scorer,
     ) -> None:
-        self._config, self._chat, self._sampler = config, chat, sampler
+        self._config, self._chat, self._sampler = config, chat, TimedSampler(sampler)
         self._pool, self._environment, self._scorer = pool, environment, scorer
 
     async def run(self, task: Task, key: EpisodeKey, temperature: float) -> Episode:
         """A scored episode, or an unscored one whose `fault` says why."""
         episode = Episode(copy.deepcopy(task), key.group, key.number)  # hooks keep their notes in the task's `extra`
-        with self._unscoring([episode]):
+        episode.task_digest = task_digest(task)
+        with self._ending([episode], is_held_out=key.phase == "eval"):
             async with self._opened(episode):
                 await self._play(episode, key, temperature)
             await self._scorer.score(episode)
@@ -56,13 +59,14 @@ class Runner(abc.ABC):
 
     async def score_group(self, group: Sequence[Episode]) -> None:
         """Adds the rewards that see all the episodes of one task, once `run` has returned them."""
-        if scored := [episode for episode in group if episode.scored]:
-            with self._unscoring(scored):
-                await self._scorer.score_group(scored, self._pool.mask)
+        if finished := [episode for episode in group if episode.scored and not episode.error]:
+            with self._ending(finished):
+                await self._scorer.score_group(finished, self._pool.mask)
+        rank_errors_last(group)
 
     @abc.abstractmethod
     async def _play(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
-        """Fills in the sequences, the turns and the reason for the end. `ToolFault` leaves the episode unscored."""
+        """Fills in the sequences, the turns and the reason for the end. May raise `EpisodeError` or `ToolFault`."""
 
     @contextlib.asynccontextmanager
     async def _opened(self, episode: Episode) -> AsyncIterator[None]:
@@ -77,16 +81,8 @@ class Runner(abc.ABC):
             with blaming(hook, what):
                 await held.aclose()
 
-    @contextlib.asynccontextmanager
-    async def _deadline(self) -> AsyncIterator[None]:
-        seconds = self._config.episode_timeout
-        try:
-            async with asyncio.timeout(seconds) as deadline:
-                yield
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            raise ToolFault(f"The episode ran past rollout.episode_timeout={seconds:g} s.") from None
+    def _deadline(self, key: EpisodeKey) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._sampler.deadline(key, self._config.episode_timeout)
 
     async def _hook(self, name: str, episode: Episode, *arguments: Any) -> Any:
         what = f"The environment's {name}() failed on task {episode.task.id}"
@@ -132,19 +128,25 @@ class Runner(abc.ABC):
         return messages
 
     @contextlib.contextmanager
-    def _unscoring(self, episodes: Sequence[Episode]) -> Iterator[None]:
+    def _ending(self, episodes: Sequence[Episode], *, is_held_out: bool = False) -> Iterator[None]:
+        """Ends the episodes with the error or the fault that the block raises."""
         try:
             yield
-        except ToolFault as fault:
+        except (EpisodeError, ToolFault) as problem:
+            text = self._pool.mask(str(problem)) or "A tool failed."
+            is_unplayable = is_held_out and isinstance(problem, NoRoom)  # such a task counts as failed
             for episode in episodes:
-                _unscore(episode, self._pool.mask(str(fault)))
+                self._clear_rewards(episode)
+                if isinstance(problem, EpisodeError) and (episode.turns or is_unplayable):
+                    episode.end_reason, episode.error, episode.reward = "error", text, 0.0
+                else:
+                    episode.end_reason, episode.fault, episode.reward = "fault", text, None
         except UserError as error:
             error.args = (self._pool.mask(str(error)),)
             raise
 
-
-def _unscore(episode: Episode, fault: str) -> None:
-    episode.end_reason, episode.fault = "fault", fault or "A tool failed."
-    episode.reward, episode.rewards, episode.success = None, {}, False
-    for turn in episode.turns:
-        turn.reward, turn.rewards = 0.0, {}
+    def _clear_rewards(self, episode: Episode) -> None:
+        episode.success = False if self._scorer.has_success_rule(episode.task) else None
+        episode.rewards = {}
+        for turn in episode.turns:
+            turn.reward, turn.rewards = 0.0, {}

@@ -4,30 +4,31 @@ import asyncio
 import logging
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from mtgrpo_jax.config import EnvConfig, JudgeConfig
 from mtgrpo_jax.episode import Episode, Task, Turn
 from mtgrpo_jax.errors import Report, UserError, refuse, reporting
 from mtgrpo_jax.rollout.environment import Environment, overrides, with_default_rewards
+from mtgrpo_jax.rollout.failures import EpisodeError
 from mtgrpo_jax.rollout.judge import Judge
 from mtgrpo_jax.rollout.reward_lookup import Reward, find_rewards
 from mtgrpo_jax.rollout.rewards import BUILT_IN, well_formed
 from mtgrpo_jax.rollout.user_calls import call, source_of
-from mtgrpo_jax.tools import ToolFault
 
 logger = logging.getLogger(__name__)
 
 # These are quick and never block, so they need no thread.
-_OURS = (*(built_in.reward for built_in in BUILT_IN.values()), Environment.success)
+_OURS = tuple(built_in.reward for built_in in BUILT_IN.values())
+_FULL_REWARD = 1 - 1e-9  # parts that add up to 1 may fall short of it by rounding
 
 
 class Scorer:
     """`given` are further rewards that the settings may name. `mixed` says that the tasks come from several sources.
 
     With several sources or a group reward, a built-in reward passes over the tasks that lack what it needs. Otherwise
-    such a task is a mistake in the file, and `check` refuses it. `retires` says that success retires tasks.
+    such a task is a mistake in the file, and `check` refuses it.
     """
 
     def __init__(
@@ -42,37 +43,46 @@ class Scorer:
         retires: bool = False,
     ) -> None:
         config = with_default_rewards(config, environment)
-        found = find_rewards(config, environment, given or {}, judge or JudgeConfig(), report)
-        self._outcome, self._turn, self._group, chosen = found
-        self._success_rules = [*chosen, Reward("success", environment.success)]  # the first that applies decides
+        self.rewards = find_rewards(config, environment, given or {}, judge or JudgeConfig(), report)
+        self._outcome, self._turn, self._group, chosen = self.rewards
+        own_rule = [Reward("success", environment.success)] if overrides(environment, "success") else []
+        self._success_rules = [*chosen, *own_rule]  # the first that applies decides
+        self._sole_reward = _sole_reward(self._outcome)
         self._environment, self._report, self._timeout = environment, report, config.reward_timeout
         self._may_pass_over = mixed or bool(config.group_rewards)
         used = [reward.function for reward in (*self._outcome, *chosen)]
         self._built_ins = {name: built_in for name, built_in in BUILT_IN.items() if built_in.reward in used}
         self.pays_for_tools = "expected_tools" in self._built_ins
         self.rubric = next((each.function.rubric for each in self._group if isinstance(each.function, Judge)), "")
-        self._doubts_success, self._retires = not (config.success or overrides(environment, "success")), retires
         self._noticed: set[tuple[str, str]] = set()  # each a reward, and a source in which it passed over a task
 
     def check(self, task: Task) -> str | None:
-        """Why the chosen built-in rewards cannot score this task, if so. It warns once if success is ill-defined."""
+        """Why the chosen built-in rewards cannot score this task, if so."""
         for name, built_in in self._built_ins.items():
             if not (reason := built_in.objection(task)):
                 continue
             if not (self._may_pass_over and (self._turn or self._paying(task) or not self._outcome)):
                 return f"The reward {name} {reason}."
             self._notice_passing_over(name, task, reason)
-        if self._doubts_success and not (task.answers or task.extra.get("expected_tools")):
-            self._doubts_success = False
-            if notice := _success_notice(self._paying(task)):
-                logger.warning("Task %s has no answer, so %s", task.id, notice)
-                if self._retires:
-                    effect = "will retire tasks that are not solved" if self._paying(task) else "will retire no task"
-                    logger.warning("data.retire_after goes by that success, so it %s.", effect)
         return None
 
+    def has_success_rule(self, task: Task) -> bool:
+        """Whether anything can say that an episode has solved this task."""
+        rules = filter(None, (*self._success_rules, self._sole_reward))
+        return bool(task.answers) or any(not self._passes_over(rule, task) for rule in rules)
+
+    def require_success(self, tasks: Iterable[Task], what: str) -> None:
+        """Refuses `what`, which goes by success, if no task has a rule for that."""
+        if not any(map(self.has_success_rule, tasks)):
+            raise UserError(
+                f"{what} goes by success, but nothing says when a task is solved: the tasks have no answers, and there "
+                "is no single outcome reward. Name a reward that is above 0 only then: --config.env.success=NAME"
+            )
+
     async def score(self, episode: Episode) -> None:
-        """Fills in rewards, and success unless that waits for group rewards. Raises `ToolFault` if a reward is late."""
+        """Fills in rewards, and success unless that waits for group rewards. A late reward raises `EpisodeError`."""
+        if episode.error:
+            return
         for turn in _answered_turns(episode):
             turn.rewards = await self._values(self._turn, episode, turn)
             turn.reward = _weighted(self._turn, turn.rewards)
@@ -107,12 +117,15 @@ class Scorer:
             self._report(_wrong(blamed, episode.task, "it returned None, and no other reward applies to the task"))
         episode.success = await self._succeeded(episode)
 
-    async def _succeeded(self, episode: Episode) -> bool:
+    async def _succeeded(self, episode: Episode) -> bool | None:
+        """By `env.success`, else the environment's rule, else the only outcome reward, else the task's answers."""
         for rule in self._success_rules:
             # A reward that serves as both is not asked twice.
             paid = [reward.name for reward in (*self._outcome, *self._group) if reward.function == rule.function]
             if (value := episode.rewards.get(paid[0]) if paid else await self._value(rule, episode)) is not None:
                 return value > 0
+        if self._sole_reward and self._sole_reward.name in episode.rewards:
+            return episode.rewards[self._sole_reward.name] >= _FULL_REWARD
         return Environment.success(self._environment, episode)
 
     def _paying(self, task: Task) -> list[Reward]:
@@ -135,7 +148,7 @@ class Scorer:
         return {name: value for name, value in values.items() if value is not None}
 
     async def _value(self, reward: Reward, episode: Episode, *turn: Turn) -> float | None:
-        if getattr(reward.function, "__func__", reward.function) in _OURS:
+        if reward.function in _OURS:
             return None if self._passes_over(reward, episode.task) else float(reward.function(episode))
         with reporting(self._report):
             return self._number(reward, episode.task, await self._ask(reward, episode.task, episode, *turn))
@@ -163,7 +176,8 @@ class Scorer:
             async with asyncio.timeout(self._timeout):
                 return await call(reward.function, *arguments, what=_failed(reward, task))
         except TimeoutError:
-            raise ToolFault(f"The reward {reward.name} ran past env.reward_timeout={self._timeout:g} s.") from None
+            late = f"The reward {reward.name} ran past env.reward_timeout={self._timeout:g} s."
+            raise EpisodeError(late) from None
 
     def _number(self, reward: Reward, task: Task, value: Any) -> float | None:
         if value is None:  # which is also what a function gives that lacks its `return`
@@ -180,17 +194,11 @@ def _answered_turns(episode: Episode) -> list[Turn]:
     return episode.turns if episode.end_reason == "done" or were_run else episode.turns[:-1]
 
 
-def _success_notice(rewards: Sequence[Reward]) -> str:
-    """Why the last resort of `Environment.success`, a reward above 0, would mislead with these rewards."""
-    advice = "Set env.success to the reward that means a task is solved."
-    if not rewards:
-        return f"without outcome rewards success_rate stays at 0. {advice}"
-    if len(rewards) == 1 and isinstance(rewards[0].function, Judge):
-        advice = "Go by rewards/judge, or have the rubric give 0 to every failure and set env.success=judge."
-    elif len(rewards) == 1 and rewards[0].function is not well_formed:
-        return ""
-    total = " + ".join(reward.name for reward in rewards)
-    return f"success_rate counts every episode in which {total} is above 0, even if it solves nothing. {advice}"
+def _sole_reward(outcome: Sequence[Reward]) -> Reward | None:
+    """The run's only outcome reward, unless that is a penalty or pays for form alone. A weight of 0 only logs one."""
+    paid = [reward for reward in outcome if reward.weight]
+    is_sole = len(paid) == 1 and paid[0].weight > 0 and paid[0].function is not well_formed
+    return paid[0] if is_sole else None
 
 
 def _failed(reward: Reward, task: Task) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from mtgrpo_jax.concurrency import is_interruption, without_blocking
 from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.rollout.failures import EpisodeError
 from mtgrpo_jax.tools import ToolFault
 from mtgrpo_jax.user_code import describe
 
@@ -17,7 +18,7 @@ def blaming(function: Callable[..., Any], what: str) -> Iterator[None]:
     """Turns an error of `function` into a message that starts with `what`."""
     try:
         yield
-    except (ToolFault, RunStopped):
+    except (EpisodeError, ToolFault, RunStopped):
         raise
     except UserError as error:  # written for the user already, so it needs no line of code
         raise UserError(f"{what}: {error}") from error

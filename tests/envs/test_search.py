@@ -12,7 +12,7 @@ from running import episodes, metrics, train
 
 from mtgrpo_jax import Episode, Task, ToolCall, Turn, UserError
 from mtgrpo_jax.config import ToolsConfig
-from mtgrpo_jax.learn.advantages import ESTIMATORS, total_reward
+from mtgrpo_jax.learn.advantages import ESTIMATORS
 from mtgrpo_jax.recipes import find_config, load_config
 from mtgrpo_jax.rollout.environment import load_environment
 from mtgrpo_jax.rollout.scoring import Scorer
@@ -127,9 +127,9 @@ def test_stalling_repeating_and_listing_pay_less_than_solving(play):
         "gives up": (play(reply="I don't know."), 0.4),
     }
     solved = play("hit", reply="Au")
-    assert total_reward(solved) == pytest.approx(2.6)
+    assert solved.total_reward == pytest.approx(2.6)
     for name, (episode, total) in others.items():
-        assert total_reward(episode) == pytest.approx(total), name
+        assert episode.total_reward == pytest.approx(total), name
         for estimator in ("grpo", "turn"):
             better, worse = first_turns([solved, episode], estimator)
             assert better > 0 > worse, (name, estimator)

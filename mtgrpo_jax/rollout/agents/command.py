@@ -10,6 +10,7 @@ import re
 from mtgrpo_jax.episode import Task
 from mtgrpo_jax.rollout.agents.protocol import AgentEndpoint, Crash, Output
 from mtgrpo_jax.supervisor import tied
+from mtgrpo_jax.tools import ToolFault
 
 MAX_ANSWER = 2**20  # bytes
 _GRACE = 1.0  # seconds between SIGTERM and SIGKILL
@@ -45,7 +46,10 @@ class CommandAgent:
             raise
         if len(process.answer) > MAX_ANSWER:
             raise Crash(f"printed over {MAX_ANSWER // 2**20} MiB on stdout, which is for its answer. Log to stderr.")
-        if status := transport.get_returncode():
+        status = transport.get_returncode()
+        if status == os.EX_TEMPFAIL:
+            raise ToolFault(f"The agent ended with status {status}, which says that a service of its own has failed.")
+        if status:
             raise Crash(f"ended with status {status}.")
         return process.answer.decode(errors="replace").strip() or None
 

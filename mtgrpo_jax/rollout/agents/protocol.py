@@ -37,4 +37,4 @@ class Agent(Protocol):
     why_no_call: str  # the likely cause, for an agent that never reaches the endpoint
 
     async def run(self, task: Task, endpoint: AgentEndpoint, output: Output) -> str | None:
-        """The answer, or None for the model's last reply. Raises `Crash`. Cancelling it ends the agent."""
+        """The answer, or None for the model's last reply. Raises `Crash` or `ToolFault`. Cancelling ends the agent."""

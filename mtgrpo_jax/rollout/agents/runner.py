@@ -15,6 +15,7 @@ from mtgrpo_jax.rollout.agents.protocol import MODEL_NAME, Agent, AgentEndpoint,
 from mtgrpo_jax.rollout.endpoint.server import Endpoint
 from mtgrpo_jax.rollout.endpoint.transcript import Transcript
 from mtgrpo_jax.rollout.environment import overrides
+from mtgrpo_jax.rollout.failures import EpisodeError, NoRoom
 from mtgrpo_jax.rollout.runner import Runner, prompt_of
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 from mtgrpo_jax.tools import ToolFault
@@ -65,24 +66,37 @@ class AgentRunner(Runner):
         transcript, output = Transcript(self._config, self._chat, self._sampler, key, temperature), Output()
         episode.messages = copy.deepcopy(prompt_of(self._environment, episode.task))  # with no system prompt of ours
         try:
-            async with self._deadline(), self._pool.session() as tools:
+            async with self._deadline(key), self._pool.session() as tools:
                 await self._start(episode, tools)
                 with contextlib.closing(transcript), endpoint.key(transcript) as api_key:
                     crash = await self._hand_over(
                         episode, transcript, AgentEndpoint(endpoint.base_url, api_key), output
                     )
-                if crash and not transcript.excuse:
-                    raise ToolFault(f"The agent {crash}")
-                if not episode.turns:
-                    raise ToolFault(self._why_no_turn(transcript))
-                if crash:
-                    episode.given_answer = ""
-                    episode.notes["agent"] = self._shown(f"After {transcript.excuse}, it {crash}", output)
+                self._judge_ending(episode, crash, transcript, output)
                 await self._hook("finish", episode, tools)
-        except ToolFault as fault:
+        except (EpisodeError, ToolFault) as problem:
             if transcript.error:
                 raise transcript.error from None
-            raise ToolFault(self._shown(str(fault), output)) from None
+            problem.args = (self._shown(str(problem), output),)
+            raise
+
+    def _judge_ending(self, episode: Episode, crash: str, transcript: Transcript, output: Output) -> None:
+        """Raises unless the episode can go to the rewards.
+
+        An agent that crashes because a limit allows no further call has been stopped by us. That episode is scored as
+        one of our own loop is at that limit.
+        """
+        if transcript.limit and not episode.turns:
+            raise NoRoom(f"The agent's first call to the model had too many tokens for rollout.{transcript.limit}.")
+        if crash and transcript.limit:
+            episode.given_answer = ""
+            episode.notes["agent"] = self._shown(f"After rollout.{transcript.limit}, it {crash}", output)
+        elif crash:
+            episode.given_answer = ""
+            cause = f" The model's last reply was cut off by rollout.{episode.end_reason}." if episode.cut_off else ""
+            raise EpisodeError(f"The agent {crash}{cause}")
+        elif not episode.turns:
+            raise ToolFault(f"The agent ended without a reply from the model. {self._agent.why_no_call}")
 
     async def _hand_over(
         self, episode: Episode, transcript: Transcript, endpoint: AgentEndpoint, output: Output
@@ -120,13 +134,9 @@ class AgentRunner(Runner):
             if overrides(environment, hook):
                 self._chat.notice(f"Your agent leads the conversation, so the environment's {hook}() is never called.")
 
-    def _why_no_turn(self, transcript: Transcript) -> str:
-        if transcript.excuse:
-            return f"The agent's first call to the model had too many tokens for {transcript.excuse}."
-        return f"The agent ended without a reply from the model. {self._agent.why_no_call}"
-
     def _shown(self, reason: str, output: Output) -> str:
-        """Masked before it is cut, since a part of a secret would not be found."""
+        """Returns the reason and the agent's last output, with secrets masked."""
+        # Mask first: cutting could split a secret.
         reason, last = (without_surrogates(self._pool.mask(text)).strip() for text in (reason, output.text))
         reason = reason[:_SHOWN_CHARS] + (f" The agent was at {output.place}." if output.place else "")
         return reason + (f" Its last output:\n{last[-_SHOWN_CHARS:]}" if last else "")

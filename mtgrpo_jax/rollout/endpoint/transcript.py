@@ -24,9 +24,6 @@ from mtgrpo_jax.rollout.lengths import excessive_length
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampler, Sampling
 
 _FIRST_PIECE = 64  # tokens that are sampled before the first look for a stop string
-_TYPES: dict[str, Any] = {
-    "string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict
-}  # fmt: skip
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,7 +54,7 @@ class Transcript:
         self._by_history: dict[bytes, list[_Said]] = collections.defaultdict(list)
         self._unanswered: dict[_Said, str] = {}  # turns whose calls have no results yet, with those calls
         self._end: EndReason = "answer"
-        self.excuse = ""  # the limit or the model's mistake that the agent has met since its last call was accepted
+        self.limit: EndReason | None = None  # the one that allows no further call, unless a later call was accepted
         self.error: Exception | None = None  # of the sampler
 
     async def complete(self, call: Call) -> Completion:
@@ -79,7 +76,7 @@ class Transcript:
                 "The agent asks for another temperature or top_p. The run's own hold, since the loss uses them."
             )
 
-        self._end, self.excuse = "answer", ""
+        self._end, self.limit = "answer", None
         said = await self._sample(call, chat, context, parent, known)
         completion, message = self._read(call, chat, said)
         self._by_history[extended(history[-1], message)].append(said)
@@ -196,9 +193,7 @@ class Transcript:
 
         requests = reply.requests if "tool_calls" in message else []
         if is_cut_off:
-            self._limit("max_episode_tokens" if turn.end >= self._config.max_episode_tokens else "max_turn_tokens")
-        elif not all(_fits(request, call.tools) for request in reply.requests):
-            self.excuse = "a malformed call"
+            self._end = "max_episode_tokens" if turn.end >= self._config.max_episode_tokens else "max_turn_tokens"
         elif requests and len(self._said) >= self._config.max_turns:
             self._limit("max_turns")
         if len(requests) > 1 and not call.parallel_calls:
@@ -210,7 +205,7 @@ class Transcript:
         return Completion(reply.thinking, content, requests, finish, turn.start, len(ids), stop), message
 
     def _limit(self, reason: EndReason) -> None:
-        self._end, self.excuse = reason, f"rollout.{reason}"
+        self._end = self.limit = reason
 
     def _note_results(self, messages: list[Message], parent: _Said | None, known: int) -> None:
         """In a history that the agent has rewritten, a turn's results follow the last message with the same calls."""
@@ -248,23 +243,3 @@ def _through_stop(chat: Chat, ids: list[int], stops: Sequence[str]) -> int | Non
 def _unanswered(request: Request, is_cut_off: bool) -> ToolCall:
     problem = "The message was cut off." if is_cut_off else request.problem
     return ToolCall(request.name, request.arguments, f"Error: {problem}" if problem else "", ok=False)
-
-
-def _fits(request: Request, tools: list[dict[str, Any]]) -> bool:
-    """Whether it calls an offered tool with the names and outer types of arguments that its schema asks for."""
-    function = next((tool["function"] for tool in tools if tool["function"]["name"] == request.name), None)
-    if function is None:
-        return False
-    schema = function.get("parameters") or {}
-    properties, required = schema.get("properties"), schema.get("required")
-    if isinstance(required, list) and any(str(name) not in request.arguments for name in required):
-        return False
-    if not isinstance(properties, dict):
-        return True
-    if request.arguments.keys() - properties.keys() and not schema.get("additionalProperties"):
-        return False
-    return all(
-        isinstance(request.arguments[name], _TYPES.get(str(rule.get("type")), object))
-        for name, rule in properties.items()
-        if name in request.arguments and isinstance(rule, dict)
-    )

@@ -1,0 +1,98 @@
+"""What becomes of episodes that go wrong.
+
+An error is something that the model may have brought about, such as an agent's crash or a time-out. Its episode is
+scored, and ranks last. A fault is something that it cannot have caused, and leaves the episode unscored.
+"""
+
+import collections
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mtgrpo_jax.episode import Episode
+from mtgrpo_jax.errors import RunStopped
+
+_NEARLY_ALL = 0.9  # of episodes
+_LEAST_BATCHES, _LEAST_GROUPS = 3, 8
+
+
+class EpisodeError(Exception):
+    """Ends an episode with an error. Before the model's first reply it is a fault, as the model has done nothing."""
+
+
+class NoRoom(EpisodeError):
+    """The first prompt is too long for the episode to begin."""
+
+
+def lowest_reward(episodes: Sequence[Episode]) -> float:
+    """The lowest reward among those that had no error, with or without turn rewards, and at most 0."""
+    finished = [episode for episode in episodes if episode.scored and not episode.error]
+    return min([0.0, *(episode.reward or 0.0 for episode in finished), *(each.total_reward for each in finished)])
+
+
+def rank_errors_last(episodes: Sequence[Episode]) -> None:
+    """Gives each episode that had an error the lowest rewards of its source's episodes, and at most 0.
+
+    A fixed 0 would pay for crashing wherever rewards are negative. Other sources may have other scales.
+    """
+    for source in {episode.task.source for episode in episodes if episode.error}:
+        peers = [episode for episode in episodes if episode.task.source == source]
+        finished = [episode.rewards for episode in peers if not episode.error]
+        names = dict.fromkeys(name for rewards in finished for name in rewards)
+        lowest = {name: min(0.0, *(rewards.get(name, 0.0) for rewards in finished)) for name in names}
+        reward = lowest_reward(peers)
+        for episode in peers:
+            if episode.error:
+                episode.reward, episode.rewards = reward, dict(lowest)
+
+
+class Commonest(NamedTuple):
+    text: str
+    times: int
+
+
+def commonest(problems: Sequence[str]) -> Commonest:
+    """The first example of the commonest kind of error or fault."""
+    kinds = list(map(_kind, problems))
+    ((kind, times),) = collections.Counter(kinds).most_common(1)
+    return Commonest(problems[kinds.index(kind)], times)
+
+
+def _kind(problem: str) -> str:
+    """Its first sentence without numbers, and the exception that it names last.
+
+    An exception's message and an agent's output are left out, since they may quote the model.
+    """
+    sentence = re.split(r"(?<=Error): |(?<=Exception): |\.\s", problem, maxsplit=1)[0].removesuffix(".")
+    exceptions = re.findall(r"\b\w*(?:Error|Exception)\b", problem)
+    return " ".join([re.sub(r"\b\w*\d\w*", "0", sentence), *exceptions[-1:]])
+
+
+class ErrorWatch:
+    """Stops a run in which nearly every episode ends with the same error, since such steps teach nothing.
+
+    It looks at three batches and eight groups, since a few tasks may fail by themselves. At the start of a run eight
+    groups are enough, or all that a shorter run has.
+    """
+
+    def __init__(self) -> None:
+        self._batches: collections.deque[list[list[str]]] = collections.deque()  # each episode's error, by group
+        self._is_at_start = True
+
+    def check(self, groups: Sequence[Sequence[Episode]], *, is_last: bool) -> None:
+        batches = self._batches
+        batches.append([[episode.error for episode in group] for group in groups])
+        while len(batches) > _LEAST_BATCHES and sum(map(len, batches)) - len(batches[0]) >= _LEAST_GROUPS:
+            batches.popleft()
+            self._is_at_start = False
+        has_enough = sum(map(len, batches)) >= _LEAST_GROUPS or (is_last and self._is_at_start)
+        endings = [error for batch in batches for group in batch for error in group]
+        if not (has_enough and any(endings)):
+            return
+        error = commonest(list(filter(None, endings)))
+        if error.times >= _NEARLY_ALL * len(endings):
+            raise RunStopped(
+                f"{error.times} of the last {len(endings)} episodes ended with the same error, so there is little to "
+                "learn. If the model's replies cause it, handle them in your code, or teach their form with sft.data. "
+                f"The error: {error.text}"
+            )
