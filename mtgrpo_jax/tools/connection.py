@@ -1,6 +1,7 @@
 """One MCP session. A task of its own opens and closes it, as the SDK requires; any task may call through it."""
 
 import asyncio
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -13,14 +14,16 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.types import INVALID_REQUEST, PARSE_ERROR
 
 from mtgrpo_jax.config import ToolsConfig
+from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.tools.answers import AnswerMender
-from mtgrpo_jax.tools.faults import CallTimeout, Refused, ToolFault
+from mtgrpo_jax.tools.faults import Doubtful, NoAnswer, Refused, ToolFault
 from mtgrpo_jax.tools.remote import BadStatus, remote_transport
-from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY, STATE_KEY, ToolResult, as_text
+from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY, STATE_KEY, STOP_KEY, ToolResult, as_text
 from mtgrpo_jax.tools.server_file import ServerSpec
 from mtgrpo_jax.tools.stdio import child_transport
 
 _MAX_ABANDONED = 8  # calls; each may keep one of a Python server's 40 threads for ever
+_PROBE_SECONDS = 5.0
 _MAX_PAGES = 1000  # of a tool list
 
 
@@ -40,6 +43,7 @@ class Connection:
         self.problem = ""  # why it takes no more calls
         self._spec, self._config, self._log = spec, config, log
         self._client: Client | None = None
+        self._has_crashed = False
         self._calls: set[anyio.CancelScope] = set()
         self._answers = self._abandoned = 0
         self._numbers = itertools.count(1)  # of calls, in the order in which they are sent
@@ -77,21 +81,34 @@ class Connection:
                 self._newest_answered, self._last_answer_time = max(number, self._newest_answered), anyio.current_time()
                 return result
             if self._closing.is_set():
-                raise ToolFault(self.problem)
-            # A server may take one call at a time. This call had its turn if a later one was answered, or if none
-            # before it is stuck and they left it half of its time.
-            line_was_free = self._newest_abandoned <= self._newest_answered
-            is_own = self._newest_answered > number or (
-                line_was_free and self._last_answer_time < started + seconds / 2
-            )
-            self._abandoned, self._newest_abandoned = self._abandoned + 1, number
-            if self._answers == answers or self._abandoned >= _MAX_ABANDONED:
-                self.problem = self.problem or "it stopped answering"
-            raise CallTimeout(seconds, is_own)
+                raise self._ending()
+            raise await self._timed_out(self._client, number, started, answered_others=self._answers > answers)
         finally:
             self._calls.remove(scope)
             if self.problem and not self._calls:  # calls in flight had their chance to finish
                 self.close()
+
+    async def _timed_out(self, client: Client, number: int, started: float, *, answered_others: bool) -> ToolFault:
+        """The failure of a call that got no answer. It is not the call's own if the call never had its turn."""
+        seconds = self._config.call_timeout
+        problem, as_result = (
+            f"no answer in {seconds:g} s (tools.call_timeout)",
+            f"The call gave no result in {seconds:g} s.",
+        )
+        # A server may take one call at a time. Earlier calls may then be stuck, or have taken most of this one's time.
+        is_behind_a_hang = self._newest_abandoned > self._newest_answered
+        is_behind_slow_calls = self._last_answer_time >= started + seconds / 2
+        was_overtaken = self._newest_answered > number
+        self._abandoned, self._newest_abandoned = self._abandoned + 1, number
+        is_responsive = was_overtaken or await _lists_tools_within(client, min(seconds, _PROBE_SECONDS))
+
+        # A restart frees what the hung call holds, such as a lock. It would also lose an episode's own state.
+        keeps_state = is_responsive and self._spec.name in self._config.stateful
+        if not keeps_state and (not answered_others or self._abandoned >= _MAX_ABANDONED):
+            self.problem = self.problem or "it stopped answering"
+        if not was_overtaken and (is_behind_slow_calls or (is_behind_a_hang and not is_responsive)):
+            return ToolFault(problem)
+        return NoAnswer(problem, as_result, retries=0 if is_responsive else 1)  # the process may have frozen by itself
 
     async def _answer(self, client: Client, name: str, arguments: dict[str, Any], state: Any) -> ToolResult:
         meta: Any = None if state is None else {STATE_KEY: state}
@@ -103,8 +120,11 @@ class Connection:
                 raise self._fault(error) from None
             return ToolResult(error.message, ok=False)  # many servers report a tool's own error in this way
         except Exception as error:  # the SDK's checks of an answer raise errors of many kinds
-            raise ToolFault(f"its answer breaks the protocol ({type(error).__name__})") from None
+            problem = f"its answer breaks the protocol ({type(error).__name__})"
+            raise Doubtful(problem, "The tool's answer could not be read.") from None
         marks = result.meta or {}
+        if marks.get(STOP_KEY) is True and self._spec.instance:
+            raise RunStopped(self._log(as_text(result)))
         if marks.get(FAULT_KEY) is True:
             raise ToolFault(self._log(as_text(result)).partition("\n")[0])
         state = None if state is None else marks.get(STATE_KEY)
@@ -112,6 +132,12 @@ class Connection:
 
     def _fault(self, error: MCPError) -> ToolFault:
         cause = error.__cause__
+        if self._has_crashed:
+            return self._ending()
+        if isinstance(cause, BadStatus) and cause.doubtful and not cause.not_run:
+            if cause.session_lost:
+                self.problem = self.problem or str(cause)
+            return Doubtful(str(cause), f"The call failed: {cause}.")
         if isinstance(cause, BadStatus) and not cause.session_lost:
             return Refused(str(cause), cause.retry_after) if cause.refused else ToolFault(str(cause))
         self.problem = self.problem or _describe(error)
@@ -120,10 +146,20 @@ class Connection:
         not_run = unsent or (isinstance(cause, BadStatus) and cause.not_run)
         return Refused(self.problem) if not_run else ToolFault(self.problem)
 
+    def _ending(self) -> ToolFault:
+        """The failure of a call that was in flight when the connection ended."""
+        if self._has_crashed:
+            return NoAnswer(self.problem, "The tool's server ended during the call.", retries=self._config.retries)
+        return ToolFault(self.problem)
+
+    def _note_crash(self, problem: str) -> None:
+        self._has_crashed |= not self._closing.is_set()
+        self.close(problem)
+
     async def _own(self) -> None:
         spec = self._spec
         transport = spec.instance or (
-            remote_transport(spec, self.close) if spec.url else child_transport(spec, self._note, self.close)
+            remote_transport(spec, self.close) if spec.url else child_transport(spec, self._note, self._note_crash)
         )
         mode = "legacy" if self.legacy else "auto"
         client = Client(transport, mode=mode, validate_tool_results=False, cache=None, middleware=[self.mender])
@@ -148,6 +184,14 @@ class Connection:
     def _note(self, line: str) -> None:
         if line.strip():
             self.last_lines.append(self._log(line))
+
+
+async def _lists_tools_within(client: Client, seconds: float) -> bool:
+    """A sign of life that every server gives, unlike an answer to `ping`."""
+    with anyio.move_on_after(seconds), contextlib.suppress(Exception):  # the SDK raises errors of many kinds
+        await client.list_tools()
+        return True
+    return False
 
 
 async def _list_tools(client: Client) -> list[Any]:

@@ -1,6 +1,7 @@
 """What counts as the server's fault, and not the model's."""
 
 import re
+import time
 from collections.abc import Sequence
 
 from mtgrpo_jax.errors import Report, refuse
@@ -52,12 +53,25 @@ class Refused(ToolFault):
         self.retry_after = retry_after  # seconds
 
 
-class CallTimeout(ToolFault):
-    """No answer came in time. `is_own` is false if the call may only have been waiting behind another."""
+class Doubtful(ToolFault):
+    """A failure that the call's arguments may have caused. It is a fault only if the server fails for others too."""
 
-    def __init__(self, seconds: float, is_own: bool) -> None:
-        super().__init__(f"no answer in {seconds:g} s (tools.call_timeout)")
-        self.is_own = is_own
+    def __init__(self, message: str, as_result: str) -> None:
+        super().__init__(message)
+        self.as_result = as_result  # what the model reads if it is to blame
+        self.sent_at = time.monotonic()
+
+
+class NoAnswer(Doubtful):
+    """The call hung, or the server's process ended during it."""
+
+    def __init__(self, message: str, as_result: str, *, retries: int) -> None:
+        super().__init__(message, as_result)
+        self.retries = retries  # at most: each may hold up the other episodes again
+
+
+class SessionLost(ToolFault):
+    """The model's calls have ended the episode's own session with a stateful server. The episode has failed."""
 
 
 def timed_out_server(fault: str) -> str | None:

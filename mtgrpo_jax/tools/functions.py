@@ -12,9 +12,9 @@ from mcp.server.mcpserver.tools import Tool
 from pydantic import ValidationError
 
 from mtgrpo_jax.concurrency import without_blocking
-from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.tools.faults import ToolFault
-from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY, ToolResult
+from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY, STOP_KEY, ToolResult
 
 
 def function_server(name: str, functions: Sequence[Callable[..., Any]]) -> Server:
@@ -42,6 +42,8 @@ def function_server(name: str, functions: Sequence[Callable[..., Any]]) -> Serve
             return _result(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
         except ToolFault as fault:
             return _result(str(fault), is_error=True, meta={FAULT_KEY: True})
+        except RunStopped as stop:
+            return _result(str(stop), is_error=True, meta={STOP_KEY: True})
         except (Exception, SystemExit) as error:
             return _result(f"{type(error).__name__}: {error}", is_error=True)
 
@@ -61,7 +63,7 @@ def _described(function: Callable[..., Any]) -> Tool:
 
 def _listed(tool: Tool) -> types.Tool:
     may_end = ToolResult.__name__ in str(inspect.signature(tool.fn).return_annotation)
-    marks = {DONE_KEY: True} if may_end else None
+    marks = {DONE_KEY: may_end, FAULT_KEY: False}  # a function tells of a fault by raising ToolFault
     return types.Tool(name=tool.name, description=tool.description, input_schema=tool.parameters, _meta=marks)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 import math
@@ -15,8 +16,9 @@ from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import Report, RunStopped, UserError, did_you_mean, refuse, reporting
 from mtgrpo_jax.tools.cache import ResultCache
 from mtgrpo_jax.tools.catalog import DESTRUCTIVE_BY_DEFAULT, Tool, allow_line, catalog
-from mtgrpo_jax.tools.faults import FaultPatterns, ToolFault
+from mtgrpo_jax.tools.faults import FaultPatterns, SessionLost, ToolFault
 from mtgrpo_jax.tools.given import gather_servers
+from mtgrpo_jax.tools.health import Caller
 from mtgrpo_jax.tools.ledger import FORMAT, read_ledger, write_ledger
 from mtgrpo_jax.tools.limits import check_server_name, per_server
 from mtgrpo_jax.tools.logs import ServerLog, sdk_servers_log_to, undo_sdk_log_level
@@ -52,7 +54,7 @@ class ToolPool:
         specs, secrets = gather_servers(config.servers, given, self._lose)
         names, rates, budgets = [spec.name for spec in specs], dict[str, float](), dict[str, float]()
         if self.is_whole:
-            for setting in ("stateful", "timeout_is_mistake"):
+            for setting in ("stateful", "shared"):
                 for name in getattr(config, setting):
                     with reporting(report):
                         check_server_name(setting, name, names)
@@ -233,6 +235,7 @@ class ToolSession:
         self._lines: dict[str, Line] = {}
         self._states: dict[str, Any] = {}
         self._only: dict[str, Tool] | None = None
+        self._caller = Caller()
         self._opening = asyncio.Lock()
         self._closed = False
 
@@ -271,18 +274,20 @@ class ToolSession:
     async def call(self, name: str, arguments: dict[str, Any], *, hidden: bool = False) -> ToolResult:
         """A model's mistake is a result with `ok` false. Raises `ToolFault` or `RunStopped` for all else.
 
+        The one mistake that raises is `SessionLost`, since the episode cannot go on without its state.
         `hidden` is for an environment's own calls: it also reaches the tools that are withheld from the model.
         """
         pool = self._pool
         pool._count("calls")
+        self._caller.has_called |= not hidden
         known = pool._all if hidden else pool._offered if self._only is None else self._only
         if mistake := _mistake(name, arguments, known):
             result = ToolResult(cut(mistake, pool._config.max_result_chars), ok=False)
         else:
             try:
                 result = await self._call(known[name], arguments)
-            except ToolFault:
-                pool._count("faults")
+            except ToolFault as fault:
+                pool._count("errors" if isinstance(fault, SessionLost) else "faults")
                 raise
         if not result.ok:
             pool._count("errors")
@@ -290,19 +295,19 @@ class ToolSession:
 
     async def _call(self, tool: Tool, arguments: dict[str, Any]) -> ToolResult:
         pool, server = self._pool, self._pool._servers[tool.server]
-        if (state := self._states.get(server.name)) is not None:
-            line = await self._own_line(server) if server.stateful else server.shared
-            result = await server.call(tool, arguments, line, state)
+        state = self._states.get(server.name)
+        line = await self._own_line(server) if server.stateful else server.shared
+        send = functools.partial(server.call, tool, arguments, line, self._caller, state)
+        if state is not None or server.stateful:
+            result = await send()
             if result._state is not None:
                 self._states[server.name] = result._state
             return result
-        if server.stateful:
-            return await server.call(tool, arguments, await self._own_line(server))
         if not (tool.read_only and pool._config.cache_size):
             with pool._cache.writing(server.name):
-                return await server.call(tool, arguments, server.shared)
+                return await send()
         call = json.dumps([tool.remote_name, arguments], sort_keys=True)
-        result, hit = await pool._cache.get(server.name, call, lambda: server.call(tool, arguments, server.shared))
+        result, hit = await pool._cache.get(server.name, call, send)
         if hit:
             pool._count("cache_hits")
         return result

@@ -13,7 +13,9 @@ from mcp.types import INVALID_PARAMS
 from mtgrpo_jax.tools.server_file import ServerSpec
 from mtgrpo_jax.tools.stdio import MAX_MESSAGE
 
-_REFUSALS = (401, 402, 403, 429)
+_REFUSALS = (401, 402, 429)
+# A call's arguments can cause these: they are too large, a firewall dislikes them, or the tool fails or hangs on them.
+_DOUBTFUL = (400, 403, 413, 422, 500, 504, 524)
 _SESSION = "mcp-session-id"
 _CONNECT_TIMEOUT = 30.0  # seconds; all other deadlines are the pool's
 
@@ -25,6 +27,7 @@ class BadStatus(httpx2.RequestError):
         status = f"it answered HTTP {response.status_code} {response.reason_phrase}".strip()
         super().__init__(f"{status}: {reason}" if reason else status)
         self.refused = response.status_code in _REFUSALS
+        self.doubtful = response.status_code in _DOUBTFUL
         self.session_lost = response.status_code in (400, 404)
         # Servers answer 400 for a session that they do not know, but outside a session it may come from the tool.
         self.not_run = self.session_lost and (response.status_code == 404 or _SESSION in response.request.headers)
@@ -67,7 +70,7 @@ async def remote_transport(spec: ServerSpec, on_end: Callable[[str], None]) -> A
 
 
 async def _is_fault(response: httpx2.Response) -> bool:
-    if response.status_code in _REFUSALS:
+    if response.status_code in (*_REFUSALS, 403):
         return True
     if json.loads(response.request.content).get("method") == "server/discover":
         return False  # older servers answer this probe with all kinds of errors

@@ -7,6 +7,7 @@ from typing import Any
 # Keys in MCP's `_meta`, which no model reads or writes.
 FAULT_KEY = "mtgrpo/fault"  # true on a result: it is a fault; false on a tool: its text is never taken for one
 DONE_KEY = "mtgrpo/done"  # true on a result: it ends the episode; true on a tool: its results may
+STOP_KEY = "mtgrpo/stop"  # true on the result of a function tool that raised RunStopped
 STATE_KEY = "mtgrpo/state"  # on a call: the episode's state; on its result: the state from now on
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+import itertools
 import json
 import logging
 import math
@@ -15,7 +17,8 @@ from typing import TYPE_CHECKING, Any
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.tools.catalog import Tool
-from mtgrpo_jax.tools.faults import CallTimeout, FaultPatterns, Refused, ToolFault
+from mtgrpo_jax.tools.faults import Doubtful, FaultPatterns, NoAnswer, Refused, SessionLost, ToolFault
+from mtgrpo_jax.tools.health import Caller, Health
 from mtgrpo_jax.tools.limits import Pace
 from mtgrpo_jax.tools.logs import LINE_CHARS, ServerLog
 from mtgrpo_jax.tools.results import ToolResult, cut
@@ -36,6 +39,7 @@ class Line:
     connection: Connection | None = None
     holds_state: bool = False  # then a successor would silently lose what the episode did
     closed: bool = False
+    ended_by_model: bool = False
 
     def close(self) -> None:
         self.closed = True
@@ -64,9 +68,11 @@ class Server:
         self._spending = spending  # runs once a call is counted, before it is sent
         self._patterns = patterns or FaultPatterns(config.fault_patterns)
         self._pace = Pace(rate, config.fault_patience)
+        self._health = Health()
+        self._retrying = asyncio.Lock()
         self._slots = asyncio.Semaphore(config.max_concurrency)
         self._connections: set[Connection] = set()
-        self._last_notice = -math.inf
+        self._last_notices: dict[str, float] = {}
         self._log = ServerLog(scratch, spec.name, mask)
         self._legacy = False  # whether it is known to speak only the older protocols
 
@@ -102,25 +108,56 @@ class Server:
             connection.close()
         return [connection.task for connection in self._connections]
 
-    async def call(self, tool: Tool, arguments: dict[str, Any], line: Line, state: Any = None) -> ToolResult:
-        tries_left = self._config.retries
-        while True:
+    async def call(
+        self, tool: Tool, arguments: dict[str, Any], line: Line, caller: Caller, state: Any = None
+    ) -> ToolResult:
+        """The tool's result, or an error for the model if its call failed on a server that works for others."""
+        failure: ToolFault | None = None
+        for retries in itertools.count():
+            attempt = self._try_alone if isinstance(failure, NoAnswer) and line is self.shared else self._try
             try:
-                return await self._try(tool, arguments, line, state)
+                return await attempt(tool, arguments, line, state)
             except ToolFault as fault:
-                message = self._mask(f"Server {self.name}, tool {tool.remote_name}: {fault}")
-                if self._is_mistake(fault):
-                    return ToolResult(f"The call gave no result in {self._config.call_timeout:g} s.", ok=False)
-                if self._pace.out_of_patience():
-                    raise RunStopped(
-                        f"Server {self.name} gave nothing but faults for {self._config.fault_patience:g} s "
-                        f"(tools.fault_patience). The last: {self._mask(str(fault))}{_last_output(line.connection)}"
-                    ) from None
-                if not (tries_left and (tool.repeatable or isinstance(fault, Refused))) or self._is_lost(line):
-                    self._notice(message)
-                    raise ToolFault(message) from None
-            tries_left -= 1
+                failure = fault
+            if isinstance(failure, Doubtful):
+                self._health.failed(caller, _as_text(tool, arguments))
+            if not self._may_retry(tool, failure, retries) or self._is_lost(line) or self._pace.out_of_patience():
+                break
             self._count("retries")
+        assert failure
+        return await self._settle(tool, failure, line, caller)
+
+    def _may_retry(self, tool: Tool, failure: ToolFault, retries: int) -> bool:
+        if retries >= self._config.retries or (isinstance(failure, NoAnswer) and retries >= failure.retries):
+            return False
+        return tool.repeatable or isinstance(failure, Refused)
+
+    async def _settle(self, tool: Tool, failure: ToolFault, line: Line, caller: Caller) -> ToolResult:
+        """Blames the model or the server for a call that will not be tried again."""
+        cause = self._mask(str(failure))
+        message = f"Server {self.name}, tool {tool.remote_name}: {cause}"
+        is_mistake = line.ended_by_model
+        if isinstance(failure, Doubtful) and caller.has_called and not is_mistake:
+            is_mistake = not await self._health.is_down(caller, failure)
+        if self._pace.out_of_patience() and (not is_mistake or self._health.fails_for_many()):
+            raise RunStopped(
+                f"Server {self.name} gave nothing but faults for {self._config.fault_patience:g} s "
+                f"(tools.fault_patience). The last: {cause}{_last_output(line.connection)}"
+            )
+        if is_mistake and self._is_lost(line):
+            line.ended_by_model = True
+            raise SessionLost(message)
+        if is_mistake and isinstance(failure, Doubtful):
+            if isinstance(failure, NoAnswer):
+                self._notice(message, "The model reads that as an error, and its episode is scored")
+            return ToolResult(cut(self._mask(failure.as_result), self._config.max_result_chars), ok=False)
+        self._notice(message, "Episodes that meet a fault get no score; tools/faults counts them")
+        raise ToolFault(message)
+
+    async def _try_alone(self, tool: Tool, arguments: dict[str, Any], line: Line, state: Any) -> ToolResult:
+        """Calls that were in flight when the server ended go again one by one, so only the guilty one fails again."""
+        async with self._retrying:
+            return await self._try(tool, arguments, line, state)
 
     async def _try(self, tool: Tool, arguments: dict[str, Any], line: Line, state: Any) -> ToolResult:
         async with self._slots:
@@ -134,15 +171,19 @@ class Server:
             try:
                 result = await connection.call(tool.remote_name, arguments, state)
                 text = self._mask(result.text)  # before the cut, which could leave half a secret
-                call = tool.remote_name + json.dumps(arguments, ensure_ascii=False)
-                if not tool.marks_faults and self._patterns.match(text, ok=result.ok, call=call):
+                if not tool.marks_faults and self._patterns.match(text, ok=result.ok, call=_as_text(tool, arguments)):
                     # Not `Refused`: the call reached its tool, which may have done half its work.
-                    raise ToolFault(" ".join(cut(text, LINE_CHARS).split()))
+                    raise Doubtful(" ".join(cut(text, LINE_CHARS).split()), as_result=text)
             except ToolFault as fault:
-                if not self._is_mistake(fault):
-                    self._pace.failed(started, getattr(fault, "retry_after", 0.0))
+                if isinstance(fault, Doubtful):
+                    fault.sent_at = started
+                self._pace.failed(started, getattr(fault, "retry_after", 0.0))
                 raise
         self._pace.answered()
+        if result.ok:
+            is_harmless = tool.read_only and line is self.shared
+            again = functools.partial(self._try_alone, tool, arguments, line, state)
+            self._health.succeeded(again if is_harmless else None)
         return replace(result, text=cut(text, self._config.max_result_chars))
 
     async def _ready(self, line: Line) -> Connection:
@@ -151,7 +192,10 @@ class Server:
             self._check_budget()
             await self._pace.pause()
             if self._is_lost(line):
-                raise ToolFault(f"the episode's session is lost: {line.connection and line.connection.problem}")
+                problem = f"the episode's session is lost: {line.connection and line.connection.problem}"
+                if self._spec.command and not (line.closed or self.shared.closed):
+                    raise NoAnswer(problem, problem, retries=0)  # the process had no calls but this episode's
+                raise ToolFault(problem)
             if line.connection is None or line.connection.problem:
                 if line.connection:
                     self._count("restarts")
@@ -177,9 +221,6 @@ class Server:
             return not (connection.legacy or connection.greeted or connection.start_timed_out or self.shared.closed)
         return False
 
-    def _is_mistake(self, fault: ToolFault) -> bool:
-        return isinstance(fault, CallTimeout) and fault.is_own and self.name in self._config.timeout_is_mistake
-
     def _is_lost(self, line: Line) -> bool:
         broken = bool(line.connection and line.connection.problem)
         return line.closed or self.shared.closed or (line.holds_state and broken)
@@ -203,10 +244,14 @@ class Server:
         if not self._connections:
             self._log.close()
 
-    def _notice(self, message: str) -> None:
-        if time.monotonic() - self._last_notice >= _NOTICE_EVERY:
-            self._last_notice = time.monotonic()
-            logger.warning("%s. Episodes that meet a fault get no score; tools/faults counts them.", message)
+    def _notice(self, message: str, outcome: str) -> None:
+        if time.monotonic() - self._last_notices.get(outcome, -math.inf) >= _NOTICE_EVERY:
+            self._last_notices[outcome] = time.monotonic()
+            logger.warning("%s. %s.", message, outcome)
+
+
+def _as_text(tool: Tool, arguments: dict[str, Any]) -> str:
+    return tool.remote_name + json.dumps(arguments, ensure_ascii=False)
 
 
 def _last_output(connection: Connection | None) -> str:

@@ -10,7 +10,7 @@ from running import REPOSITORY
 
 from mtgrpo_jax import ToolFault, UserError
 from mtgrpo_jax.config import ToolsConfig
-from mtgrpo_jax.tools import ToolPool
+from mtgrpo_jax.tools import RunStopped, ToolPool, ToolResult
 
 
 def divide(a: int, b: int = 2) -> dict:
@@ -57,13 +57,30 @@ def test_a_function_is_described_by_its_signature_and_its_errors_are_observation
     assert secret.ok and "0123456789" not in secret.text
 
 
-def test_a_fault_and_a_hang_are_no_observations_and_stall_no_other_call():
+def test_a_hang_is_an_error_for_the_model_and_stalls_no_other_call():
     _, (down, hung, other) = calls(
         [away, hang, echo], ("away", {}), ("hang", {}), ("echo", {"text": "hi"}), call_timeout=2
     )
     assert isinstance(down, ToolFault) and "the service is down" in str(down)
-    assert isinstance(hung, ToolFault) and "tools.call_timeout" in str(hung)
+    assert hung == ToolResult("The call gave no result in 2 s.", ok=False)
     assert other.text == "hi"
+
+
+@pytest.mark.parametrize("text", ["Unauthorized: not your order", "HTTP 429 Too Many Requests"])
+def test_a_functions_own_error_is_the_models_whatever_its_text(text):
+    def order() -> str:
+        raise PermissionError(text)
+
+    _, (result,) = calls([order], ("order", {}))
+    assert result == ToolResult(f"PermissionError: {text}", ok=False)
+
+
+def test_a_function_can_stop_the_run():
+    def spend() -> str:
+        raise RunStopped("The credit is used up.")
+
+    _, (stop,) = calls([spend], ("spend", {}))
+    assert isinstance(stop, RunStopped) and str(stop) == "The credit is used up."
 
 
 def test_functions_stand_beside_servers_given_as_a_dict():

@@ -9,7 +9,7 @@ from servers.launch import KEY, faulty, free_port, journal, listening, running, 
 
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import RunStopped, UserError
-from mtgrpo_jax.tools import ToolFault, ToolPool, ToolResult, faults
+from mtgrpo_jax.tools import ToolFault, ToolPool, ToolResult
 from mtgrpo_jax.tools.faults import FaultPatterns
 
 OBJECT = {"type": "object"}
@@ -39,14 +39,14 @@ async def test_a_read_is_repeated_on_a_new_process(folder, fault):
     assert not any(pool.metrics().values())
 
 
-@pytest.mark.parametrize(("fault", "timeout", "cause"), [("crash", 60, "status 11"), ("hang", 0.5, "call_timeout")])
+@pytest.mark.parametrize(("fault", "timeout", "cause"), [("crash", 60, "ended"), ("hang", 0.5, "no result")])
 async def test_a_write_that_may_have_happened_is_not_repeated(folder, fault, timeout, cause):
     async with pool_of(folder, call_timeout=timeout) as pool, pool.session() as tools:
-        with pytest.raises(ToolFault, match=f"Server faulty, tool note: .*{cause}"):
-            await tools.call("note", {"text": "once", "fault": fault, "times": 1})
+        failed = await tools.call("note", {"text": "once", "fault": fault, "times": 1})
+        assert not failed.ok and cause in failed.text
         assert len(journal(folder)) == 1
         assert (await tools.call("add", {"a": 1, "b": 1})).text == "2"
-    assert pool.metrics()["tools/faults"] == 1
+    assert pool.metrics()["tools/errors"] == 1
 
 
 async def test_an_error_from_a_tool_repeats_only_a_read_or_an_idempotent_call_after_growing_pauses(folder):
@@ -60,9 +60,9 @@ async def test_an_error_from_a_tool_repeats_only_a_read_or_an_idempotent_call_af
             ("echo", "429", "429"),
             ("send_message", "429", "429"),
         ]:
-            with pytest.raises(ToolFault, match=words):
-                await tools.call(name, {"text": name, "fault": fault, "times": 1})
-    assert [call["tool"] for call in journal(folder)] == ["add"] * 3 + ["put"] * 2 + ["note", "echo", "send_message"]
+            assert words in (await tools.call(name, {"text": name, "fault": fault, "times": 1})).text
+    writes = [call["tool"] for call in journal(folder) if call["tool"] != "add"]
+    assert writes == ["put", "put", "note", "echo", "send_message"]
     first, second, third, *_ = (call["time"] for call in journal(folder))
     assert second - first >= 0.2 and third - second >= 0.4
 
@@ -80,35 +80,13 @@ async def test_a_write_that_arrived_over_http_is_not_repeated(folder):
     assert len(journal(folder)) == 2 and pool.metrics()["tools/retries"] == 0
 
 
-async def test_a_named_servers_time_out_is_the_models_mistake(folder):
-    settings = {"call_timeout": 0.5, "timeout_is_mistake": ("faulty",), "fault_patience": 0.01}
-    async with pool_of(folder, **settings) as pool, pool.session() as tools:
-        for number in range(3):  # as faults they would stop the run
-            hung = await tools.call("add", {"a": number, "b": 1, "fault": "hang"})
-            assert hung == ToolResult("The call gave no result in 0.5 s.", False)
-        with pytest.raises(ToolFault, match="status 11"):
-            await tools.call("echo", {"text": "", "fault": "crash"})
-    counts = pool.metrics()
-    assert [counts[f"tools/{name}"] for name in ("errors", "retries", "faults")] == [3, 0, 1]
-
-
-async def test_a_call_that_waited_behind_anothers_hang_is_no_mistake(folder):
-    pool = pool_of(folder, faulty(folder, "--serial"), call_timeout=1, timeout_is_mistake=("faulty",))
-    async with pool, pool.session() as tools:
-        requests = [("echo", {"text": "", "fault": "hang"}), ("add", {"a": 1, "b": 2}), ("note", {"text": "a"})]
-        hung, read, write = await asyncio.gather(*(tools.call(*each) for each in requests), return_exceptions=True)
-    assert not hung.ok and read == ToolResult("3", True)
-    assert isinstance(write, ToolFault) and faults.timed_out_server(str(write)) == "faulty"
-    assert faults.timed_out_server("Server faulty, tool note: it ended with status 11") is None
-
-
 def test_every_bad_setting_is_reported(folder):
-    settings = {"fault_patterns": ("(", "x*", "a{99999999999}"), "stateful": ("b", "c"), "timeout_is_mistake": ("d",)}
+    settings = {"fault_patterns": ("(", "x*", "a{99999999999}"), "stateful": ("b", "c"), "shared": ("d",)}
     problems = []
     ToolPool(ToolsConfig(servers=server_file(folder, a=faulty(folder)), **settings), report=problems.append)
     assert [problem.split()[0] for problem in problems] == [
         *["tools.stateful"] * 2,
-        "tools.timeout_is_mistake",
+        "tools.shared",
         *["tools.fault_patterns:"] * 3,
     ]
 
@@ -117,8 +95,7 @@ async def test_one_slow_call_does_not_restart_a_server_that_answers_others(folde
     async with pool_of(folder, call_timeout=1) as pool, pool.session() as tools:
         slow = asyncio.create_task(tools.call("echo", {"text": "", "fault": "hang"}))
         await tools.call("note", {"text": "a", "sleep": 0.1})
-        with pytest.raises(ToolFault):
-            await slow
+        assert not (await slow).ok
         assert (await tools.call("note", {"text": "b"})).text == "a b"
 
 
@@ -138,7 +115,7 @@ async def test_lasting_faults_stop_the_run_with_the_servers_words(folder):
         with pytest.raises(RunStopped, match=r"(?s)faulty.*fault_patience.*The database is down"):
             while True:
                 with pytest.raises(ToolFault):
-                    await tools.call("note", {"text": "a", "fault": "crash"})
+                    await tools.call("note", {"text": "a", "fault": "crash"}, hidden=True)
         assert time.monotonic() - started >= 1.5
     log = (folder / "logs/faulty.log").read_text()
     assert "Segmentation fault, with key [secret]" in log and KEY not in log
@@ -164,10 +141,9 @@ async def test_noise_and_odd_answers_reach_the_model_as_plain_text(folder):
             (result("Read on rate limits", error=False), ToolResult("Read on rate limits", True)),
             (result(f"0123456789{KEY}"), ToolResult("0123456789[secret]", False)),
             ({"error": {"code": -32602, "message": "Bad date"}}, ToolResult("Bad date", False)),
+            ({"result": {"content": 7}}, ToolResult("The tool's answer co\n[cut: 16 more characters]", False)),
         ]:
             assert await tools.call("echo", replying(reply)) == expected
-        with pytest.raises(ToolFault, match="breaks the protocol"):
-            await tools.call("echo", replying({"result": {"content": 7}}))
 
 
 async def test_calls_that_no_server_could_take_are_answered_without_one(folder):

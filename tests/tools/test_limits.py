@@ -9,7 +9,7 @@ from servers.launch import faulty, journal, running, server_file
 
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import RunStopped, UserError
-from mtgrpo_jax.tools import ToolFault, ToolPool
+from mtgrpo_jax.tools import SessionLost, ToolPool
 
 
 def pool_of(folder, **settings):
@@ -139,7 +139,7 @@ async def test_an_episode_never_goes_on_with_state_that_a_crash_lost(folder):
     async with pool_of(folder, stateful=("faulty",)) as pool, pool.session() as tools:
         await tools.call("note", {"text": "a"})
         for arguments in ({"fault": "crash", "times": 1}, {}):
-            with pytest.raises(ToolFault, match="status 11"):
+            with pytest.raises(SessionLost, match="status 11"):
                 await tools.call("notes", arguments)
 
 

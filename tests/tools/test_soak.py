@@ -10,11 +10,11 @@ from servers.faulty import FAULTS
 from servers.launch import faulty, journal, running, server_file
 
 from mtgrpo_jax.config import ToolsConfig
-from mtgrpo_jax.tools import ToolFault, ToolPool
+from mtgrpo_jax.tools import SessionLost, ToolFault, ToolPool
 
 
 @pytest.mark.parametrize(("episodes", "rate"), [(24, 0.3), pytest.param(2000, 0.1, marks=pytest.mark.soak)])
-async def test_every_episode_ends_with_right_answers_or_no_score(folder, episodes, rate):
+async def test_every_episode_ends_with_right_answers_or_an_error_or_no_score(folder, episodes, rate):
     entries = {
         name: faulty(folder, "--rate", str(rate), "--seed", str(seed), name=name) for seed, name in enumerate("xy")
     }
@@ -33,11 +33,15 @@ async def test_every_episode_ends_with_right_answers_or_no_score(folder, episode
                 calls = [("add", {"a": number, "b": 1}), ("add", {"a": number, "b": 2})]
                 calls += [("note", {"text": f"n{number}"})] * 2 if number % 4 == 0 else []
                 results = [await tools.call(*call) for call in calls]
+            except SessionLost:
+                return True
             except ToolFault:
                 return False
+        if not all(result.ok for result in results):  # a failure that the pool could not tell from the model's
+            return True
         expected = [str(number + 1), str(number + 2), f"n{number}", f"n{number} n{number}"]
         assert [result.text.split("\n")[0].strip() for result in results] == expected[: len(calls)]
-        assert all(result.ok and len(result.text) < 8100 for result in results)
+        assert all(len(result.text) < 8100 for result in results)
         return True
 
     async with ToolPool(config, folder / "logs") as pool:
