@@ -55,7 +55,8 @@ def expected_tools(episode: Episode) -> float:
     coverage, calls = tool_coverage(episode), episode.calls
     if not _finished(episode):
         return 0.3 * coverage
-    answer = (exact_match(episode) + contains(episode)) / 2 if episode.task.answers else coverage
+    # Only a reply's last number can earn the half, so listing guesses gains nothing.
+    answer = max(exact_match(episode), numeric(episode) / 2) if episode.task.answers else coverage
     # An episode without errors counts as recovered, or failing on purpose would pay.
     recovered = bool(calls) and calls[-1].ok
     economy = coverage * len(set(expected_names(episode.task))) / max(len(calls), 1)
