@@ -16,7 +16,7 @@ from mtgrpo_jax.tools.faults import ToolFault
 from mtgrpo_jax.tools.pool import ToolPool
 
 _CHARS_PER_TOKEN = 4
-_CHOICES = ("include", "exclude", "allow")
+_CHOICES = ("include", "exclude", "allow", "read_only", "stateful", "shared")
 _TIMEOUTS = ("start_timeout", "call_timeout")
 
 
@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--call", nargs=2, metavar=("NAME", "JSON"), help="call a tool and print what a model reads")
     parser.add_argument("--json", action="store_true", help="print the offered schemas, one on a line")
     for name in _CHOICES:
-        parser.add_argument(f"--{name}", action="append", metavar="TOOL", help=f"as tools.{name}; may be repeated")
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", action="append", metavar="NAME", help=f"as tools.{name}; may be repeated"
+        )
     for name in _TIMEOUTS:
         parser.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="SECONDS", help=f"as tools.{name}")
 
@@ -42,6 +44,8 @@ def run(args: argparse.Namespace) -> None:
     count = _token_counter(args.model) if args.model else None
     asyncio.run(_start_and_stop(pool))
     _show("\n".join(map(json.dumps, pool.schemas)) if args.json else _listing(pool.tools, count))
+    if question := pool.open_question():
+        print(printable(f"\nA run with this file stops at its start, and asks:\n{question}"), file=sys.stderr)
 
 
 async def _start_and_stop(pool: ToolPool) -> None:
@@ -51,14 +55,13 @@ async def _start_and_stop(pool: ToolPool) -> None:
 
 async def _call(pool: ToolPool, name: str, arguments: Any) -> str:
     async with pool, pool.session() as tools:
-        named = [tool for tool in pool.tools if name in (tool.name, tool.full_name)]
-        offered = [tool.name for tool in named if not tool.withheld]
-        if named and not offered:
-            raise UserError(f"{named[0].full_name} is withheld: it {named[0].withheld}. The flags are in --help.")
+        named = [tool.full_name for tool in pool.tools if name in (tool.remote_name, tool.full_name)]
+        if len(named) > 1:
+            raise UserError(f"Several servers have a tool {name}. Choose from {', '.join(named)}.")
         try:
-            result = await tools.call(offered[0] if offered else name, arguments)
+            result = await tools.call(named[0] if named else name, arguments, hidden=True)
         except ToolFault as fault:
-            raise UserError(f"{fault}. In training this is a fault, and the episode gets no score.") from None
+            raise UserError(f"{fault}.") from None
     if not result.ok:
         raise UserError(f"The call failed. A model would read: {printable(result.text)}")
     if result.done:

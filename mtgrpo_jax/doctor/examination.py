@@ -67,7 +67,6 @@ class Examination:
         with reporting(self._report):
             check_usable(self._workdir)
             saved = newest_progress(self._workdir)
-        inputs.pool.inherit(saved.tools if saved else None)
         asyncio.run(self._with_servers(inputs, source, with_rollouts))
         with reporting(self._report):
             if saved:

@@ -17,7 +17,7 @@ from mtgrpo_jax.rollout.collector import evaluate
 from mtgrpo_jax.run import estimates
 from mtgrpo_jax.run.inputs import NOTHING, Given
 from mtgrpo_jax.run.model_names import with_model
-from mtgrpo_jax.run.progress import Progress, saved_tools
+from mtgrpo_jax.run.progress import Progress
 from mtgrpo_jax.run.start import open_session
 from mtgrpo_jax.workdir import write_config
 
@@ -33,11 +33,10 @@ def evaluate_models(
     config = changed(config, {"train.steps": 0, "train.epochs": None, "eval.enabled": True})
     configs = [with_model(config, model) for model in models]
     summary: dict[str, Any] = {"format": FORMAT, "samples": samples, "models": []}
-    tools_state = next(filter(None, map(saved_tools, configs)), None)  # every model gets the same tools
     first: estimates.Outcomes = {}
     for number, (model, own) in enumerate(zip(models, configs, strict=True), 1):
         place = folder / f"model_{number}" if len(models) > 1 else folder
-        episodes, metrics = _play(own, place, samples, given, model, tools_state)
+        episodes, metrics = _play(own, place, samples, given, model)
         tasks = estimates.outcomes(episodes)
         result = {"model": model, "folder": str(place), "tasks": len(episodes) // samples} | metrics
         result |= _estimated(tasks, first)
@@ -65,11 +64,9 @@ def _estimated(tasks: estimates.Outcomes, first: estimates.Outcomes) -> dict[str
     return found
 
 
-def _play(
-    config: Config, folder: Path, samples: int, given: Given, name: str, tools_state: dict[str, Any] | None
-) -> tuple[list[Episode], dict[str, Any]]:
+def _play(config: Config, folder: Path, samples: int, given: Given, name: str) -> tuple[list[Episode], dict[str, Any]]:
     folder.mkdir(parents=True, exist_ok=True)
-    with open_session(config, folder, given, needs_held_out=True, tools_state=tools_state) as session:
+    with open_session(config, folder, given, needs_held_out=True) as session:
         tasks, mask = session.inputs.eval_tasks, session.inputs.pool.mask
         logger.info("Scoring %s on %d tasks, with %d episodes each.", name, len(tasks), samples)
         write_config(folder, config, mask)

@@ -88,9 +88,14 @@ class Inputs:
         )
         self.agent = find_agent(config.env, given.agent, report)
         self.callbacks = given.callbacks
-        tools = dataclasses.replace(config.tools, servers=config.tools.servers or environment.servers)
         self.pool = ToolPool(
-            tools, workdir / "servers", [*given.tools, *own_tools(environment)], report, _arguments(config)
+            config.tools,
+            workdir / "servers",
+            given.tools,
+            report,
+            _arguments(config),
+            environment_file=environment.servers,
+            environment_tools=own_tools(environment),
         )
 
         self._sources = TaskSources(config, given.rows, self.environment, self.scorer, report)
@@ -121,6 +126,7 @@ class Inputs:
         self.eval_tasks = [task for task in self.eval_tasks if self.fits(task)]
 
     def make_chat(self, source: ModelSource, today: date) -> None:
+        self.pool.check_offer()
         for checks in self._sources.checks if self.pool.is_whole else ():
             with reporting(self._report):
                 checks.check_tools(self.pool.tools)

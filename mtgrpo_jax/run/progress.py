@@ -97,13 +97,6 @@ def newest_progress(workdir: Path) -> Progress | None:
     return None
 
 
-def saved_tools(config: Config) -> dict[str, Any] | None:
-    """The tool pool's state in the checkpoint that `model.init_from` names, if it names one."""
-    folder = Path(config.model.init_from).expanduser()
-    is_checkpoint = config.model.init_from and (folder / "manifest").is_dir()
-    return read_manifest(folder)["progress"]["tools"] if is_checkpoint else None
-
-
 def as_trained(source: ModelSource, workdir: Path) -> ModelSource:
     """The model in the form that the work folder's checkpoints have, where releases differ in how they read it."""
     for folder in checkpoint_folders(workdir):

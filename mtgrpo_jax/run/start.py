@@ -31,7 +31,6 @@ from mtgrpo_jax.run.progress import (
     check_resumable,
     identity,
     newest_progress,
-    saved_tools,
 )
 from mtgrpo_jax.run.teacher import check_teacher, find_teacher
 from mtgrpo_jax.workdir import check_usable, locked, write_config
@@ -64,13 +63,11 @@ def open_session(
     *,
     needs_held_out: bool = False,
     for_chat: bool = False,
-    tools_state: dict[str, Any] | None = None,
 ) -> Iterator["Session"]:
     """The model that `config` starts from, with its tools, on this host alone. `folder` gets the logs."""
     with contextlib.ExitStack() as stack:
         setup = _Setup(changed(config, {"sft.steps": 0, "sft.epochs": None}), folder, stack, HostGroup())
         inputs = setup.inputs(given, for_chat=for_chat)
-        inputs.pool.inherit(tools_state or saved_tools(config))
         if needs_held_out and not inputs.eval_tasks:
             raise UserError("There are no held-out tasks. Set data.eval.")
         source = setup.open_chat(inputs, date.today())
@@ -90,7 +87,6 @@ def _lead(setup: "_Setup", given: Given, profile: bool) -> dict[str, Any]:
     fresh, saved = Progress(identity(inputs)), newest_progress(workdir)
     if saved:
         check_resumable(saved, fresh.identity, inputs.sft_steps)
-        inputs.pool.inherit(saved.tools)
     source = as_trained(setup.open_chat(inputs, date.fromisoformat((saved or fresh).began)), workdir)
     if saved:
         check_base_weights(saved.identity, source)

@@ -1,4 +1,4 @@
-"""Results of read-only tools. A group's episodes make the same calls, often at the same moment."""
+"""Results of the tools in tools.read_only. A group's episodes make the same calls, often at the same moment."""
 
 import asyncio
 import contextlib

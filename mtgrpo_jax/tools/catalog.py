@@ -3,7 +3,6 @@
 import inspect
 import logging
 import re
-import shlex
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,14 +18,11 @@ from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY
 
 logger = logging.getLogger(__name__)
 
-# MCP's destructiveHint is true unless it is given. A tool with no annotations at all says nothing either way.
-DESTRUCTIVE_BY_DEFAULT = "is not marked read-only or destructiveHint: false"
+_DESTRUCTIVE_BY_DEFAULT = "is not marked read-only or destructiveHint: false"  # in MCP that hint is true unless given
 
 _READING = {"get", "list", "search", "read", "find", "fetch", "lookup", "count", "view", "show"}
 _SENDING = {"post", "send", "reply", "publish", "tweet", "retweet", "notify", "broadcast"}
 _MAKING = {"add", "create", "write", "schedule", "forward", "submit"}
-_DESTROYING = {"delete", "drop", "remove", "truncate", "destroy", "erase", "purge", "wipe", "clear", "reset", "kill"}
-_DESTROYING |= {"terminate", "revoke", "overwrite", "unlink", "uninstall", "prune", "rm", "rmdir", "del"}
 _MESSAGES = {"message", "comment", "reaction", "email", "mail", "sms", "dm", "issue", "review"}
 _SAYS_IT_POSTS = re.compile(
     r"\W*(posts?|sends?|publish(es)?)\b[^.\n]{0,40}\b(message|e-?mail|sms|comment|notification|tweet|channel)", re.I
@@ -49,6 +45,8 @@ class Tool:
     withheld: str  # why the model is not offered it, if it isn't
     marks_faults: bool  # so the fault patterns are not for it
     may_end: bool = False  # it says that its results may end an episode
+    cached: bool = False
+    undecided: bool = False  # it is withheld, and no run starts until the user has allowed it or left it out
 
     @property
     def name(self) -> str:
@@ -67,13 +65,13 @@ def catalog(
     report: Report = refuse,
     *,
     filters: Mapping[str, Sequence[ToolFilter]] | None = None,
-    inherited: Collection[str] = (),
+    users_servers: Collection[str] = (),
     mask_exact: Callable[[str], str] | None = None,
 ) -> list[Tool]:
     """Every tool that the servers listed, by server and then by name: a server's own order may change.
 
-    `filters` are the server file's. The `inherited` tools, by full name, need no `tools.allow` for being
-    destructive by default. `mask_exact` takes the place of `mask` for the values in a schema that a call must match.
+    `filters` are the server file's. `users_servers` were not written for training, unlike functions and an
+    environment's own. `mask_exact` takes the place of `mask` for the values in a schema that a call must match.
     """
     found = {(server, tool.name): tool for server in listed for tool in sorted(listed[server], key=lambda t: t.name)}
     include, exclude, allow, read_only = (
@@ -81,19 +79,26 @@ def catalog(
         for setting in ("include", "exclude", "allow", "read_only")
     )
     switched_off = _switched_off(list(found), filters or {})
-    withheld = {}
+    risks = {key: _risk(tool, is_users=key[0] in users_servers) for key, tool in found.items()}
+    withheld, undecided = {}, set()
     for key, tool in found.items():
-        risk, full_name = _risk(tool), ".".join(key)
+        full_name = ".".join(key)
+        if key in read_only and risks[key] == _DESTRUCTIVE_BY_DEFAULT:
+            risks[key] = ""
+        elif risks[key] and not {tool.name, full_name} & set(config.read_only):
+            read_only.discard(key)  # a glob does not outweigh what the tool says of itself
         if key in exclude:
             withheld[key] = "is in tools.exclude"
         elif include and key not in include:
             withheld[key] = "is not in tools.include"
         elif key in switched_off:
             withheld[key] = switched_off[key]
-            if key in allow or {tool.name, full_name} & set(config.include):
+            if {tool.name, full_name} & {*config.include, *config.allow}:
                 logger.warning("The settings name %s, but it is withheld, as it %s.", full_name, withheld[key])
-        elif risk and key not in allow and not (risk == DESTRUCTIVE_BY_DEFAULT and full_name in inherited):
-            withheld[key] = f"{risk}, and is not in tools.allow"
+        elif risks[key] and key not in allow:
+            withheld[key] = f"{risks[key]}, and is not in tools.allow"
+            if key[0] in users_servers and not _says_harmless(tool):
+                undecided.add(key)
     uses = Counter(name for server, name in found if (server, name) not in withheld)
 
     tools = []
@@ -104,26 +109,23 @@ def catalog(
             "description": mask(inspect.cleandoc(tool.description or "").strip()),
             "parameters": _lean({"type": "object", "properties": {}} | tool.input_schema, mask, mask_exact or mask),
         }
-        reads, risk = key in read_only or _hint(tool, "read_only"), _risk(tool)
-        repeatable = reads or (_hint(tool, "idempotent") and risk in ("", DESTRUCTIVE_BY_DEFAULT))
-        schema = {"type": "function", "function": function}
-        marks = tool.meta or {}
-        marks_faults, may_end = marks.get(FAULT_KEY) is False, marks.get(DONE_KEY) is True
-        tools.append(Tool(server, name, schema, reads, repeatable, risk, withheld.get(key, ""), marks_faults, may_end))
-    unchecked = [key for key in found if key not in withheld and key not in allow | read_only]
-    if unmarked := [".".join(key) for key in unchecked if not _is_marked(found[key]) and _destroys(key[1])]:
-        logger.warning(
-            "Offered, though their names say that they destroy something: %s. Their servers do not mark them. "
-            "Leave them out with tools.exclude, or name them in tools.allow to end this warning.",
-            ", ".join(unmarked),
+        reads, marks = key in read_only or _hint(tool, "read_only"), tool.meta or {}
+        tools.append(
+            Tool(
+                server=server,
+                remote_name=name,
+                schema={"type": "function", "function": function},
+                read_only=reads,
+                repeatable=reads or (_hint(tool, "idempotent") and risks[key] in ("", _DESTRUCTIVE_BY_DEFAULT)),
+                risk=risks[key],
+                withheld=withheld.get(key, ""),
+                marks_faults=marks.get(FAULT_KEY) is False,
+                may_end=marks.get(DONE_KEY) is True,
+                cached=key in read_only,
+                undecided=key in undecided,
+            )
         )
     return tools
-
-
-def allow_line(config: ToolsConfig, tools: Sequence[Tool]) -> str:
-    """The flag that allows these tools. It keeps those that are allowed already, since a flag replaces the list."""
-    names = dict.fromkeys([*config.allow, *(tool.full_name for tool in tools)])
-    return "--config.tools.allow=" + shlex.quote(",".join(names))
 
 
 def _switched_off(
@@ -148,12 +150,14 @@ def _chosen(setting: str, patterns: Sequence[str], keys: list[tuple[str, str]], 
     chosen = set()
     for pattern in patterns:
         matches = [key for key in keys if any(name == pattern or fnmatchcase(name, pattern) for name in names[key])]
-        if not matches:
+        if whole_server := [key for key in keys if pattern == f"{key[0]}.*"]:
+            chosen.update(whole_server)
+        elif not matches:
             hint = did_you_mean(pattern, (name for pair in names.values() for name in pair))
             report(f"tools.{setting} names {pattern}, but no server has such a tool.{hint}")
         elif setting == "allow" and (len(matches) > 1 or pattern not in names[matches[0]]):
             choices = ", ".join(map(".".join, matches))
-            report(f"tools.allow takes each tool by its own name, not {pattern}. Choose from {choices}.")
+            report(f"tools.allow takes a tool by its own name, or server.*, not {pattern}. Choose from {choices}.")
         else:
             chosen.update(matches)
     return chosen
@@ -168,21 +172,19 @@ def _is_marked(tool: Any) -> bool:
     return bool(tool.annotations and tool.annotations.model_dump(exclude_none=True))
 
 
-def _risk(tool: Any) -> str:
+def _says_harmless(tool: Any) -> bool:
+    return getattr(tool.annotations, "destructive_hint", None) is False
+
+
+def _risk(tool: Any, *, is_users: bool) -> str:
+    """Why a tool needs tools.allow. One that was written for training does not need it for having no annotations."""
     if _hint(tool, "read_only"):
         return ""
     if _hint(tool, "destructive"):
         return "is marked destructive"
     if posts(tool.name, tool.description or ""):
         return "seems to post a message"
-    return DESTRUCTIVE_BY_DEFAULT if _is_marked(tool) and tool.annotations.destructive_hint is None else ""
-
-
-def _destroys(name: str) -> bool:
-    words = name_words(name)
-    verb = next((word for word in words if word in _READING | _DESTROYING), None)
-    destroys_next = any(word in ("and", "then", "or") and after in _DESTROYING for word, after in pairwise(words))
-    return verb in _DESTROYING or destroys_next
+    return _DESTRUCTIVE_BY_DEFAULT if (is_users or _is_marked(tool)) and not _says_harmless(tool) else ""
 
 
 def posts(name: str, description: str) -> bool:

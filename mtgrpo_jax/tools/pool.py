@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import json
 import logging
@@ -15,7 +16,8 @@ from typing import Any, Self
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import Report, RunStopped, UserError, did_you_mean, refuse, reporting
 from mtgrpo_jax.tools.cache import ResultCache
-from mtgrpo_jax.tools.catalog import DESTRUCTIVE_BY_DEFAULT, Tool, allow_line, catalog
+from mtgrpo_jax.tools.catalog import Tool, catalog
+from mtgrpo_jax.tools.consent import allow_line, open_question
 from mtgrpo_jax.tools.faults import FaultPatterns, SessionLost, ToolFault
 from mtgrpo_jax.tools.given import gather_servers
 from mtgrpo_jax.tools.health import Caller
@@ -39,6 +41,7 @@ class ToolPool:
 
     `mask`, `state`, `restore` and `metrics` may be called from any thread, also before and after the block.
     `given` are further tools: functions, server files and their contents. Secrets in `arguments` are masked too.
+    `environment_file` and `environment_tools` are the environment's own, which the user is not asked about.
     """
 
     def __init__(
@@ -48,16 +51,24 @@ class ToolPool:
         given: Sequence[Any] = (),
         report: Report = refuse,
         arguments: Sequence[str] = (),
+        *,
+        environment_file: str = "",
+        environment_tools: Sequence[Any] = (),
     ) -> None:
         undo_sdk_log_level()
         self.is_whole, self._report = True, report  # once a server is missing, names that lead nowhere prove nothing
-        specs, secrets = gather_servers(config.servers, given, self._lose)
+        specs, secrets = gather_servers(
+            config.servers, given, self._lose, environment_file=environment_file, environment_tools=environment_tools
+        )
+        config = dataclasses.replace(config, servers=config.servers or environment_file)
         names, rates, budgets = [spec.name for spec in specs], dict[str, float](), dict[str, float]()
         if self.is_whole:
             for setting in ("stateful", "shared"):
                 for name in getattr(config, setting):
                     with reporting(report):
                         check_server_name(setting, name, names)
+            for name in sorted(set(config.stateful) & set(config.shared)):
+                report(f"The server {name} is in both tools.stateful and tools.shared. Keep one.")
             with reporting(report):
                 rates = per_server("rate_limits", config.rate_limits, names)
             with reporting(report):
@@ -71,8 +82,6 @@ class ToolPool:
         self._masker = Masker(secrets)
         # A password that is a plain word, such as postgres, is in a schema's enum by chance, and calls need it there.
         self._exact_masker = Masker(secret for secret in secrets if not is_word(secret))
-        self._inherited: set[str] = set()  # the tools that an earlier part of the run was offered without tools.allow
-        self._inheriting: set[str] = set()  # the servers of which that goes for all that are destructive by default
         self._counts, self._counting = dict.fromkeys(_COUNTS, 0), threading.Lock()
         self._offered: dict[str, Tool] = {}
         self._all: dict[str, Tool] = {}
@@ -134,20 +143,29 @@ class ToolPool:
     def mask(self, text: str) -> str:
         return self._masker(text)
 
+    def open_question(self) -> str:
+        """What the user must still decide before a run may use these tools, if anything."""
+        return open_question(self.tools, self._specs, self._config)
+
+    def check_offer(self) -> None:
+        """For a run, once the servers have started: reports what the user must decide, and an offer of no tool."""
+        if question := self.open_question():
+            self._report(question)
+            return
+        guarded = [tool for tool in self.tools if tool.risk and tool.withheld.startswith(tool.risk)]
+        advice = f"To offer them: {allow_line(self._config, guarded)}" if guarded else ""
+        if self._servers and self.is_whole and not self._offered:
+            reasons = [f"  {tool.full_name} {tool.withheld}." for tool in self.tools[:20]]
+            problem = f"The servers of {self._config.servers or 'this run'} leave no tool to offer."
+            self._report("\n".join([problem, *reasons, advice]).rstrip())
+        elif guarded:
+            names = ", ".join(tool.full_name for tool in guarded)
+            logger.warning("Withheld until named in tools.allow, as they may destroy or post: %s. %s", names, advice)
+
     def state(self) -> dict[str, Any]:
-        """What a checkpoint keeps: the calls sent to each server for `restore`, and the tools for `inherit`."""
-        return self._calls() | {"inherited": sorted(self._inherited)}
-
-    def inherit(self, state: dict[str, Any] | None) -> None:
-        """Before `async with`: offers the tools that a checkpoint's run had without `tools.allow`, though they need it.
-
-        A `state` with no list of them is from a release that read a missing destructiveHint as false, so its run had
-        every such tool of its servers. Those that are offered now become the list of the run's later checkpoints.
-        """
-        if state and "inherited" in state:
-            self._inherited.update(state["inherited"])
-        elif state:
-            self._inheriting.update(state.get("calls", ()))
+        """What a checkpoint keeps for `restore`: the number of calls sent to each server."""
+        spent = {name: server.spent for name, server in self._servers.items()}
+        return {"format": FORMAT, "calls": self._spent_elsewhere | spent}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Lowers no count: a checkpoint is older than the ledger."""
@@ -179,27 +197,22 @@ class ToolPool:
         self.is_whole = False
         self._report(problem)
 
-    def _calls(self) -> dict[str, Any]:
-        spent = {name: server.spent for name, server in self._servers.items()}
-        return {"format": FORMAT, "calls": self._spent_elsewhere | spent}
-
     def _write_ledger(self) -> None:
         if self._ledger:
-            write_ledger(self._ledger, self._calls())
+            write_ledger(self._ledger, self.state())
 
     def _count(self, name: str) -> None:
         with self._counting:
             self._counts[name] += 1
 
     def _catalog(self, listed: dict[str, list[Any]]) -> list[Tool]:
-        older = {f"{server}.{tool.name}" for server in self._inheriting for tool in listed.get(server, ())}
         return catalog(
             listed,
             self._config,
             self._masker,
             self._report if self.is_whole else _ignore,
             filters={spec.name: spec.filters for spec in self._specs},
-            inherited=self._inherited | older,
+            users_servers={spec.name for spec in self._specs if spec.is_users},
             mask_exact=self._exact_masker,
         )
 
@@ -208,23 +221,6 @@ class ToolPool:
         self._offered = {tool.name: tool for tool in tools if not tool.withheld}
         self._all = {name: tool for tool in tools for name in (tool.name, tool.full_name)} | self._offered
         self.schemas = [tool.schema for tool in self._offered.values()]
-        guarded = [tool for tool in tools if tool.risk and tool.withheld.startswith(tool.risk)]
-        advice = f"To offer them: {allow_line(self._config, guarded)}" if guarded else ""
-        if self._servers and self.is_whole and not self._offered:
-            reasons = [f"  {tool.full_name} {tool.withheld}." for tool in tools[:20]]
-            problem = f"The servers of {self._config.servers or 'this run'} leave no tool to offer."
-            raise UserError("\n".join([problem, *reasons, advice]).rstrip())
-        if guarded:
-            names = ", ".join(tool.full_name for tool in guarded)
-            logger.warning("Withheld until named in tools.allow, as they may destroy or post: %s. %s", names, advice)
-        doubtful = [tool for tool in self._offered.values() if tool.risk == DESTRUCTIVE_BY_DEFAULT]
-        if inherited := [tool for tool in doubtful if not {tool.remote_name, tool.full_name} & set(self._config.allow)]:
-            self._inherited.update(tool.full_name for tool in inherited)
-            logger.warning(
-                "Offered because this run began with them, though they may destroy: %s. A new run needs %s",
-                ", ".join(tool.full_name for tool in inherited),
-                allow_line(self._config, inherited),
-            )
 
 
 class ToolSession:
@@ -303,9 +299,11 @@ class ToolSession:
             if result._state is not None:
                 self._states[server.name] = result._state
             return result
-        if not (tool.read_only and pool._config.cache_size):
+        if not tool.read_only:
             with pool._cache.writing(server.name):
                 return await send()
+        if not (tool.cached and pool._config.cache_size):
+            return await send()
         call = json.dumps([tool.remote_name, arguments], sort_keys=True)
         result, hit = await pool._cache.get(server.name, call, send)
         if hit:

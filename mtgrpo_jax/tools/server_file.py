@@ -49,6 +49,8 @@ class ServerSpec:
     headers: dict[str, str] = field(default_factory=dict)
     instance: Any = None  # a server of the SDK, in this process
     filters: tuple[ToolFilter, ...] = ()
+    is_users: bool = False  # the user chose it: it is neither an environment's own, nor that of the function tools
+    is_given: bool = False  # by a program, and not by tools.servers
 
 
 def read_server_file(path: str | Path, report: Report = refuse) -> tuple[list[ServerSpec], set[str]]:

@@ -92,7 +92,7 @@ def test_functions_stand_beside_servers_given_as_a_dict():
 def test_a_server_object_serves_as_it_is():
     server = MCPServer("own", log_level="WARNING")
     server.add_tool(echo)
-    pool, (result,) = calls([server], ("echo", {"text": "hi"}))
+    pool, (result,) = calls([server], ("echo", {"text": "hi"}), allow=("own.*",))
     assert (pool.tools[0].full_name, result.text) == ("own.echo", "hi")
 
 
@@ -109,7 +109,8 @@ def look(text: str) -> str:
     raise KeyError(text)
 
 async def main():
-    async with ToolPool(ToolsConfig(), pathlib.Path(sys.argv[1]), [server]) as pool, pool.session() as tools:
+    pool = ToolPool(ToolsConfig(allow=("look",)), pathlib.Path(sys.argv[1]), [server])
+    async with pool, pool.session() as tools:
         logging.getLogger("absl").info("Saving a checkpoint")
         print((await tools.call("look", {"text": "sk-0123456789abcdefgh"})).ok)
 

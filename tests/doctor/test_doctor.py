@@ -13,6 +13,7 @@ from mtgrpo_jax.cli import main
 from mtgrpo_jax.model.random_model import write_random_model
 
 SECRET = "sk-planted-0123456789abcdef"
+MARKING_ALLOWED = {"tools.allow": "mark", "tools.shared": "m"}
 SHOP = {"command": sys.executable, "args": [str(REPOSITORY / "tests" / "servers" / "shop.py")]}
 GOOD = '{"prompt": "1+1?", "answer": "2"}\n'
 FILES = {
@@ -145,7 +146,12 @@ def test_twenty_mistakes_at_once_are_all_named(doctor, monkeypatch):
 def test_names_of_tools_and_servers_are_checked(doctor):
     names = {"tools.include": "prize,cover", "tools.allow": "post*", "tools.budgets": "shoq=3"}
     problems, _ = doctor({"tools.servers": "shop.json"} | names)
-    assert_named(problems, ["Did you mean price?", "takes each tool by its own name", "tools.budgets names shoq"])
+    assert_named(problems, ["Did you mean price?", "takes a tool by its own name", "tools.budgets names shoq"])
+
+
+def test_what_a_run_would_ask_about_tools_is_named(doctor):
+    problems, _ = doctor({"tools.servers": "marking.json"})
+    assert_named(problems, ["--config.tools.allow=m.mark --config.tools.stateful=m"])
 
 
 def test_a_broken_environment_or_model_causes_no_false_alarms(doctor):
@@ -190,13 +196,13 @@ def test_a_python_without_vllm_is_named(doctor):
 
 
 def test_no_tool_is_called_without_rollouts(doctor, tmp_path):
-    problems, output = doctor({"env.name": "env.py:Posts", "tools.servers": "marking.json"})
+    problems, output = doctor({"env.name": "env.py:Posts", "tools.servers": "marking.json"} | MARKING_ALLOWED)
     assert (problems, (tmp_path / "called").exists()) == ([], False)
     assert "not tried" in output
 
 
 def test_a_reward_that_fails_only_on_one_tools_calls_is_named(doctor, tmp_path):
-    problems, _ = doctor({"env.rewards": "rewards.py:marked", "tools.servers": "marking.json"})
+    problems, _ = doctor({"env.rewards": "rewards.py:marked", "tools.servers": "marking.json"} | MARKING_ALLOWED)
     assert_named(problems, ["has no attribute 'sku'"])
     assert not (tmp_path / "called").exists()
 

@@ -48,7 +48,6 @@ def test_a_run_trains_against_three_reference_servers(tmp_path):
             "tools.max_result_chars": 50,
             "tools.include": ",".join(CALLS),
             "tools.stateful": "everything",
-            "tools.cache_size": 0,
             "env.rewards": "expected_tools",
             "rollout.max_turns": 2,
             "rollout.max_turn_tokens": 256,
@@ -57,7 +56,6 @@ def test_a_run_trains_against_three_reference_servers(tmp_path):
             "sft.steps": 90,
             "sft.batch_size": 2,
             "sft.learning_rate": 1e-2,
-            "algo.kl_coef": 0,
             "train.steps": 2,
             "train.groups_per_step": 1,
         }
@@ -83,7 +81,7 @@ def speak(key, ids):
 
 
 @pytest.mark.parametrize(("episodes", "rate"), [(20, 0.3), pytest.param(2000, 0.1, marks=pytest.mark.soak)])
-def test_no_fault_hangs_an_episode_or_becomes_its_score(tmp_path, episodes, rate):
+def test_no_fault_hangs_an_episode_or_gives_it_a_wrong_result(tmp_path, episodes, rate):
     entries = {
         name: launch.faulty(tmp_path, "--rate", str(rate), "--seed", str(seed), name=name)
         for seed, name in enumerate("xy")
@@ -91,7 +89,7 @@ def test_no_fault_hangs_an_episode_or_becomes_its_score(tmp_path, episodes, rate
     tools = {"servers": launch.server_file(tmp_path, **entries), "include": ("x.add", "y.note"), "stateful": ("y",)}
     config = resolve(
         {
-            "tools": tools | {"call_timeout": 1, "cache_size": 0, "max_result_chars": 50},
+            "tools": tools | {"call_timeout": 1, "max_result_chars": 50},
             "rollout": {"group_size": 4, "max_staleness": 1},
             "train": {"groups_per_step": 5},
         }
@@ -117,6 +115,8 @@ def test_no_fault_hangs_an_episode_or_becomes_its_score(tmp_path, episodes, rate
     met = Counter(made["fault"] for name in "xy" for made in launch.journal(tmp_path, name))
     print(f"{dict(rewards)} in {time.monotonic() - started:.0f} s", dict(met), counts)
     assert Counter(episode.task.id for episode in played) == {task.id: 4 for task in tasks}
-    assert set(rewards) == {1.0, None} and rewards[None] == counts["tools/faults"]
+    assert rewards[1.0] and rewards[None] == counts["tools/faults"]
+    undisturbed = [each for each in played if each.end_reason == "answer" and all(made.ok for made in each.calls)]
+    assert {episode.reward for episode in undisturbed} == {1.0}
     assert all(bool(episode.fault) == (episode.reward is None) for episode in played)
     assert (set(met) == {"", *FAULTS} and rewards[1.0] > 0.8 * episodes) if episodes > 100 else len(met) > 3

@@ -8,11 +8,12 @@ import sys
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
+from mcp.types import ToolAnnotations
 
 server = MCPServer("drawers", log_level="WARNING")
 
 
-@server.tool(name=sys.argv[1])
+@server.tool(name=sys.argv[1], annotations=ToolAnnotations(read_only_hint=True))
 async def drawer(context: Context) -> str:
     request = context.request_context.request
     known = [request.headers["X-Api-Key"], request.url.query] if request else [*sys.argv[2:]]

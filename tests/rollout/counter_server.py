@@ -35,7 +35,7 @@ async def meet(text: str, delay: float = 0) -> str:
     return text
 
 
-@server.tool()
+@server.tool(annotations=ToolAnnotations(destructive_hint=False))
 async def add(amount: int, delay: float = 0) -> str:
     global total
     await asyncio.sleep(delay)

@@ -99,6 +99,7 @@ def open_expecting(folder, tool, reward="expected_tools"):
             "env.rewards": reward,
             "tools.servers": server_file(folder, faulty=faulty(folder)),
             "tools.include": ("add", "echo"),
+            "tools.shared": ("faulty",),
         }
     )
     inputs = Inputs(config, folder)

@@ -27,10 +27,10 @@ def tool(name, description, required=(), **marks):
 
 TOOLS = [
     tool("add", "Adds two numbers.", ["a", "b"], readOnlyHint=True),
-    tool("note", "Keeps a note and lists all notes.", ["text"]),
+    tool("note", "Keeps a note and lists all notes.", ["text"], destructiveHint=False),
     tool("notes", "Lists all notes.", readOnlyHint=True),
-    tool("echo", "Returns the text.", ["text"]),
-    tool("send_message", "Tells the team.", ["text"]),
+    tool("echo", "Returns the text.", ["text"], destructiveHint=False),
+    tool("send_message", "Tells the team.", ["text"], destructiveHint=False),
 ]
 
 

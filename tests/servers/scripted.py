@@ -66,7 +66,7 @@ class Stage:
         limits = ["max_prompt_tokens=4000", "max_turn_tokens=1500", "max_episode_tokens=16000"]
         self.config = load_config(find_config(recipe), [f"--config.rollout.{limit}" for limit in limits])
         self.environment = load_environment(self.config.env)
-        self.pool = ToolPool(dataclasses.replace(self.config.tools, servers=self.environment.servers))
+        self.pool = ToolPool(self.config.tools, environment_file=self.environment.servers)
 
     @functools.cached_property
     def chat(self):

@@ -24,7 +24,7 @@ def price(title: str, copies: int = 1) -> int:
     return 700 * copies
 
 
-@server.tool()
+@server.tool(annotations=ToolAnnotations(destructive_hint=False))
 def add_to_basket(title: str) -> str:
     """Adds a book and lists the basket."""
     basket.append(title)

@@ -77,11 +77,10 @@ def test_a_tool_with_annotations_is_destructive_unless_they_say_otherwise(name, 
     assert offered(listed, allow=(name,)) == [name]
 
 
-def test_an_unmarked_tool_with_a_destroying_name_is_offered_with_a_warning(caplog):
-    names = ["deleteFile", "drop_table", "find_and_remove", "get_drop_rate", "list_deleted", "purge"]
-    listed = {"a": [*map(tool, names), tool("remove_tag", destructive_hint=False), tool("wipe")]}
-    assert offered(listed, allow=("purge",), exclude=("wipe",)) == [*names, "remove_tag"]
-    assert "destroy something: a.deleteFile, a.drop_table, a.find_and_remove. " in caplog.text
+def test_calling_a_whole_server_read_only_does_not_cover_a_tool_that_says_it_destroys():
+    tools = catalog(LISTED, ToolsConfig(read_only=("web.*",)), str, users_servers=["web"])
+    found = {tool.remote_name: (tool.cached, tool.undecided) for tool in tools if tool.server == "web"}
+    assert found == {"fetch": (True, False), "search": (True, False), "wipe": (False, True)}
 
 
 def test_schemas_lose_annotations_but_keep_properties_and_data_called_title():

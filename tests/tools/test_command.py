@@ -8,6 +8,7 @@ import pytest
 from servers.launch import faulty, journal, server_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from mtgrpo_jax.cli import main
 from mtgrpo_jax.cli import tools as command
 from mtgrpo_jax.errors import UserError
 
@@ -40,13 +41,17 @@ def test_a_call_prints_what_the_model_would_read_but_drives_no_terminal(tools):
     assert tools("--call", "faulty.echo", '{"text": "th\\u00e9\\u001b[2J"}') == "thé\\x1b[2J\n"
 
 
-def test_a_guarded_tool_is_called_only_when_allowed(tools, folder):
-    call = ("--call", "send_message", '{"text": "hi"}')
-    with pytest.raises(UserError, match="withheld: it seems to post"):
-        tools(*call)
-    assert not journal(folder)
-    tools(*call, "--allow", "send_message")
-    assert len(journal(folder)) == 1
+def test_a_call_reaches_the_tool_that_it_names_though_the_model_is_not_offered_it(tools, folder):
+    tools("--call", "send_message", '{"text": "hi"}', "--include", "send_message")
+    assert [call["tool"] for call in journal(folder)] == ["send_message"]
+
+
+def test_the_list_tells_what_a_run_would_ask_and_does_not_stop(folder, capsys):
+    unmarked = json.dumps([{"name": "drop_table"}])
+    assert main(["tools", server_file(folder, db=faulty(folder, "--tools", unmarked)), "--json"]) == 0
+    printed = capsys.readouterr()
+    assert "drop_table" not in printed.out
+    assert printed.err.endswith("--config.tools.allow=db.drop_table --config.tools.stateful=db\n")
 
 
 @pytest.mark.parametrize(
@@ -54,8 +59,7 @@ def test_a_guarded_tool_is_called_only_when_allowed(tools, folder):
     [
         (("--call", "add", "{a: 1}"), "as JSON"),
         (("--call", "add", '{"a": "x", "b": 1}'), "A model would read: a and b must be whole"),
-        (("--call", "echo", '{"text": "", "fault": "crash"}'), "status 11.*no score"),
-        (("--include", "send_message"), "(?s)no tool to offer.*send_message seems to post"),
+        (("--call", "echo", '{"text": "", "fault": "crash"}'), "status 11"),
         (("--model", "."), "Cannot load tokenizer.json"),
     ],
 )

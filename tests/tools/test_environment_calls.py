@@ -26,7 +26,12 @@ async def test_only_a_hidden_call_reaches_a_withheld_tool(folder):
 
 
 async def test_state_travels_with_one_episodes_calls_and_outlives_a_crash(folder):
-    async with pool_of(folder) as pool, pool.session() as one, pool.session() as other, pool.session() as plain:
+    async with (
+        pool_of(folder, read_only=("add",)) as pool,
+        pool.session() as one,
+        pool.session() as other,
+        pool.session() as plain,
+    ):
         one.set_state("faulty", ["one"])
         other.set_state("faulty", [])
         for tools in (plain, one, other, other):  # the cache would answer all but the first

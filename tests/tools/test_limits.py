@@ -17,7 +17,7 @@ def pool_of(folder, **settings):
 
 
 async def test_a_budget_counts_what_was_sent_and_survives_a_resume(folder):
-    async with pool_of(folder, budgets=("faulty=5",)) as pool, pool.session() as tools:
+    async with pool_of(folder, budgets=("faulty=5",), read_only=("add",)) as pool, pool.session() as tools:
         for _ in range(3):
             await tools.call("add", {"a": 1, "b": 1, "fault": "429", "times": 1})
     resumed = pool_of(folder, budgets=("faulty=5",))
@@ -88,8 +88,15 @@ async def test_calls_overlap_up_to_the_limit_and_waiting_is_not_part_of_the_dead
     assert min(later - earlier for earlier, later in pairwise(times)) < 0.4
 
 
-async def test_equal_reads_reach_the_server_once_until_a_write(folder):
+async def test_a_tool_that_is_only_marked_read_only_is_not_cached(folder):
     async with pool_of(folder) as pool, pool.session() as tools:
+        for _ in range(2):
+            await tools.call("notes", {})
+    assert len(journal(folder)) == 2
+
+
+async def test_equal_reads_reach_the_server_once_until_a_write(folder):
+    async with pool_of(folder, read_only=("add", "notes")) as pool, pool.session() as tools:
         await asyncio.gather(*(tools.call("add", call) for call in [{"a": 1, "b": 2}, {"b": 2, "a": 1}] * 4))
         assert len(journal(folder)) == 1 and pool.metrics()["tools/cache_hits"] == 7
         assert (await tools.call("notes", {})).text == ""
@@ -116,7 +123,7 @@ async def test_the_cache_keeps_the_last_used_results_of_declared_reads(folder, s
 
 async def test_a_cancelled_call_strands_neither_its_slot_nor_those_that_wait_for_its_result(folder):
     call = {"a": 1, "b": 2, "fault": "hang", "times": 1}
-    async with pool_of(folder, max_concurrency=1) as pool, pool.session() as tools:
+    async with pool_of(folder, max_concurrency=1, read_only=("add",)) as pool, pool.session() as tools:
         first, second = (asyncio.create_task(tools.call("add", call)) for _ in range(2))
         while not journal(folder):
             await asyncio.sleep(0.02)

@@ -42,11 +42,14 @@ async def test_an_odd_schema_costs_at_most_its_own_tool(folder, caplog):
         {"name": "u_untyped", "inputSchema": text},
     ]
     unusable = [{"name": "list", "inputSchema": {"type": "array"}}, {"name": "str", "inputSchema": "{}"}, 7]
-    async with pool_of(folder, "--tools", json.dumps(usable + unusable)) as pool, pool.session() as tools:
+    async with (
+        pool_of(folder, "--tools", json.dumps(usable + unusable), allow=("odd.*",)) as pool,
+        pool.session() as tools,
+    ):
         assert (await tools.call("u_empty", {})).ok
     schemas = {schema["function"]["name"]: schema["function"]["parameters"] for schema in pool.schemas}
-    assert list(schemas) == ["add", "echo", "note", "notes", *(tool["name"] for tool in usable)]
-    assert list(schemas.values())[4:] == [{"type": "object", "properties": {}}] * 5 + [{"type": "object", **text}]
+    assert list(schemas) == ["add", "echo", "note", "notes", "send_message", *(tool["name"] for tool in usable)]
+    assert list(schemas.values())[5:] == [{"type": "object", "properties": {}}] * 5 + [{"type": "object", **text}]
     assert "the tool list is left out, as its schema is not valid MCP (inputSchema.type" in caplog.text
     assert "the tool str is left out" in caplog.text
 
@@ -102,5 +105,5 @@ async def test_the_sdks_two_forms_of_a_result_are_shown_once(kind, value):
     server = MCPServer("own", log_level=None)
     server.add_tool(get, name="both", structured_output=True)
     server.add_tool(get, name="text", structured_output=False)
-    async with ToolPool(ToolsConfig(), given=[server]) as pool, pool.session() as tools:
+    async with ToolPool(ToolsConfig(allow=("both", "text")), given=[server]) as pool, pool.session() as tools:
         assert await tools.call("both", {}) == await tools.call("text", {})
