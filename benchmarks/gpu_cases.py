@@ -124,7 +124,7 @@ CASES = {
         "Qwen3-0.6B, LoRA 16",
         QWEN3_0_6B,
         {},
-        ("step", "kernel", "triton", "routes", "sampler"),
+        ("step", "kernel", "rounding", "triton", "routes", "sampler"),
         "13,340 tokens/s, 5.1 GiB",
     ),
     "all_weights": Case("Qwen3-0.6B, all weights", QWEN3_0_6B, _ALL_WEIGHTS, ("step",), "11,900 tokens/s, 12.5 GiB"),

@@ -21,12 +21,12 @@ import optax
 from benchmarks.gpu_cases import CASES, QWEN3_0_6B, random_weights, shrunk
 from benchmarks.steps import clip_gradient, grpo_step, sft_step
 from mtgrpo_jax import Episode, Task, Turn
-from mtgrpo_jax.config import OptimConfig, resolve
+from mtgrpo_jax.config import Config, resolve
 from mtgrpo_jax.learn.offload import HOST
 from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.architecture import Architecture
-from mtgrpo_jax.model.attention import causal_rows
-from mtgrpo_jax.model.kernels.checks import CHECKS, tolerance
+from mtgrpo_jax.model.kernels.checks import CHECKS, check_arguments, tolerance, tree_error
+from mtgrpo_jax.model.kernels.products import jit_with_cublas, product_onto
 from mtgrpo_jax.model.quantised import pack, unpack
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec
@@ -42,7 +42,7 @@ class Check:
     def __init__(self, *, small: bool, case: str = "dense", triton: bool = False) -> None:
         _, model, own_settings, _, self.published = CASES[case]
         self.tokens = 256 if small else 16384
-        settings = {"model.dtype": "bfloat16", "algo.kl_coef": 0, "train.micro_batch_tokens": self.tokens}
+        settings = {"model.dtype": "bfloat16", "train.micro_batch_tokens": self.tokens}
         settings |= {"model.attention": "triton"} if triton else {}
         settings |= {"model.dtype": "float32"} if triton and jax.default_backend() == "cpu" else {}
         self.config = resolve(settings | {"rollout.max_episode_tokens": self.tokens // 4} | own_settings)
@@ -118,7 +118,7 @@ class Check:
         groups = [self.group(self.tokens // 8, [self.tokens // 10] * 8) for _ in range(3)]
         algo = dataclasses.replace(self.config.algo, offload_reference=False)
         changes = []
-        for config in (self.config, dataclasses.replace(self.config, optim=OptimConfig(), algo=algo)):
+        for config in (self.config, dataclasses.replace(self.config, optim=Config().optim, algo=algo)):
             self.learner = Learner(config, self.spec, random_weights(self.spec))
             self.learner.copy_reference()
             before = jax.tree.map(np.array, self.learner.state.trained)
@@ -133,33 +133,21 @@ class Check:
             return
         taken = self.spec.attention == "triton", self.spec.cache_kernel, self.spec.product_kernel
         self.expect("Triton kernels that a run would not take", taken.count(False), 1)
-        for name, check in CHECKS.items() if all(taken) else ():
-            self.expect(f"the {name} kernel against plain arithmetic", check(self.spec), tolerance(self.spec))
+        for name in ("tree", "cache", "product") if all(taken) else ():
+            errors = [CHECKS[name](self.spec, *case) for case in check_arguments(self.spec, name)]
+            self.expect(f"the {name} kernel against plain arithmetic", np.max(errors), tolerance(self.spec))
 
     def kernel(self) -> None:
         """cuDNN's, which takes the tree kernel's place where that fails."""
-        arch, length = self.spec.architecture, max(128, self.tokens // 16)
-        lengths = jnp.array([length, length - 37, 1])
-        live = (jnp.arange(length) < lengths[:, None])[..., None, None]
-        q, k, v, pull = (
-            jnp.asarray(self.rng.normal(size=(3, length, heads, arch.head_dim)), jnp.bfloat16)
-            for heads in (arch.heads, arch.kv_heads, arch.kv_heads, arch.heads)
-        )
+        self.expect(f"{self.rows} against plain attention", tree_error(self.spec, self.rows), tolerance(self.spec))
 
-        def plain(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            k, v = (jnp.repeat(x, arch.heads // arch.kv_heads, axis=2) for x in (k, v))
-            scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, precision="highest") * arch.head_dim**-0.5
-            weights = jax.nn.softmax(scores, where=jnp.tri(length, dtype=bool))
-            return jnp.einsum("bhqk,bkhd->bqhd", weights, v, precision="highest")
-
-        def results(attend: Callable[..., jax.Array], dtype: Any) -> list[jax.Array]:
-            out, backward = jax.vjp(attend, *(x.astype(dtype) for x in (q, k, v)))
-            return [jnp.where(live, x, 0) for x in (out, *backward(jnp.where(live, pull, 0).astype(dtype)))]
-
-        fast = jax.jit(lambda: results(lambda q, k, v: causal_rows(q, k, v, lengths, self.rows), jnp.bfloat16))()
-        exact = jax.jit(lambda: results(plain, jnp.float32))()
-        for name, got, wanted in zip(("values", "dq", "dk", "dv"), fast, exact, strict=True):
-            self.expect(f"{self.rows} against plain attention, {name}", _relative(got, wanted), 0.02)
+    def rounding(self) -> None:
+        """Whether a term of a thousandth of a product survives. That depends on how the compiler fuses the sum."""
+        x, matrix = (jnp.asarray(self.rng.normal(size=(1024, 1024)) / 32**0.5, jnp.bfloat16) for _ in range(2))
+        term = jnp.asarray(self.rng.normal(size=(1024, 1024)) / 1000, jnp.bfloat16)
+        with_term, without = (jit_with_cublas(product_onto)(each, x, matrix) for each in (term, 0 * term))
+        change, exact = np.subtract(with_term, without, dtype=np.float32), np.asarray(term, np.float32)
+        self.expect("share of a small LoRA term that is lost", abs(1 - np.sum(change * exact) / np.sum(exact**2)), 0.05)
 
     def routes(self) -> None:
         """The whole gradient in bfloat16, against the blockwise route in float32 on the host's CPU."""

@@ -2,7 +2,8 @@
 
 PYTHONPATH=.:.venv-gpu JAX_PLATFORMS=cpu .venv/bin/python tests/gpu_compile.py CARDS LORA_RANK [KIND]
 
-With `plain` in place of the arguments it compiles the sampler without the kernels, and with `checks` their checks.
+With `plain` in place of the arguments it compiles the sampler without the kernels, with `checks` their checks,
+and with `adapters` the forward pass of further kinds of models.
 """
 
 import collections
@@ -26,6 +27,8 @@ from mtgrpo_jax.learn.trees import Shape, empty_trees
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.kernels import checks
+from mtgrpo_jax.model.kernels.grouped_product import Product
+from mtgrpo_jax.model.kernels.products import jit_with_cublas
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.sampling.embedded import burst_programs, bursts, decoding
@@ -76,6 +79,12 @@ def kernel_calls(compiled):
         r'custom_call_target="triton_kernel_call.*?op_name="[^"]*\b(\w+)\)*/triton_kernel_call', compiled.as_text()
     )
     return collections.Counter(calls)
+
+
+def adapted_products(compiled):
+    """The cuBLAS calls of `product_onto`, counted by their result's type and by whether they add onto a term."""
+    calls = re.findall(r"= \((\w+)\[.*__cublas.*branch_0_fun/\.\.\.i,io->.*\"beta\":(\d)", compiled.as_text())
+    return collections.Counter(f"{dtype}, beta {beta}" for dtype, beta in calls)
 
 
 def loops_of_unknown_length(compiled):
@@ -176,6 +185,8 @@ def step_report(cards, rank, kind="h100"):
         "kernel_calls": kernel_calls(compiled),
         "kernel_calls_without_keeping": kernel_calls(again),
         "collectives": collectives(compiled),
+        "adapted_products": adapted_products(compiled),
+        "triton_products": compiled.as_text().count("gemm_fusion"),
         # cuDNN's kernel needs a driver to compile, so that route is only lowered.
         "cudnn_calls": re.findall(r"__cudnn\$\w+", with_cudnn.accumulate(Shape(TOKENS, 1, TOKENS)).as_text()),
     }
@@ -190,8 +201,24 @@ def sampler_report(programs):
         "sampler_scratch_gib": max(each.memory_analysis().temp_size_in_bytes for each in passes) / GIB,
         "sampler_kernel_calls": [kernel_calls(each) for each in passes],
         "sampler_loops_of_unknown_length": sum(map(loops_of_unknown_length, passes)),
+        "sampler_adapted_products": [adapted_products(each) for each in passes],
         "decoding_copies": copies(passes[1], [*stacks, cache.keys_values]),
     }
+
+
+def adapters_report():
+    """The forward pass of models whose products differ: split inputs with biases, a packed base, and plain experts."""
+    cases = {
+        "split": ("Qwen/Qwen2.5-1.5B-Instruct", {"mesh.tensor": 2}, 2),
+        "packed": ("Qwen/Qwen3-0.6B", {"model.quantise": "nf4"}, 1),
+        "experts": ("Qwen/Qwen3-30B-A3B", {"model.lora_targets": ("experts",), "model.kernels": False}, 1),
+    }
+    report = {}
+    for name, (model, settings, cards) in cases.items():
+        config = resolve(settings | {"model.attention": "blockwise"})
+        programs = Programs(config, Architecture.from_hf(MODELS[model][0]), gpus("h100", cards))
+        report[name] = adapted_products(programs.predict(Shape(4096)).compile())
+    return report
 
 
 def checks_report():
@@ -204,18 +231,27 @@ def checks_report():
             lambda x: jax.ShapeDtypeStruct(x.shape, spec.dtype, sharding=spec.layout.replicated), inputs
         )
         results = functools.partial(checks._results, spec, gradients)
-        calls.update(kernel_calls(jax.jit(functools.partial(results, kernel)).lower(*like).compile()))
+        calls.update(kernel_calls(jit_with_cublas(functools.partial(results, kernel)).lower(*like).compile()))
         wide = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), inputs)
         shapes = [jax.eval_shape(functools.partial(results, f), *x) for f, x in ((kernel, like), (plain, wide))]
         return float([x.shape for x in shapes[0]] != [x.shape for x in shapes[1]])
 
     checks._error = compile_only
-    return {"mismatches": sum(check(spec) for check in checks.CHECKS.values()), "kernel_calls": calls}
+    kinds = {case.kind: case for (case,) in checks.check_arguments(spec, "product")}
+    kinds["trained"] = kinds["frozen backward"]._replace(kind="trained backward", product=Product(90, "none", 128))
+    errors = [
+        checks.tree_error(spec),
+        checks.cache_error(spec),
+        *(checks.product_error(spec, x) for x in kinds.values()),
+    ]
+    return {"mismatches": sum(errors), "kernel_calls": calls}
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "checks":
         print(json.dumps(checks_report()))
+    elif sys.argv[1] == "adapters":
+        print(json.dumps(adapters_report()))
     elif sys.argv[1] == "plain":
         print(json.dumps(sampler_report(Programs(resolve({"model.kernels": False}), QWEN3, gpus("h100", 1)))))
     else:

@@ -87,8 +87,9 @@ def experts(capability, storage, dtype="bfloat16"):
     if storage == "none":
         y, pull = jax.vjp(lambda *x: grouped_product.times_trained(product, *x, counts), x, parts["weight"][0])
     else:
-        y, pull = jax.vjp(lambda x: grouped_product.times_frozen(product, x, parts, counts[0], counts), x)
+        y, pull = jax.vjp(lambda x: grouped_product.times_frozen(product, x, parts, counts[0], counts, None), x)
     pull(y)
+    grouped_product.times_frozen(product, x, parts, counts[0], counts, y)
     grouped_product.project(product._replace(group_rows=8), x[:256], parts, counts[0], counts, 0)
     if storage == "mxfp4":
         parts |= {"lora_A": jnp.zeros((24, 32, 2880, 64), dtype), "lora_B": jnp.zeros((24, 32, 64, 5760), dtype)}

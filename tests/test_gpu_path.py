@@ -44,7 +44,7 @@ def compiled(*arguments, script="gpu_compile.py"):
 
 def test_gpu_check_passes_small_on_a_cpu_with_only_the_jax_stack():
     printed = run("-c", WITHOUT_EXTRAS, "dense")
-    assert printed.count("\nok ") == 8
+    assert printed.count("\nok ") == 6
     assert printed.count("tokens/s") == 4
     assert re.search(r"planned 0\.00\d+ GiB, measured not reported", printed)
 
@@ -84,6 +84,8 @@ def test_the_step_and_the_sampler_fit_one_h100_and_the_sampler_stays_on_it():
     assert {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"} <= set(report["cudnn_calls"])
     assert report["kernel_calls"] == {"tree_forward": 1, "tree_d_queries": 1, "tree_d_keys": 1}
     assert report["kernel_calls_without_keeping"]["tree_forward"] == 2
+    assert report["triton_products"] == 0
+    assert report["adapted_products"] == {"bf16, beta 1": 7 + 6}  # recomputing a layer needs no down_proj
     assert 1.2 < report["step_gib"] <= 5.1
     kept = 28 * 16384 * 16 * (128 * 2 + 4) / 2**30  # each layer's output and log-sum-exp
     assert report["step_keeping_attention_gib"] - report["step_gib"] == pytest.approx(kept, rel=0.3)
@@ -107,6 +109,14 @@ def test_without_the_kernels_the_sampler_compiles_and_the_same_search_finds_its_
     assert report["sampler_kernel_calls"] == [{}, {}]
     assert report["sampler_loops_of_unknown_length"] == 2
     assert report["decoding_copies"]
+    assert report["sampler_adapted_products"] == [{"bf16, beta 1": 7}] * 2
+
+
+@needs_triton
+@pytest.mark.slow
+def test_each_large_product_accumulates_onto_its_adapters_term():
+    wanted = {"split": 7, "packed": 7, "experts": 2}
+    assert compiled("adapters") == {name: {"bf16, beta 1": count} for name, count in wanted.items()}
 
 
 @needs_triton

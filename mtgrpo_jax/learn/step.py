@@ -15,6 +15,7 @@ from mtgrpo_jax.model.array_types import Array
 from mtgrpo_jax.model.attention import training_attention
 from mtgrpo_jax.model.decoder import Dropout, bind, like_weights, weight_shapes
 from mtgrpo_jax.model.delta_net import tree_recurrence
+from mtgrpo_jax.model.kernels.products import jit_with_cublas
 from mtgrpo_jax.model.logprobs import token_logprobs
 from mtgrpo_jax.model.spec import ModelSpec, Weights, is_value_head
 
@@ -48,13 +49,13 @@ def _forward(
     return Predictions(*(take(per_edge, trees.target_edges) for per_edge in (logprobs, entropy, values)))
 
 
-@functools.partial(jax.jit, static_argnames="spec")
+@functools.partial(jit_with_cublas, static_argnames="spec")
 def predict(spec: ModelSpec, weights: Weights, trees: Trees, temperature: Array) -> Predictions:
     """The forward pass alone: old log-probs, the reference's, and values."""
     return _forward(spec, Objective("sft"), weights, trees, temperature, None)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "objective"), donate_argnames="gradient")
+@functools.partial(jit_with_cublas, static_argnames=("spec", "objective"), donate_argnames="gradient")
 def accumulate(
     spec: ModelSpec,
     objective: Objective,

@@ -18,7 +18,7 @@ from mtgrpo_jax.model.experts import Mixture
 from mtgrpo_jax.model.kernels import ATTENDED, COSTLY
 from mtgrpo_jax.model.linear import Dropout, Hidden, Linear, Mlp, parameter
 from mtgrpo_jax.model.norm import RmsNorm
-from mtgrpo_jax.model.spec import ModelSpec, Weights, is_value_head
+from mtgrpo_jax.model.spec import KEPT_IN_FLOAT32, ModelSpec, Weights
 
 Heads = Float[Array, "trees nodes heads head_dim"]
 
@@ -212,7 +212,7 @@ def _abstract(spec: ModelSpec) -> tuple[Any, dict[str, jax.ShapeDtypeStruct]]:
 def weight_shapes(spec: ModelSpec) -> dict[str, jax.ShapeDtypeStruct]:
     """Each weight's shape, sharding and type. Trained ones are float32: a small step is lost in bfloat16."""
     return {
-        name: jax.ShapeDtypeStruct(like.shape, jnp.float32 if spec.trains(name) else like.dtype, sharding=like.sharding)
+        name: like.update(dtype=jnp.float32) if spec.trains(name) or name.endswith(KEPT_IN_FLOAT32) else like
         for name, like in _abstract(spec)[1].items()
     }
 
@@ -229,6 +229,7 @@ def like_weights(spec: ModelSpec, arrays: Weights) -> Weights:
 
 @functools.partial(jax.jit, static_argnames=("spec", "dtype"))
 def snapshot(spec: ModelSpec, trained: Weights, dtype: Any) -> Weights:
-    """A real copy, which outlives the donation of `trained`. The value head stays float32."""
-    copies = {name: jnp.array(x, None if is_value_head(name) else dtype, copy=True) for name, x in trained.items()}
+    """A real copy, which outlives the donation of `trained`. What is used in float32 stays so."""
+    types = {name: jnp.promote_types(dtype, spec.compute_type(name)) for name in trained}
+    copies = {name: jnp.array(x, types[name], copy=True) for name, x in trained.items()}
     return like_weights(spec, copies)

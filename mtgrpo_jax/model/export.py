@@ -5,22 +5,24 @@ With several processes all call these together, since gathering a weight takes t
 
 import functools
 import json
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.hf_names import EXPERT_PARAMETERS, Tensors, as_stored, is_passed_through, to_files
-from mtgrpo_jax.model.kernels.products import product
+from mtgrpo_jax.model.kernels.products import jit_with_cublas, product
 from mtgrpo_jax.model.load import Reader
 from mtgrpo_jax.model.quantised import unpack
-from mtgrpo_jax.model.spec import ModelSpec, Weights, is_adapter, is_expert, is_stacked, is_value_head
-from mtgrpo_jax.model.tensor_files import TensorFiles
+from mtgrpo_jax.model.spec import KEPT_IN_FLOAT32, ModelSpec, Weights, is_adapter, is_expert, is_stacked, is_value_head
+from mtgrpo_jax.model.tensor_files import TensorFiles, plain_name
 
 FILE_BYTES = 4 * 2**30
 
@@ -48,15 +50,19 @@ def _policy(spec: ModelSpec, names: Iterable[str], adapters: Weights, base: Call
                 sides = (f"{module}.lora_A", f"{module}.lora_B")
                 arrays |= {side: _layer(adapters, side, number) for side in sides if side in adapters}
                 parts = {key.rpartition(".")[2]: array for key, array in arrays.items()}
-                arrays = {f"{module}.weight": _merge(spec, spec.storage(experts=is_expert(name)), parts)}
+                seed = np.array([zlib.crc32(module.encode()), number], np.uint32)
+                arrays = {f"{module}.weight": _merge(spec, spec.storage(experts=is_expert(name)), parts, seed)}
             for key, array in arrays.items():
-                yield from _on_host(spec, key, number, array, array.dtype if part == "codes" else spec.dtype)
+                dtype = array.dtype if part == "codes" else spec.compute_type(key)
+                yield from _on_host(spec, key, number, array, dtype)
 
 
 def like_base(spec: ModelSpec, files: Sequence[Path], decoder: Tensors) -> Tensors:
     """A Qwen3.5 decoder's tensors in the form of the base's files, and then the rest of those files, unchanged."""
     stored = TensorFiles(files)
     for name, tensor in decoder:
+        if spec.lora_rank and name.endswith(KEPT_IN_FLOAT32):  # frozen, so it keeps the type of the base's file
+            tensor = stored.whole(plain_name(name))
         yield from as_stored(stored, name, tensor)
     for name in stored.names:
         if is_passed_through(spec.architecture, name):
@@ -83,17 +89,30 @@ def _layer(weights: Weights, name: str, number: int) -> jax.Array:
 _index = jax.jit(functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False))
 
 
-def _merge(spec: ModelSpec, storage: str, parts: Weights) -> jax.Array:
-    return parts["weight"] if parts.keys() == {"weight"} else _sum(spec, storage, parts)
+def _merge(spec: ModelSpec, storage: str, parts: Weights, seed: np.ndarray) -> jax.Array:
+    return parts["weight"] if parts.keys() == {"weight"} else _sum(spec, storage, parts, seed)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "storage"))
-def _sum(spec: ModelSpec, storage: str, parts: Weights) -> jax.Array:
+@functools.partial(jit_with_cublas, static_argnames=("spec", "storage"))
+def _sum(spec: ModelSpec, storage: str, parts: Weights, seed: jax.Array) -> jax.Array:
     weight = parts["weight"] if "weight" in parts else unpack(storage, parts["codes"], parts["scales"], spec.dtype)
-    if "lora_A" in parts:
-        down, up = (parts[side].astype(np.float32) for side in ("lora_A", "lora_B"))
-        weight += spec.lora_scale * product("...ir,...ro->...io", down, up)
-    return weight.astype(spec.dtype)
+    if "lora_A" not in parts:
+        return weight
+    down, up = (parts[side].astype(np.float32) for side in ("lora_A", "lora_B"))
+    update = spec.lora_scale * product("...ir,...ro->...io", down, up)
+    merged = weight + update if spec.dtype == np.float32 else stochastic_bfloat16(weight + update, seed)
+    return jnp.where(update == 0, weight, merged)  # even adding 0 would change a -0
+
+
+def stochastic_bfloat16(values: jax.Array, seed: jax.Array) -> jax.Array:
+    """Rounds float32 values up or down, with the odds that make each right on average. `seed` is two uint32.
+
+    Rounding to the nearest would undo every change of under 0.2 to 0.4% to a bfloat16 weight, which is most of what
+    GRPO learns. A bfloat16 is the upper half of a float32, so this adds random bits to the lower half and drops it.
+    """
+    noise = jax.random.bits(jax.random.wrap_key_data(seed, impl="threefry2x32"), values.shape, jnp.uint32) >> 16
+    upper = (jax.lax.bitcast_convert_type(values, jnp.uint32) + noise) >> 16
+    return jax.lax.bitcast_convert_type(upper.astype(jnp.uint16), jnp.bfloat16)
 
 
 def _on_host(spec: ModelSpec, name: str, number: int, array: jax.Array, dtype: Any) -> Tensors:

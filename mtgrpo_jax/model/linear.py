@@ -1,7 +1,8 @@
 """A projection: a matrix, plain or packed, with its bias and its LoRA adapter. An MLP is three of them."""
 
+import functools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from mtgrpo_jax.model.array_types import Array, Float
 from mtgrpo_jax.model.kernels import cpu_gradients
-from mtgrpo_jax.model.kernels.products import product
+from mtgrpo_jax.model.kernels.products import product, product_onto
 from mtgrpo_jax.model.quantised import packed_shapes, unpack
 from mtgrpo_jax.model.sharding import Axes
 from mtgrpo_jax.model.spec import COSTLY, ModelSpec
@@ -63,32 +64,61 @@ class Projection(nnx.Module):
 
 
 def project(
-    spec: ModelSpec, storage: str, parts: Mapping[str, Array], x: Hidden, dropout: Dropout | None = None
+    spec: ModelSpec,
+    storage: str,
+    parts: Mapping[str, Array],
+    x: Hidden,
+    dropout: Dropout | None = None,
+    input_shards: int = 1,
 ) -> Hidden:
-    """`parts` are one matrix's. A packed one is unpacked here, in each pass, and never kept."""
+    """Applies one matrix with its adapter and bias. A packed matrix is unpacked here, in each pass, and never kept.
+
+    `input_shards` is the number of devices that split the input channels.
+    """
     weight = parts["weight"] if storage == "none" else unpack(storage, parts["codes"], parts["scales"], spec.dtype)
-    adapter = (parts["lora_A"], parts["lora_B"] * spec.lora_scale) if "lora_A" in parts else None
-    on_cpu = not spec.layout.on_gpu
-    if adapter and on_cpu and not dropout and x.dtype == jnp.float32 and x.shape[1] >= cpu_gradients.MERGED_FROM:
-        y, adapter = cpu_gradients.merged(x, weight, *adapter), None
+    if "lora_A" in parts:
+        adapted = functools.partial(_adapted, spec, parts["lora_B"] * spec.lora_scale)
+        operands = x, dropout(x) if dropout else None, weight, parts["lora_A"]
+        y = adapted(*operands) if input_shards == 1 else _summed_over_shards(adapted, input_shards, *operands)
+    elif spec.lora_rank or spec.layout.on_gpu:
+        y = _plain(x, weight)
     else:
-        y = (cpu_gradients.trained_product if on_cpu and not spec.lora_rank else _plain)(x, weight)
-    if "bias" in parts:
-        y += parts["bias"]
-    if adapter:
-        x = dropout(x) if dropout else x
-        y += cpu_gradients.low_rank(x, *adapter) if on_cpu else _plain(_plain(x, adapter[0]), adapter[1])
-    return y
+        y = cpu_gradients.trained_product(x, weight)
+    return y + parts["bias"] if "bias" in parts else y
 
 
-def in_compute_type(spec: ModelSpec, part: str, array: Array) -> Array:
-    return array if part in ("codes", "scales") else array.astype(spec.dtype)
+def _adapted(spec: ModelSpec, up: Array, x: Hidden, dropped: Hidden | None, frozen: Array, down: Array) -> Hidden:
+    """`x @ frozen + x @ down @ up`, rounded once. With dropout the adapter reads `dropped` in place of `x`."""
+    on_cpu = not spec.layout.on_gpu
+    if on_cpu and dropped is None and x.dtype == jnp.float32 and x.shape[1] >= cpu_gradients.MERGED_FROM:
+        return cpu_gradients.merged(x, frozen, down, up)
+    read = x if dropped is None else dropped
+    term = cpu_gradients.low_rank(read, down, up) if on_cpu else _plain(_plain(read, down), up)
+    return product_onto(term, x, frozen)
+
+
+def _summed_over_shards(
+    adapted: Callable[..., Hidden], shards: int, x: Hidden, dropped: Hidden | None, frozen: Array, down: Array
+) -> Hidden:
+    """Each device adds its share of the adapter's term to its share of the product, before the devices sum them.
+
+    Left to itself, the compiler would round and sum the products first, and add the term afterwards.
+    """
+    inputs = jax.tree.map(lambda array: array.reshape(*array.shape[:2], shards, -1), (x, dropped))
+    matrices = (matrix.reshape(shards, -1, matrix.shape[-1]) for matrix in (frozen, down))
+    shares = jax.vmap(adapted, in_axes=(2, 2, 0, 0))(*inputs, *matrices)
+    return jax.lax.reduce_sum(shares, [0])  # jnp.sum would send float32 between the devices
+
+
+def in_compute_type(spec: ModelSpec, name: str, array: Array) -> Array:
+    """`name` is a weight's, or only its last part. A packed matrix stays packed."""
+    return array if name.endswith(("codes", "scales")) else array.astype(spec.compute_type(name))
 
 
 class Linear(Projection):
     def __call__(self, x: Hidden, dropout: Dropout | None, layer: Any = 0) -> Hidden:
         """`layer` counts only where the parts are still stacked."""
-        spec, outward = self.spec, self.axes[1]
+        spec, (inward, outward) = self.spec, self.axes
         # Devices exchange the narrow form: cast, but still packed.
         parts = {
             part: spec.layout.for_use(in_compute_type(spec, part, getattr(self, part)[...]), *axes)
@@ -97,7 +127,8 @@ class Linear(Projection):
         if spec.reads_stacks:
             y = project_from_stack(spec, self.storage, parts, self.axes, x, layer)
         else:
-            y = project(spec, self.storage, parts, x, dropout.fold(zlib.crc32(self.name.encode())) if dropout else None)
+            dropout = dropout.fold(zlib.crc32(self.name.encode())) if dropout else None
+            y = project(spec, self.storage, parts, x, dropout, spec.layout.shards_in_use(x.shape[-1], inward))
         return checkpoint_name(spec.layout.constrain(y, "trees", None, None if outward == "embed" else outward), COSTLY)
 
 

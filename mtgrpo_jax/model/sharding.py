@@ -64,6 +64,12 @@ class Layout:
             return weight
         return self.constrain(weight, *(None if axis == "embed" else axis for axis in axes))
 
+    def shards_in_use(self, size: int, axis: str | None) -> int:
+        """The number of devices that split this axis of a weight, in the form that `for_use` gives it."""
+        if axis == "embed" and self.gather_weights:
+            return 1
+        return size // self.sharding((size,), (axis,)).shard_shape((size,))[0]
+
     def put(self, tree: Any, *axes: str | None) -> Any:
         """Host arrays that every process holds whole, onto the devices."""
         return jax.tree.map(

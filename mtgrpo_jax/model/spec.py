@@ -17,6 +17,7 @@ from mtgrpo_jax.model.sharding import Layout
 Weights = dict[str, jax.Array]
 
 NO_MATRICES = ("norm.weight", ".sinks", ".A_log", ".dt_bias", "conv1d.weight")  # the endings of their names
+KEPT_IN_FLOAT32 = ("linear_attn.A_log", "linear_attn.norm.weight")  # as in Qwen3.5's published checkpoints
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class ModelSpec:
     def stays_stacked(self, name: str) -> bool:
         """Whether this weight stays outside the scan over layers, which would copy each layer's part of it."""
         if self.reads_stacks:
-            return not name.endswith((*NO_MATRICES, "shared_expert_gate.weight"))
+            return is_projection(f"layers.{name}")
         return is_expert(f".{name}") and not self.trains(name)
 
     @property
@@ -85,6 +86,10 @@ class ModelSpec:
     def merges_cheaply(self) -> bool:
         """Otherwise the merged model is several times the size of what is in memory, or rewrites every expert."""
         return self.storage(experts=True) == "none" and "experts" not in self.lora_targets
+
+    def compute_type(self, name: str) -> Any:
+        """The type in which this weight is used and exported. While it is trained, it is held in float32."""
+        return jnp.dtype(jnp.float32) if name.endswith(KEPT_IN_FLOAT32) or is_value_head(name) else self.dtype
 
     def trains(self, name: str) -> bool:
         return not self.lora_rank or is_adapter(name) or is_value_head(name)
@@ -102,6 +107,11 @@ def _capability(layout: Layout) -> int:
 
 def is_stacked(name: str) -> bool:
     return name.startswith(("layers.", f"{RECURRENT}."))
+
+
+def is_projection(name: str) -> bool:
+    """Whether this is a part of a layer's matrix product: the matrix, its packing, its bias or its adapter."""
+    return is_stacked(name) and not name.endswith((*NO_MATRICES, "shared_expert_gate.weight"))
 
 
 def is_adapter(name: str) -> bool:

@@ -1,12 +1,13 @@
-"""Each Triton kernel against plain float32 arithmetic, on small inputs with the model's heads, type and packing.
+"""Each Triton kernel, and cuDNN's attention, against plain float32 arithmetic.
 
-A check takes a spec on one device, and gives the largest relative error of the kernel's results and gradients.
+A check takes a spec on one device, and gives the largest relative error of the kernel's results and gradients. Its
+inputs are small, with the model's heads, type and packing. The kernel runs inside a scan, as it does in the decoder.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,16 @@ import numpy as np
 from mtgrpo_jax.model import cache_attention, quantised
 from mtgrpo_jax.model.array_types import Array, Bool
 from mtgrpo_jax.model.attention import Visibility, training_attention
-from mtgrpo_jax.model.kernels.products import product
+from mtgrpo_jax.model.kernels.products import jit_with_cublas, product
 from mtgrpo_jax.model.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from mtgrpo_jax.model.kernels.product_cases import ProductCase
 
 # A prompt of 270 nodes and two branches, of which the first forks again; then padding.
 _LENGTHS, _ENDS, _DEPTHS = (270, 100, 31, 99, 128), (628, 500, 401, 500, 628), (0, 270, 370, 370, 270)
-_NODES = 640
+_NODES, _LEAVES = 640, np.array([400, 499, 627])
+_MANY_ROWS = 512  # so many that the cache kernel does not split a row's keys
 
 
 def tolerance(spec: ModelSpec) -> float:
@@ -36,88 +41,130 @@ def dense_attention(q: Array, k: Array, v: Array, seen: Bool[Array, "queries key
     return product("hqk,khd->qhd", jnp.exp(scores - log_total), v)
 
 
-def tree_error(spec: ModelSpec) -> float:
-    (ends, depths, seen), inputs = _tree(spec), _heads(spec)
-    visibility = Visibility._make([ends[None], None, None, None])
+def tree_error(spec: ModelSpec, attention: str = "triton") -> float:
+    """`attention` is a key of `BACKENDS`."""
+    (ends, depths, seen), inputs, real = _tree(spec), _heads(spec), sum(_LENGTHS)
+    lengths, paths = depths[_LEAVES] + 1, _paths(ends)
+    rows = np.where(np.arange(paths.shape[1]) < lengths[:, None], paths, _NODES)
+    places = np.full(_NODES + 1, rows.size, np.int32)
+    places[rows.ravel()] = np.arange(rows.size)
+    visibility = Visibility(
+        subtree_end=ends[None], row_nodes=rows[None], row_lengths=lengths[None], node_places=places[None, :_NODES]
+    )
 
     def kernel(q: Array, k: Array, v: Array, sinks: Array | None) -> Array:
-        attend = training_attention(dataclasses.replace(spec, attention="triton"), visibility, depths[None])
-        return jnp.concatenate([attend(q[None], k[None], v[None], None, jnp.int32(n), sinks)[0] for n in seen])
+        attend = training_attention(dataclasses.replace(spec, attention=attention), visibility, depths[None])
+        by_layer = [attend(q[None], k[None], v[None], None, jnp.int32(n), sinks)[0] for n in seen]
+        return jnp.concatenate(by_layer)[:, :real]
 
     def plain(q: Array, k: Array, v: Array, sinks: Array | None) -> Array:
-        return jnp.stack([dense_attention(q, k, v, mask, sinks) for mask in seen.values()])
+        return jnp.stack([dense_attention(q, k, v, mask, sinks) for mask in seen.values()])[:, :real]
 
     return _error(spec, kernel, plain, inputs)
 
 
 def cache_error(spec: ModelSpec) -> float:
-    """Three episodes of the same tree: a prefill of each one's last tokens, and a decoding step."""
+    """Three episodes of one tree: a prefill of each one's last tokens, and a decoding step among few and many rows."""
     spec = dataclasses.replace(spec, cache_kernel=True)
     (ends, depths, seen), (q, k, v, sinks) = _tree(spec), _heads(spec)
-    last, counts = np.array([400, 499, 627]), np.array([20, 37, 1])
-    paths: Any = np.stack([np.resize(np.flatnonzero(ends[: node + 1] > node), 512) for node in last]).astype(np.int32)
-    new = np.concatenate([np.arange(node + 1 - count, node + 1) for node, count in zip(last, counts, strict=True)])
+    paths, counts = _paths(ends), np.array([20, 37, 1])
+    new = np.concatenate([np.arange(leaf + 1 - count, leaf + 1) for leaf, count in zip(_LEAVES, counts, strict=True)])
 
     def kernel(q: Array, k: Array, v: Array) -> Array:
         stored = jnp.stack([jnp.concatenate([k, v], axis=-1) * (n in seen) for n in range(max(seen) + 1)])
-        prefill = cache_attention.prefill_reads(spec, paths, jnp.array(counts), jnp.array(depths[new]))
-        decoding = cache_attention.decoding_reads(paths, jnp.ones(3, bool), jnp.array(depths[last]))
-        passes = (cache_attention.prefill_tile(spec), new, prefill), (1, last, decoding)
-        attend = functools.partial(cache_attention.cache_attention, spec)
-        return jnp.concatenate(
-            [attend(tile, q[at], stored, jnp.int32(n), reads, sinks) for n in seen for tile, at, reads in passes]
-        )
+        attend = functools.partial(cache_attention.cache_attention, spec, stored=stored, sinks=sinks)
+
+        def prefill(layer: Array) -> Array:
+            reads = cache_attention.prefill_reads(spec, paths, jnp.array(counts), jnp.array(depths[new]))
+            return attend(cache_attention.prefill_tile(spec), q[new], layer=layer, reads=reads)
+
+        def decode(layer: Array, rows: int) -> Array:
+            episodes, live = np.arange(rows) % len(_LEAVES), jnp.arange(rows) < len(_LEAVES)
+            reads = cache_attention.decoding_reads(paths[episodes], live, jnp.array(depths[_LEAVES[episodes]]))
+            return attend(1, q[_LEAVES[episodes]], layer=layer, reads=reads)[: len(_LEAVES)]
+
+        passes = prefill, functools.partial(decode, rows=len(_LEAVES)), functools.partial(decode, rows=_MANY_ROWS)
+        return jnp.concatenate([each(jnp.int32(n)) for n in seen for each in passes])
 
     def plain(q: Array, k: Array, v: Array) -> Array:
-        return jnp.concatenate([dense_attention(q, k, v, mask, sinks)[np.r_[new, last]] for mask in seen.values()])
+        asked = np.r_[new, _LEAVES, _LEAVES]
+        return jnp.concatenate([dense_attention(q, k, v, mask, sinks)[asked] for mask in seen.values()])
 
     return _error(spec, kernel, plain, (q, k, v), gradients=False)
 
 
-def product_error(spec: ModelSpec) -> float:
-    """A dense layer as the sampler takes it and, for a mixture, groups of uneven sizes with their gradients."""
+def product_error(spec: ModelSpec, case: "ProductCase") -> float:
+    """A dense layer, or four experts with groups of uneven sizes."""
     from mtgrpo_jax.model.kernels import grouped_product
 
-    counts, rank, layer = np.array([150, 0, 97, 9], np.int32), spec.lora_rank or 16, jnp.int32(1)
-    groups, x = np.repeat(np.arange(4), counts), _random(spec, 256, 320)
+    form, kind, rank = case
+    counts, layer = np.array([256] if kind == "dense" else [150, 0, 97, 9], np.int32), jnp.int32(1)
+    parts, matrices = _stack(spec, form.storage, len(counts))
+    adapter = {
+        "lora_A": _random(spec, 2, len(counts), 320, rank) / 16,
+        "lora_B": _random(spec, 2, len(counts), rank, 192),
+    }
+    x, term = _random(spec, 256, 320), _random(spec, 256, 192)
 
-    def stack(storage: str, *front: int) -> tuple[dict[str, Any], Array]:
-        """Its parts, and the second layer's matrices in float32."""
-        matrices = _random(spec, 2, *front, 320, 192)
-        if storage == "none":
-            return {"weight": matrices}, matrices[1].astype(np.float32)
-        parts = quantised.pack("int8" if storage == "int8" else "nf4", matrices)
-        if storage == "mxfp4":  # any bytes are codes
-            codes = parts["codes"].reshape(2, *front, 10, 16, 192)
-            parts = {"codes": codes, "scales": 125 + codes[..., 0, :] % 4}
-        return parts, quantised.unpack(storage, parts["codes"][1], parts["scales"][1], jnp.float32)
+    def plain(x: Array, matrices: Array) -> Array:
+        return product("ri,gio->rgo", x, matrices)[np.arange(len(x)), np.repeat(np.arange(len(counts)), counts)]
 
-    parts, matrix = stack(spec.quantise)
-    down, up = _random(spec, 2, 320, rank) / 16, _random(spec, 2, rank, 192)
-    dense = grouped_product.Product(spec.capability, spec.quantise, 64)
-    error = _error(
+    if kind in ("dense", "experts"):
+        stacks, groups = parts | (adapter if rank else {}), None if kind == "dense" else counts
+        update = np.einsum("gir,gro->gio", *(side[1].astype(np.float32) for side in adapter.values()))
+        return _error(
+            spec,
+            lambda x: grouped_product.project(form, x, stacks, layer, groups, 2),
+            lambda x: plain(x, matrices + 2 * update),
+            (x,),
+            gradients=False,
+        )
+    gradients = kind.endswith("backward")
+    if kind.startswith("trained"):
+        return _error(
+            spec, lambda *inputs: grouped_product.times_trained(form, *inputs, counts), plain, (x, matrices), gradients
+        )
+    return _error(
         spec,
-        lambda x, down, up: grouped_product.project(dense, x, parts | {"lora_A": down, "lora_B": up}, layer, None, 2),
-        lambda x, down, up: product("ri,io->ro", x, matrix + 2 * product("ir,ro->io", down[1], up[1])),
-        (x[:64], down, up),
-        gradients=False,
+        lambda x, term: grouped_product.times_frozen(form, x, parts, layer, counts, term),
+        lambda x, term: plain(x, matrices) + (0 if term is None else term),
+        (x, term if rank else None),
+        gradients,
     )
-    if not spec.architecture.experts:
-        return error
-    packed = grouped_product.Product(spec.capability, spec.storage(experts=True), 128)
-    experts, matrices = stack(packed.storage, 4)
-
-    def kernel(x: Array, trained: Array) -> Array:
-        frozen = grouped_product.times_frozen(packed, x, experts, layer, counts)
-        return frozen + grouped_product.times_trained(packed._replace(storage="none"), x, trained, counts)
-
-    def plain(x: Array, trained: Array) -> Array:
-        return product("ri,gio->rgo", x, matrices + trained)[np.arange(len(x)), groups]
-
-    return float(np.max([error, _error(spec, kernel, plain, (x, _random(spec, 4, 320, 192)))]))
 
 
-CHECKS: dict[str, Callable[[ModelSpec], float]] = {"tree": tree_error, "cache": cache_error, "product": product_error}
+CHECKS: dict[str, Callable[..., float]] = {
+    "tree": tree_error,
+    "cudnn": functools.partial(tree_error, attention="cudnn"),
+    "cache": cache_error,
+    "product": product_error,
+}
+
+
+def check_arguments(spec: ModelSpec, kernel: str) -> list[tuple]:
+    """The further arguments of each check that this kernel needs. `spec` has the run's own mesh."""
+    if kernel != "product":
+        return [()]
+    from mtgrpo_jax.model.kernels.product_cases import product_cases
+
+    return [(case,) for case in product_cases(spec)]
+
+
+def _stack(spec: ModelSpec, storage: str, groups: int) -> tuple[dict[str, Any], Array]:
+    """The parts of two layers' matrices, and the second layer's matrices in float32."""
+    matrices = _random(spec, 2, groups, 320, 192)
+    if storage == "none":
+        return {"weight": matrices}, matrices[1].astype(np.float32)
+    parts = quantised.pack("int8" if storage == "int8" else "nf4", matrices)
+    if storage == "mxfp4":  # any bytes are codes
+        codes = parts["codes"].reshape(2, groups, 10, 16, 192)
+        parts = {"codes": codes, "scales": 125 + codes[..., 0, :] % 4}
+    return parts, quantised.unpack(storage, parts["codes"][1], parts["scales"][1], jnp.float32)
+
+
+def _paths(ends: np.ndarray) -> Any:
+    """The nodes from the root to each leaf, repeated to fill a row."""
+    return np.stack([np.resize(np.flatnonzero(ends[: leaf + 1] > leaf), 512) for leaf in _LEAVES]).astype(np.int32)
 
 
 def _tree(spec: ModelSpec) -> tuple[Any, Any, Any]:
@@ -142,9 +189,13 @@ def _random(spec: ModelSpec, *shape: int) -> Any:
 
 
 def _results(spec: ModelSpec, gradients: bool, function: Callable[..., Array], *inputs: Any) -> list[Array]:
+    def in_scan(*inputs: Any) -> Array:
+        twice = jax.tree.map(lambda x: jnp.stack([x, x / 2]), inputs)
+        return jax.lax.map(lambda own: function(*own), twice)
+
     if not gradients:
-        return [function(*inputs)]
-    out, pull = jax.vjp(function, *inputs)
+        return [in_scan(*inputs)]
+    out, pull = jax.vjp(in_scan, *inputs)
     return jax.tree.leaves((out, pull(_random(spec, 1, *out.shape)[0].astype(out.dtype))))
 
 
@@ -152,7 +203,8 @@ def _error(spec: ModelSpec, kernel: Callable[..., Array], plain: Any, inputs: tu
     narrow = jax.device_put(jax.tree.map(lambda x: x.astype(spec.dtype), inputs), spec.layout.replicated)
     wide = jax.tree.map(lambda x: x.astype(jnp.float32), narrow)
     got, wanted = (
-        jax.jit(functools.partial(_results, spec, gradients, f))(*x) for f, x in ((kernel, narrow), (plain, wide))
+        jit_with_cublas(functools.partial(_results, spec, gradients, f))(*x)
+        for f, x in ((kernel, narrow), (plain, wide))
     )
     pairs = zip(jax.device_get(got), jax.device_get(wanted), strict=True)
     return float(np.max([np.linalg.norm(a.astype(np.float32) - b) / np.linalg.norm(b) for a, b in pairs]))

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from mtgrpo_jax.config import ModelConfig
 from mtgrpo_jax.coordination import gather
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model.kernels.checks import CHECKS, tolerance
+from mtgrpo_jax.model.kernels.checks import CHECKS, check_arguments, tolerance
 from mtgrpo_jax.model.sharding import Layout
 from mtgrpo_jax.model.spec import ModelSpec
 
@@ -27,30 +27,40 @@ _OLDEST_PYTHON = (3, 12)
 
 def with_kernels(spec: ModelSpec, config: ModelConfig) -> ModelSpec:
     """`spec` has the plain forms."""
-    if config.attention == "cudnn" and (obstacle := _cudnn_obstacle(spec)):
-        raise UserError(f"model.attention=cudnn {obstacle}")
+    if config.attention == "cudnn" and (obstacle := _cudnn_obstacle(spec) or _failure(spec, "cudnn")):
+        raise UserError(f"model.attention=cudnn cannot be used: {obstacle}")
     if config.attention == "triton" and (obstacle := _triton_obstacle(spec) or _failure(spec, "tree")):
         raise UserError(f"model.attention=triton cannot be used: {obstacle}")
-    attention = config.attention if config.attention != "auto" else "blockwise" if _cudnn_obstacle(spec) else "cudnn"
-    if not (config.kernels and (spec.layout.on_gpu or attention == "triton")):
-        return dataclasses.replace(spec, attention=attention)
-    if obstacle := _triton_obstacle(spec):
+    wants_triton = config.kernels and (spec.layout.on_gpu or config.attention == "triton")
+    obstacle = _triton_obstacle(spec) if wants_triton else ""
+    has_triton = wants_triton and not obstacle
+    attention = _best_attention(spec, has_triton) if config.attention == "auto" else config.attention
+    if obstacle:
         _notice(
             f"No Triton kernel is used, so attention is {attention} and decoding and experts are slower: {obstacle}"
         )
-        return dataclasses.replace(spec, attention=attention)
-
-    def works(kernel: str, instead: str) -> bool:
-        if failure := _failure(spec, kernel):
-            _notice(f"Using {instead}, because {failure}")
-        return not failure
-
     return dataclasses.replace(
         spec,
-        attention="triton" if config.attention == "auto" and works("tree", f"{attention} attention") else attention,
-        cache_kernel=works("cache", "plain attention in the sampler"),
-        product_kernel=works("product", "plain products for experts and in the sampler"),
+        attention=attention,
+        cache_kernel=has_triton and _works(spec, "cache", "plain attention in the sampler"),
+        product_kernel=has_triton and _works(spec, "product", "plain products for experts and in the sampler"),
     )
+
+
+def _best_attention(spec: ModelSpec, has_triton: bool) -> str:
+    tree_failure = _failure(spec, "tree") if has_triton else ""
+    if has_triton and not tree_failure:
+        return "triton"
+    attention = "cudnn" if not _cudnn_obstacle(spec) and _works(spec, "cudnn", "blockwise attention") else "blockwise"
+    if tree_failure:
+        _notice(f"Using {attention} attention, because {tree_failure}")
+    return attention
+
+
+def _works(spec: ModelSpec, kernel: str, instead: str) -> bool:
+    if failure := _failure(spec, kernel):
+        _notice(f"Using {instead}, because {failure}")
+    return not failure
 
 
 def check_hosts_agree(spec: ModelSpec) -> None:
@@ -65,9 +75,9 @@ def check_hosts_agree(spec: ModelSpec) -> None:
 
 def _cudnn_obstacle(spec: ModelSpec) -> str:
     if spec.architecture.sinks:
-        return "has no attention sinks, which this model needs. Use auto."
+        return "it has no attention sinks, which this model needs. Use auto."
     if spec.capability < 80 or spec.dtype != "bfloat16" or spec.architecture.head_dim not in range(8, 129, 8):
-        return "needs an A100 or later, bfloat16 and heads of at most 128 channels."
+        return "it needs an A100 or later, bfloat16 and heads of at most 128 channels."
     return ""
 
 
@@ -98,14 +108,14 @@ def _failure(spec: ModelSpec, kernel: str) -> str:
     alone = Layout(Mesh(np.full((1, 1, 1), device), spec.layout.mesh.axis_names))
     # A plan tries many settings. Those that the kernel does not see must not cause another check.
     unseen: dict[str, Any] = {"recompute": True, "keep_attention": True, "lora_targets": (), "lora_alpha": 0}
-    unseen |= {} if kernel == "product" else {"lora_rank": 0, "quantise": "none"}
-    return _checked(dataclasses.replace(spec, layout=alone, **unseen), kernel)
+    seen = dataclasses.replace(spec, layout=alone, lora_rank=0, quantise="none", **unseen)
+    return next(filter(None, (_checked(seen, kernel, *case) for case in check_arguments(spec, kernel))), "")
 
 
 @functools.cache
-def _checked(spec: ModelSpec, kernel: str) -> str:
+def _checked(spec: ModelSpec, kernel: str, *case: Any) -> str:
     try:
-        error = CHECKS[kernel](spec)
+        error = CHECKS[kernel](spec, *case)
     except Exception as failure:  # Triton, its assembler and the driver each raise their own kinds
         logger.debug("The %s kernel's check failed.", kernel, exc_info=True)
         return f"the {kernel} kernel did not run on this GPU ({type(failure).__name__}: {str(failure).strip()[-300:]})."

@@ -62,14 +62,11 @@ def _project(
     times = functools.partial(grouped_product.times_trained, product._replace(storage="none"), counts=counts)
     if spec.reads_stacks:
         y = grouped_product.project(product, x, stacks, layer, counts, spec.lora_rank and spec.lora_scale)
+    elif "weight" in own:
+        y = times(x, own["weight"])
     else:
-        y = (
-            times(x, own["weight"])
-            if "weight" in own
-            else grouped_product.times_frozen(product, x, stacks, layer, counts)
-        )
-    if "lora_A" in own:
-        y += times(times(x, own["lora_A"]), own["lora_B"] * spec.lora_scale)
+        term = times(times(x, own["lora_A"]), own["lora_B"] * spec.lora_scale) if "lora_A" in own else None
+        y = grouped_product.times_frozen(product, x, stacks, layer, counts, term)
     if "bias" in own:  # in float32, since its gradient is a sum over many rows
         y += trained[name, "bias"].at[experts].get(mode="fill", fill_value=0).astype(y.dtype)
     elif "bias" in stacks:

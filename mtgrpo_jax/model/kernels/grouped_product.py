@@ -32,31 +32,48 @@ class Product(NamedTuple):
     capability: int
     storage: str  # "none", or how the matrices are packed
     group_rows: int  # in an average group
+    tile: tuple[int, int] | None = None  # rows and columns; unset takes `tile_shape`'s
+
+    def fuses(self, rank: int) -> bool:
+        """Whether one launch computes an adapter of this rank along with the product."""
+        return rank <= _FUSED_RANK and (self.storage == "none" or self.group_rows <= _FUSED_PACKED_ROWS)
 
 
 def project(
     product: Product, x: Rows, parts: Parts, layer: Array, counts: Array | None, lora_scale: float, out: Any = None
 ) -> Rows:
     """With the adapter and without the bias, for sampling: it has no gradient. `counts` is None for a dense layer."""
-    spare_registers = product.storage == "none" or product.group_rows <= _FUSED_PACKED_ROWS
-    if "lora_A" not in parts or (spare_registers and parts["lora_A"].shape[-1] <= _FUSED_RANK):
+    if "lora_A" not in parts or product.fuses(parts["lora_A"].shape[-1]):
         return _multiply(product, x, parts, layer, counts, out=out, lora_scale=lora_scale)
     plain = product._replace(storage="none")
     thin = _multiply(plain, x, {"weight": parts["lora_A"]}, layer, counts)
-    change = _multiply(plain, thin, {"weight": parts["lora_B"]}, layer, counts, out=out)
-    return _multiply(product, x, parts, layer, counts, out=out) + lora_scale * change
+    term = _multiply(plain, lora_scale * thin, {"weight": parts["lora_B"]}, layer, counts)
+    return _multiply(product, x, parts, layer, counts, term, out=out)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def times_frozen(product: Product, x: Rows, parts: Parts, layer: Array, counts: Int[Array, " groups"]) -> Rows:
-    """Group g is the next `counts[g]` rows. Rows after the last group are neither read nor written."""
-    return _multiply(product, x, parts, layer, counts)
+def times_frozen(
+    product: Product, x: Rows, parts: Parts, layer: Array, counts: Int[Array, " groups"], term: Rows | None
+) -> Rows:
+    """Group g is the next `counts[g]` rows. Rows after the last group are neither read nor written.
+
+    `term` is added before the result is rounded.
+    """
+    return _multiply(product, x, parts, layer, counts, term)
 
 
-times_frozen.defvjp(
-    lambda product, x, *rest: (_multiply(product, x, *rest), rest),
-    lambda product, rest, dy: (_multiply(product, dy, *rest, transposed=True), None, None, None),
-)
+def _frozen_forward(product: Product, x: Rows, parts: Parts, layer: Array, counts: Array, term: Rows | None) -> tuple:
+    has_term = None if term is None else ()  # kept as structure, since the backward pass needs no array for it
+    return _multiply(product, x, parts, layer, counts, term), (parts, layer, counts, has_term)
+
+
+def _frozen_backward(product: Product, saved: tuple, dy: Rows) -> tuple:
+    parts, layer, counts, has_term = saved
+    dx = _multiply(product, dy, parts, layer, counts, transposed=True)
+    return dx, None, None, None, None if has_term is None else dy
+
+
+times_frozen.defvjp(_frozen_forward, _frozen_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -92,12 +109,13 @@ def _multiply(
     parts: Parts,
     layer: Array,
     counts: Array | None,
+    term: Rows | None = None,
     *,
     transposed: bool = False,
     out: Any = None,
     lora_scale: float = 0,
 ) -> Rows:
-    """The adapter counts only with a `lora_scale`."""
+    """The product, plus `term` and with a `lora_scale` the adapter's, summed in float32 and rounded once."""
     packed, block, levels = product.storage != "none", 1, LEVELS.get(product.storage)
     matrices = parts["codes" if packed else "weight"]
     inputs, outputs = matrices.shape[-2:]
@@ -110,12 +128,13 @@ def _multiply(
     tiling, columns = _tiling(product, x, width, rank, transposed)
     tiles = (None,) * 3 if counts is None else cut(counts, len(x), tiling.rows)
     grid = -(-width // columns), -(-len(x) // tiling.rows) if tiles[0] is None else len(tiles[0])
+    packing = parts.get("scales"), None if levels is None else jnp.asarray(levels)
     (y,) = launch(
         grouped_forward,
         product.capability,
         grid,
         tiling,
-        (x, matrices, parts.get("scales"), None if levels is None else jnp.asarray(levels), *adapter, layer, *tiles),
+        (x, matrices, *packing, *adapter, term, layer, *tiles),
         [jax.ShapeDtypeStruct((len(x), width), out or x.dtype)],
         TOTAL=len(x),
         GROUPS=1 if counts is None else len(counts),
@@ -131,24 +150,34 @@ def _multiply(
     return y
 
 
-def _tiling(product: Product, x: Rows, width: int, rank: int, transposed: bool) -> tuple[Tiling, int]:
-    """And a tile's columns. Along a packed matrix's inputs a tile holds whole blocks, which have up to 64."""
+def tile_shape(product: Product, dtype: Any, total_rows: int, width: int, transposed: bool = False) -> tuple[int, int]:
+    """The rows and columns of the result that one program computes."""
     packed, rows, columns = product.storage != "none", min(128, padded(product.group_rows)), min(128, padded(width))
-    fewest_columns = 64 if packed and transposed else 32
+    fewest_columns = 64 if packed and transposed else 32  # along a packed matrix's inputs, a tile holds whole blocks
     if product.capability == INTERPRETER:
-        return Tiling(min(1024, padded(product.group_rows)), 128, 1, 1), 128
-    if x.dtype.itemsize == 4:
-        return Tiling(min(rows, 32), 64 if packed and not transposed else 16, 8, 1), fewest_columns
+        return min(1024, padded(product.group_rows)), 128
+    if dtype.itemsize == 4:
+        return min(rows, 32), fewest_columns
 
     def programs() -> int:
-        return -(-len(x) // min(rows, product.group_rows)) * -(-width // columns)
+        return -(-total_rows // min(rows, product.group_rows)) * -(-width // columns)
 
     # A few tokens wait for the matrix to be read, which goes fastest when all cores read a part.
     while programs() < _PROGRAMS and columns > fewest_columns:
         columns //= 2
     while programs() < _PROGRAMS and rows > 32:
         rows //= 2
-    columns = max(columns, fewest_columns if packed else 16)
+    return rows, max(columns, fewest_columns if packed else 16)
+
+
+def _tiling(product: Product, x: Rows, width: int, rank: int, transposed: bool) -> tuple[Tiling, int]:
+    """Returns the tiling and a tile's columns."""
+    packed = product.storage != "none"
+    rows, columns = product.tile or tile_shape(product, x.dtype, len(x), width, transposed)
+    if product.capability == INTERPRETER:
+        return Tiling(rows, 128, 1, 1), columns
+    if x.dtype.itemsize == 4:
+        return Tiling(rows, 64 if packed and not transposed else 16, 8, 1), columns
     step = 64 if packed or rows + columns > 96 else 128
     stage_bytes = 2 * step * (rows + columns + (padded(rank) if rank else 0))
     stages = min(3 if packed else 4, shared_bytes(product.capability) // stage_bytes - packed)
@@ -187,7 +216,8 @@ def _matrix_tile(Matrices: tl.tensor, Scales: tl.tensor, Levels: tl.tensor, matr
 
 @triton.jit
 def grouped_forward(X: tl.tensor, Matrices: tl.tensor, Scales: tl.tensor, Levels: tl.tensor, Down: tl.tensor,
-                    Up: tl.tensor, Layer: tl.tensor, Group: tl.tensor, First: tl.tensor, Count: tl.tensor, Y: tl.tensor,
+                    Up: tl.tensor, Term: tl.tensor, Layer: tl.tensor, Group: tl.tensor, First: tl.tensor,
+                    Count: tl.tensor, Y: tl.tensor,
                     TOTAL: tl.constexpr, GROUPS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
                     BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr, RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
                     LORA_SCALE: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
@@ -214,6 +244,8 @@ def grouped_forward(X: tl.tensor, Matrices: tl.tensor, Scales: tl.tensor, Levels
         if Down is not None:
             up = _tile(Up + matrix * RANK * OUTPUTS, 0, column, RANK, OUTPUTS, PADDED_RANK, COLUMNS)
             y = tl.dot((thin * LORA_SCALE).to(up.dtype), up, y, input_precision="ieee")
+        if Term is not None:
+            y += _tile(Term + first.to(tl.int64) * WIDTH, 0, column, count, WIDTH, ROWS, COLUMNS).to(tl.float32)
         i, j = tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
         tl.store(Y + first.to(tl.int64) * WIDTH + (i * WIDTH + j), y.to(Y.dtype.element_ty), (i < count) & (j < WIDTH))
 

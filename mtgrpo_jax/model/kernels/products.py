@@ -1,15 +1,46 @@
 """Matrix products, and sums of products in the form that each platform's compiler does well."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+# `jax.jit` for a program with matrix products. By default XLA would generate and time Triton kernels for each product,
+# which takes a card minutes for each bucket of shapes. `product_onto` relies on cuBLAS too.
+jit_with_cublas: Any = functools.partial(jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False})
 
 
 def product(subscripts: str, left: jax.Array, right: jax.Array, out: Any = None) -> jax.Array:
     """An einsum in which float32 means float32: a GPU would round the inputs to 10 bits by default."""
     precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=out)
+
+
+@jax.custom_jvp
+def product_onto(term: jax.Array, x: jax.Array, frozen: jax.Array) -> jax.Array:
+    """`term + x @ frozen`, rounded once. The matrix gets no gradient.
+
+    A product that has been rounded to bfloat16 does not change when a term of under 0.2% is added, and a young LoRA
+    adapter's is that small.
+    """
+
+    def with_cublas() -> jax.Array:
+        # XLA makes the sum one cuBLAS call, which adds in its float32 accumulator and writes no float32 array.
+        # Without the barrier it may join this product with another of the same `x`, and add `term` after rounding.
+        own_x, own_term = jax.lax.optimization_barrier((x, term))
+        return product("...i,io->...o", own_x, frozen) + own_term
+
+    def in_float32() -> jax.Array:
+        return (product("...i,io->...o", x, frozen, jnp.float32) + term).astype(x.dtype)
+
+    return jax.lax.platform_dependent(cuda=with_cublas, default=in_float32)
+
+
+@product_onto.defjvp
+def _product_onto_jvp(inputs: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    d_term, d_x, _ = tangents
+    return product_onto(*inputs), product("...i,io->...o", d_x, inputs[2]) + d_term
 
 
 def row_dot(left: jax.Array, right: jax.Array) -> jax.Array:

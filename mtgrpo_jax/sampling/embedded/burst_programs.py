@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from mtgrpo_jax.model.array_types import Array, Float, Int, UInt32
 from mtgrpo_jax.model.cache_attention import cache_attention, decoding_reads, prefill_reads, prefill_tile
+from mtgrpo_jax.model.kernels.products import jit_with_cublas
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.sampling.embedded.decoding import Cache, Draws, draw, forward, sharded
 from mtgrpo_jax.sampling.embedded.recurrence import Moves, decoding_recurrence, prefill_recurrence
@@ -37,7 +38,7 @@ class Burst(NamedTuple):
     moves: Moves | None = None
 
 
-@functools.partial(jax.jit, static_argnames="spec", donate_argnames="cache")
+@functools.partial(jit_with_cublas, static_argnames="spec", donate_argnames="cache")
 def prefill(spec: ModelSpec, weights: Weights, cache: Cache, new: Prefill) -> Cache:
     reads = prefill_reads(spec, new.paths, new.counts, new.positions)
     read = functools.partial(cache_attention, spec, prefill_tile(spec), reads=reads)
@@ -45,7 +46,7 @@ def prefill(spec: ModelSpec, weights: Weights, cache: Cache, new: Prefill) -> Ca
     return forward(spec, weights, cache, (new.tokens, new.positions, new.slots), read, recurrence)[0]
 
 
-@functools.partial(jax.jit, static_argnames="spec", donate_argnames="cache")
+@functools.partial(jit_with_cublas, static_argnames="spec", donate_argnames="cache")
 def decode(
     spec: ModelSpec, weights: Weights, cache: Cache, burst: Burst
 ) -> tuple[Cache, Int[Array, "steps rows"], Float[Array, "steps rows"]]:

@@ -12,7 +12,7 @@ from mtgrpo_jax.model.array_types import Array, Float, Int, UInt32
 from mtgrpo_jax.model.decoder import Heads, bind
 from mtgrpo_jax.model.delta_net import Recurrence
 from mtgrpo_jax.model.kernels.blockwise import attend_blocks
-from mtgrpo_jax.model.kernels.products import product
+from mtgrpo_jax.model.kernels.products import jit_with_cublas, product
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.sampling.embedded.recurrence import States, state_shapes
 from mtgrpo_jax.sampling.embedded.tiles import TILE, NewTokens
@@ -84,7 +84,7 @@ def forward(
     ), hidden
 
 
-@functools.partial(jax.jit, static_argnames="spec", donate_argnames="cache")
+@functools.partial(jit_with_cublas, static_argnames="spec", donate_argnames="cache")
 def extend(spec: ModelSpec, weights: Weights, cache: Cache, new: NewTokens) -> Cache:
     tiles = new.read_slots.shape[1]
     width = len(new.tokens) // tiles
@@ -106,7 +106,7 @@ def extend(spec: ModelSpec, weights: Weights, cache: Cache, new: NewTokens) -> C
     return forward(spec, weights, cache._replace(positions=positions), (new.tokens, new.positions, new.slots), read)[0]
 
 
-@functools.partial(jax.jit, static_argnames="spec")
+@functools.partial(jit_with_cublas, static_argnames="spec")
 def sample(spec: ModelSpec, weights: Weights, hidden: Array, draws: Draws) -> tuple[Array, Array]:
     return draw(spec, weights, hidden[draws.slots], draws)
 

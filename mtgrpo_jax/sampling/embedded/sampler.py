@@ -64,7 +64,7 @@ class EmbeddedSampler:
     def set_weights(self, weights: Weights, version: int) -> None:
         """Running requests go on under the new weights, and compute their prefixes again."""
         if self._spec.reads_stacks:  # else each layer would cast the whole stack
-            weights = {name: in_compute_type(self._spec, name.rpartition(".")[2], x) for name, x in weights.items()}
+            weights = {name: in_compute_type(self._spec, name, x) for name, x in weights.items()}
         self._weights, self._version = weights, version
         self._index.clear()
         self._waiting, self._running = self._running + self._waiting, []

@@ -51,6 +51,7 @@ def test_a_card_gets_what_it_can_run(chosen, caplog, capability, settings, wante
 def test_python_3_11_gets_the_plain_forms_and_is_told_why(chosen, monkeypatch, caplog):
     monkeypatch.setattr(choice, "_gpu_at_hand", lambda spec: jax.devices()[0])
     monkeypatch.setattr(choice, "_OLDEST_PYTHON", (99,))
+    monkeypatch.setattr(choice, "_failure", lambda spec, kernel: "")
     assert chosen(90) == ("cudnn", False, False)
     assert "the kernels need Python 3.12" in caplog.text
     with pytest.raises(UserError, match=r"the kernels need Python 3\.12"):

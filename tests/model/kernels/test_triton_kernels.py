@@ -136,7 +136,7 @@ def test_grouped_products_and_their_gradients_with_empty_groups_and_unused_rows(
 
     def kernel(x, trained):
         x = jnp.pad(x[:54], [(0, 10), (0, 0)], constant_values=np.nan)
-        frozen = grouped_product.times_frozen(product, x, parts, np.int32(1), counts)
+        frozen = grouped_product.times_frozen(product, x, parts, np.int32(1), counts, None)
         return (frozen + grouped_product.times_trained(product._replace(storage="none"), x, trained, counts))[:54]
 
     def wanted(x, trained):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from generating import as_if_on_gpu, drive, make_sampler
-from running import read_lines, train
+from running import metrics, read_lines, train
 from tiny_models import flat, make_learner, perturb, random_groups, relative_error, torch_logprobs, torch_model
 
 from benchmarks.steps import clip_gradient
@@ -101,7 +101,7 @@ def test_each_wrong_kernel_is_named_and_replaced_by_its_plain_form(chosen, monke
         "_run",
         lambda f, *a: [x * (1.01 if f is tree_attention.tree_d_keys else 1) for x in backward(f, *a)],
     )
-    monkeypatch.setattr(cache_attention, "cache_attention", lambda *a: attend(*a).at[-1].set(np.nan))
+    monkeypatch.setattr(cache_attention, "cache_attention", lambda *a: attend(*a).at[2].set(np.nan))
     monkeypatch.setattr(grouped_product, "launch", lambda *a, **k: 1 / 0)
     taken, notices = chosen("qwen3")
     assert taken == ("blockwise", False, False)
@@ -111,11 +111,19 @@ def test_each_wrong_kernel_is_named_and_replaced_by_its_plain_form(chosen, monke
 
 
 def test_cudnn_replaces_a_failed_tree_kernel_where_it_fits_unless_triton_was_asked_for(chosen, monkeypatch):
-    monkeypatch.setattr(choice, "CHECKS", dict.fromkeys(checks.CHECKS, lambda spec: 0.0) | {"tree": lambda spec: 0.5})
+    monkeypatch.setattr(choice, "CHECKS", dict.fromkeys(checks.CHECKS, lambda *case: 0.0) | {"tree": lambda spec: 0.5})
     assert chosen("qwen3", dtype="bfloat16")[0] == ("cudnn", True, True)
     assert chosen("gpt_oss", dtype="bfloat16")[0] == ("blockwise", True, True)
     with pytest.raises(UserError, match="triton cannot be used: the tree kernel is wrong"):
         chosen("qwen3", attention="triton")
+
+
+def test_cudnn_is_checked_before_it_is_fallen_back_on(chosen):
+    taken, notices = chosen("qwen3", dtype="bfloat16", kernels=False)  # a CPU has no cuDNN
+    assert taken == ("blockwise", False, False)
+    assert "Using blockwise attention, because the cudnn kernel did not run" in notices
+    with pytest.raises(UserError, match="cudnn cannot be used: the cudnn kernel did not run"):
+        chosen("qwen3", dtype="bfloat16", attention="cudnn")
 
 
 @pytest.mark.parametrize(("interpret", "dtype"), [("0", "float32"), ("1", "bfloat16")])
@@ -132,5 +140,8 @@ def test_the_whole_job_runs_through_the_kernels_and_samples_the_same_episodes(tm
         train(tmp_path / name, settings)
     ours, plain = (read_lines(sorted((tmp_path / name / "episodes").iterdir())[-1]) for name in runs)
     assert [episode["token_ids"] for episode in ours] == [episode["token_ids"] for episode in plain]
+    norms = [[line["grad_norm"] for line in metrics(tmp_path / name)] for name in runs]
+    assert len(norms[0]) == 2 and min(norms[0]) > 0
+    np.testing.assert_allclose(*norms, rtol=1e-2)
     for mine, theirs in zip(ours, plain, strict=True):
         np.testing.assert_allclose(mine["logprobs"], theirs["logprobs"], atol=1e-3)
