@@ -59,7 +59,7 @@ class Chat:
         stops = {tokens.controls[stop] for stop in self._format.stops or [template.stop]}
         self.stop_ids = frozenset(stop_ids) - {tokens.controls[template.stop]} | stops
         self.end_of_turn = tokens.controls[template.stop]  # closes a turn that was cut off
-        self.template = template.source
+        self.template = template.for_export()
         if thinking and not (template.has_thinking_switch or template.opens_thinking):
             self.notice("rollout.thinking=true has no effect: this model's chat template has no switch for thinking.")
         # A base model's generation config lacks the template's stop token, whose output row was never trained.

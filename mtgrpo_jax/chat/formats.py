@@ -65,8 +65,16 @@ class CallFormat:
         """The text between two turns, where `render` gives what the template writes after a stop token."""
         return render(messages)
 
-    def template_arguments(self, messages: list[Message], tools: list[Tool], thinking: bool) -> dict[str, Any]:
-        return {"conversation": messages, "tools": tools or None, "enable_thinking": thinking}
+    def template_arguments(self, messages: list[Message], tools: list[Tool]) -> dict[str, Any]:
+        return {"conversation": messages, "tools": tools or None}
+
+    def thinking_switch(self, thinking: bool) -> dict[str, Any]:
+        """The template's variable that turns thinking on or off, with its value."""
+        return {"enable_thinking": thinking}
+
+    def as_served(self, source: str) -> str:
+        """The template, changed where servers give the model other text than it does."""
+        return source
 
 
 class TaggedCalls(CallFormat):
@@ -136,6 +144,7 @@ class Harmony(CallFormat):
     decode = staticmethod(Tokens.decode_defused)  # a control token that the model spells out is only text
     read_turn, write_turn = staticmethod(harmony.read), staticmethod(harmony.write)
     in_turns, opened = staticmethod(harmony.in_turns), staticmethod(harmony.opened)
+    as_served = staticmethod(harmony.with_raw_results)
 
     def fits(self, source: str, tokens: Tokens, written: str) -> bool:
         return harmony.CHANNEL in source and set(self.stops) <= tokens.controls.keys()
@@ -144,10 +153,12 @@ class Harmony(CallFormat):
         """One message at a time, since the template signs a result with the name of the call before it."""
         return "".join(render([message]).removesuffix(harmony.HEADER) for message in messages) + harmony.HEADER
 
-    def template_arguments(self, messages: list[Message], tools: list[Tool], thinking: bool) -> dict[str, Any]:
+    def template_arguments(self, messages: list[Message], tools: list[Tool]) -> dict[str, Any]:
         messages, tools = list(map(harmony.for_template, messages)), list(map(harmony.tool_for_template, tools))
-        effort = "medium" if thinking else "low"  # gpt-oss cannot be told not to think
-        return super().template_arguments(messages, tools, thinking) | {"reasoning_effort": effort}
+        return super().template_arguments(messages, tools)
+
+    def thinking_switch(self, thinking: bool) -> dict[str, Any]:
+        return {"reasoning_effort": "medium" if thinking else "low"}  # gpt-oss cannot be told not to think
 
 
 FORMATS = (Harmony, TaggedCalls, XmlCalls, BareCalls)  # a template gets the first that fits it

@@ -17,6 +17,7 @@ FINAL = f"{CHANNEL}final{MESSAGE}"
 _FUNCTIONS = "functions."
 _OWN = re.compile(rf"{re.escape(HEADER)}(\s|<\|)")
 _CHANNEL = re.compile(rf"{re.escape(CHANNEL)}([^\s<]*)")
+_QUOTED_RESULT = re.compile(r"message\.content\s*\|\s*tojson(?!\s*\()")
 _RECIPIENT = re.compile(r"\sto=([^\s<]+)")  # it may stand before the channel or after it
 
 
@@ -84,6 +85,11 @@ def in_turns(messages: list[Message]) -> list[Message]:
         elif not number or runs[number - 1][0] != "assistant":
             raise UserError("A tool result follows no call.")
     return turns
+
+
+def with_raw_results(template: str) -> str:
+    """The published template writes a tool's text as a quoted JSON string. vLLM gives the model the text itself."""
+    return _QUOTED_RESULT.sub("(message.content if message.content is string else (message.content)|tojson)", template)
 
 
 def for_template(message: Message) -> Message:

@@ -26,6 +26,8 @@ _RESULT: Message = {"role": "tool", "name": PROBE.name, "content": "Probed."}
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Text."}}}
 _PROBE = {"name": PROBE.name, "description": "Probes.", "parameters": _PARAMETERS}
 PROBE_TOOLS = [{"type": "function", "function": _PROBE}]
+_DEFAULT = "{{%- if {name} is not defined or {name} is none %}}{{%- set {name} = {value} %}}{{%- endif %}}\n"
+_EARLIER_DEFAULT = re.compile(r"\A\{%- if (\w+) is not defined or \1 is none %\}\{%- set \1 = \S+ %\}\{%- endif %\}\n")
 
 
 Notice = Callable[[str, int], None]  # takes a text and its level
@@ -57,6 +59,7 @@ class Template:
             notice(f"{self._name} {'ignores tools' if self.source else 'is missing'}, so ours is used.", logging.INFO)
             self.source = _fallback(tokenizer, tokens, notice)
         self.format = (self._fitting("") or CallFormat)()  # the one that applies even without tools
+        self.source = self.format.as_served(self.source)
 
         before, _, after = self.render([_QUESTION, _ANSWER, _QUESTION], self._tools).partition(_MARK)
         self.stop = max((token for token in tokens.controls if after.lstrip().startswith(token)), key=len, default="")
@@ -75,13 +78,22 @@ class Template:
         """The conversation and the header of the next assistant message."""
         # The templates of Llama 3.2 and gpt-oss read the clock, and the latter has no setting for the date.
         dated = _CLOCK.sub(lambda found: json.dumps(self._today.strftime(found[2])), self.source)
-        arguments = self.format.template_arguments(messages, tools, self._thinking if thinking is None else thinking)
+        arguments = self.format.template_arguments(messages, tools)
+        arguments |= self.format.thinking_switch(self._thinking if thinking is None else thinking)
         try:
             return self._tokenizer.apply_chat_template(
                 **arguments, chat_template=dated, add_generation_prompt=True, tokenize=False
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(f"{self._name} failed: {type(error).__name__}: {error}") from error
+
+    def for_export(self) -> str:
+        """The template, with this run's choice as the default of its switch for thinking. A caller's choice wins."""
+        if not self.has_thinking_switch:
+            return self.source
+        ((name, value),) = self.format.thinking_switch(self._thinking).items()
+        default = _DEFAULT.format(name=name, value=json.dumps(value))
+        return default + _EARLIER_DEFAULT.sub("", self.source)  # the base may be an export itself
 
     def after_reply(self, messages: list[Message]) -> str:
         """What the template writes from an assistant's stop token, through `messages`, to the next header.

@@ -1,20 +1,24 @@
 """Downloads a model's files from the Hugging Face hub, and says why if the hub refuses."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from huggingface_hub import get_token, hf_hub_download, snapshot_download
+from huggingface_hub import get_token, hf_hub_download, is_offline_mode, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 
 from mtgrpo_jax.errors import UserError, printable
 
 
-def download(name: str, patterns: list[str], commit: str = "") -> Path:
-    """All of a model's files come from the commit that gave its config.json, which names their folder in the cache."""
+def download(name: str, patterns: Sequence[str], commit: str = "", *, if_online: Sequence[str] = ()) -> Path:
+    """Fetches the files that match, and returns their folder. With HF_HUB_OFFLINE those of `if_online` may be missing.
+
+    All of a model's files come from the commit that gave its config.json, which names their folder in the cache.
+    """
+    wanted = list(patterns) if is_offline_mode() else [*patterns, *if_online]
     with _explained(name):
         commit = commit or Path(hf_hub_download(name, "config.json")).parent.name
-        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns))
+        return Path(snapshot_download(name, revision=commit, allow_patterns=wanted))
 
 
 def download_file(name: str, file: str, commit: str) -> None:

@@ -17,6 +17,24 @@ from mtgrpo_jax.model.tensor_files import EMBEDDING, HEAD, has_own_head, stored_
 logger = logging.getLogger(__name__)
 
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+)
+_NEEDED_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    _INDEX,
+    *quantised_files.DECLARING_FILES,
+)
 
 
 @dataclass(frozen=True)
@@ -112,7 +130,7 @@ def find_model(name: str) -> ModelSource:
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(f"model.name: there is no folder {name}.")
     else:
-        folder = hub.download(name, ["*.json", "*.jinja", "merges.txt", "tokenizer.model"])
+        folder = hub.download(name, _NEEDED_FILES, if_online=[*TOKENIZER_FILES, "*processor_config.json"])
     if not (folder / "config.json").is_file():
         hint = " It is an adapter: pass it as model.init_from." if (folder / "adapter_config.json").is_file() else ""
         if (folder / "adapter" / "adapter_config.json").is_file():

@@ -19,7 +19,7 @@ from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.hf_names import Tensors
 from mtgrpo_jax.model.load import load_adapter
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.source import ModelSource, read_json
+from mtgrpo_jax.model.source import TOKENIZER_FILES, ModelSource, read_json
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.run.checkpoints import read_part
 from mtgrpo_jax.run.inputs import model_source
@@ -43,7 +43,7 @@ def write_model(
     stop_ids: list[int],
     config: Config | None = None,
 ) -> None:
-    """All but the tokenizer. Without `whole` the adapter stands alone. `config` says how it was sampled."""
+    """All but the chat template. Without `whole` the adapter stands alone. `config` says how it was sampled."""
     if jax.process_index() == 0:
         shutil.rmtree(folder, ignore_errors=True)
     if whole is None:
@@ -60,6 +60,23 @@ def write_model(
     if spec.lora_rank:
         export.write_adapter(folder / "adapter", spec, trained, base_name=source.name)
         export.write_json(folder / "adapter" / "generation_config.json", generation)
+    if jax.process_index() == 0:
+        for place in (folder, *folder.glob("adapter")):
+            _copy_tokenizer(source, place)
+
+
+def _copy_tokenizer(source: ModelSource, folder: Path) -> None:
+    """The base's own files, since those that transformers saves do not load in its older versions."""
+    for name in TOKENIZER_FILES:
+        if (source.folder / name).is_file():
+            shutil.copyfile(source.folder / name, folder / name)
+
+
+def _write_template(folder: Path, template: str) -> None:
+    """In both places where transformers has kept it. The base's may have no tools, or another default for thinking."""
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    settings = read_json(path) if (path := folder / "tokenizer_config.json").is_file() else {}
+    export.write_json(path, settings | {"chat_template": template})
 
 
 def _generation_config(source: ModelSource, stop_ids: list[int], config: Config) -> dict[str, Any]:
@@ -73,16 +90,15 @@ def _generation_config(source: ModelSource, stop_ids: list[int], config: Config)
 
 @contextlib.contextmanager
 def export_folder(output: Path, tokenizer: Any, chat: Chat, partial: Path) -> Iterator[None]:
-    """Once the body has written the model into `partial`, this adds the tokenizer and makes the whole `output`.
+    """Once the body has written the model into `partial`, this adds the chat template and makes the whole `output`.
 
     A `partial` inside an empty `output` is moved up instead, since a user's folder may be a mount point.
     """
     try:
         with writing_to(output):
             yield
-            tokenizer.chat_template = chat.template
-            for folder in (partial, *partial.glob("adapter")):  # the base's template may have no tools
-                tokenizer.save_pretrained(folder)
+            for folder in (partial, *partial.glob("adapter")):
+                _write_template(folder, chat.template)
         if partial.parent == output:
             for path in list(partial.iterdir()):
                 path.rename(output / path.name)
@@ -111,7 +127,7 @@ def export_checkpoint(
     spec, source, config = _model(workdir, manifest)
     tokenizer, had_tools = source.tokenizer(), (manifest["progress"]["tools"] or {}).get("calls")
     expects_tools = bool(had_tools) or config.env.has_agent
-    chat = Chat(tokenizer, [], thinking=False, stop_ids=source.stop_ids, expects_tools=expects_tools)
+    chat = Chat(tokenizer, [], thinking=config.rollout.thinking, stop_ids=source.stop_ids, expects_tools=expects_tools)
     trained = _best_adapter(workdir, spec) if best else _trained(checkpoint, spec)
 
     whole = None

@@ -141,7 +141,7 @@ class HostWorker:
             self._checkpoints.wait()
 
     def export(self, folder: Path, stop_ids: list[int]) -> None:
-        """The model's part of a Hugging Face folder. The tokenizer is the caller's."""
+        """The model's part of a Hugging Face folder. The chat template is the caller's."""
         spec, weights = self.learner.spec, self.learner.weights
         with self._hosts.command("export", folder=str(folder), stop_ids=stop_ids):
             whole = model_tensors(spec, weights) if spec.merges_cheaply else None

@@ -117,3 +117,18 @@ def test_a_tied_config_with_another_head_is_refused_with_a_folder_that_loads_unt
         find_model(NAME).weight_files()
     source = find_model(str(raised.value).rpartition("model.name: ")[2])
     assert source.weight_files() and not source.architecture.tied_head
+
+
+def test_offline_a_model_loads_without_the_files_that_we_do_not_read(hub, monkeypatch):
+    unread = ["all_results.json", "trainer_state.json", "merges.txt", "preprocessor_config.json"]
+    for name in unread:
+        (hub.folder / name).write_text("{}")
+    folder = huggingface_hub.snapshot_download(NAME, revision=COMMIT, ignore_patterns=unread)
+    huggingface_hub.hf_hub_download(NAME, "config.json")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    source = find_model(NAME)
+    assert str(source.folder) == folder and source.weight_files() and source.tokenizer().vocab_size
+
+    (source.folder / "generation_config.json").unlink()  # it has the stop ids
+    with pytest.raises(UserError, match="the hub does not give it"):
+        find_model(NAME)
