@@ -1,4 +1,16 @@
 VENV := .venv
+# The extra for this machine's GPUs: cuda13 needs driver 580 and compute capability 7.5. An environment that has
+# CUDA 12 keeps it, since the two versions' wheels overwrite each other.
+HAS_CUDA_12 = $(wildcard $(VENV)/lib/*/site-packages/jax_cuda12_plugin)
+CUDA := $(if $(HAS_CUDA_12),cuda,$(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, '/^[0-9]/ { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (found) print old ? "cuda" : "cuda13" }'))
+# The tests' PyTorch may bring CUDA 13's wheels. So beside CUDA 12 they get an environment of their own, for the CPU.
+ifeq ($(CUDA),cuda)
+ifneq ($(filter test test-slow soak lint bench bench-long,$(MAKECMDGOALS)),)
+VENV := .venv-tests
+CUDA :=
+endif
+endif
 BIN := $(VENV)/bin
 # The kernels need Python 3.12, so a new environment is made from the first of these that is so recent, unless PYTHON
 # names another. Each is tried, since a pyenv shim exists even for a version that is not selected.
@@ -65,7 +77,7 @@ $(BIN)/uv:
 
 # Tests import the package from the checkout, so this installs only what it needs.
 $(VENV)/installed: pyproject.toml | $(BIN)/uv
-	$(INSTALL) -r pyproject.toml $(if $(shell command -v nvidia-smi),--extra cuda)
+	$(INSTALL) -r pyproject.toml $(addprefix --extra ,$(CUDA))
 	touch $@
 
 # The command, which runs the checkout's code.
@@ -75,6 +87,7 @@ $(BIN)/mtgrpo: $(VENV)/installed
 
 # The tests need PyTorch on the CPU only. That build is taken if it is on offer: the usual one is several GB.
 $(VENV)/installed-for-tests: $(VENV)/installed
+	@[ -z "$(HAS_CUDA_12)$(filter cuda,$(CUDA))" ] || { echo "$(VENV) is for CUDA 12, which PyTorch would overwrite. Use make test." >&2; exit 1; }
 	$(INSTALL) 'torch==2.13.0+cpu' 2>/dev/null || true
 	$(INSTALL) -r pyproject.toml --extra test
 	touch $@

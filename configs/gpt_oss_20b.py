@@ -26,7 +26,6 @@ def get_config() -> Any:
     config.rollout.max_staleness = 1
     config.vllm.memory_share = 0.4
 
-    config.optim.learning_rate = 2e-5
     config.optim.warmup_steps = 10
     config.train.steps = 200
     config.train.groups_per_step = 16

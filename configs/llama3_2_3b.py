@@ -24,6 +24,7 @@ def get_config() -> Any:
     config.rollout.max_staleness = 1
     config.vllm.memory_share = 0.25
 
+    config.algo.kl_coef = 0.01
     config.algo.offload_reference = True
     config.optim.name = "adamw_8bit"
     config.optim.learning_rate = 2e-6

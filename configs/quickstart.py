@@ -25,7 +25,6 @@ def get_config() -> Any:
     config.sft.batch_size = 4
     config.sft.learning_rate = 2e-3
 
-    config.algo.kl_coef = 0.0
     config.optim.learning_rate = 2e-4
     config.optim.decay = "linear"  # a rate that stays this high can undo what was learnt
     config.train.steps = 20

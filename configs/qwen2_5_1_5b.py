@@ -25,7 +25,6 @@ def get_config() -> Any:
     config.rollout.engine = "vllm"
     config.rollout.max_staleness = 1
 
-    config.optim.learning_rate = 2e-5
     config.optim.warmup_steps = 10
     config.train.steps = 200
     config.train.groups_per_step = 16

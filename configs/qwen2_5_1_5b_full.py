@@ -26,6 +26,7 @@ def get_config() -> Any:
     config.vllm.replicas = 2
     config.vllm.memory_share = 0.25
 
+    config.algo.kl_coef = 0.01
     config.optim.learning_rate = 2e-6
     config.optim.warmup_steps = 10
     config.train.steps = 200

@@ -21,8 +21,8 @@ def get_config() -> Any:
     config.data.eval = "mandarjoshi/trivia_qa:rc.nocontext:validation"
 
     config.env.name = "search"
-    config.env.rewards = ("exact_match", "contains", "answer_format")
-    config.env.reward_weights = (1.0, 0.5, 0.4)
+    config.env.rewards = ("exact_match", "answer_format")
+    config.env.reward_weights = (1.0, 0.4)
     config.env.turn_rewards = ("calls_worked", "found_answer")
     config.env.turn_reward_weights = (0.2, 0.5)
 

@@ -26,6 +26,7 @@ def get_config() -> Any:
     config.algo.advantage = "gae"
     config.algo.discount_per = "turn"
     config.algo.critic_warmup = 10
+    config.algo.kl_coef = 0.01
 
     config.optim.learning_rate = 2e-6
     config.optim.warmup_steps = 10

@@ -5,7 +5,13 @@ python -m mtgrpo_jax.train --config smoke
 
 from typing import Any
 
-from mtgrpo_jax import default_config
+from mtgrpo_jax import Episode, default_config
+
+
+def letters(episode: Episode) -> float:
+    """The share of letters in the first reply. A random model solves no task, but this differs between its episodes."""
+    text = episode.turns[0].text
+    return sum(map(str.isalpha, text)) / max(len(text), 1)
 
 
 def get_config() -> Any:
@@ -14,6 +20,8 @@ def get_config() -> Any:
     config.model.lora_rank = 8
 
     config.env.name = "lookup"
+    config.env.rewards = ("exact_match", f"{__file__}:letters")
+    config.env.success = "exact_match"
     config.env.turn_rewards = ("found_code",)
     config.rollout.group_size = 4
     config.rollout.max_turns = 3

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax.concurrency import is_interruption
-from mtgrpo_jax.config import PRESETS, Config, flatten, resolve, settings, spec_of, value_type
+from mtgrpo_jax.config import Config, derived_defaults, flatten, resolve, settings, spec_of, value_type
 from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, reporting
 from mtgrpo_jax.list_flags import read_literal, split_items
 from mtgrpo_jax.tasks.sources import is_local, looks_like_a_source
@@ -16,6 +16,7 @@ from mtgrpo_jax.workdir import MASK, read_config
 
 _FLAG = "--config."
 _UNKNOWN_KEY = re.compile(r"""\w+Error: \W*Key "(\w+)" does not exist""")  # as a locked ConfigDict says it
+_KEPT_ON_RESUME = ("optim.learning_rate", "algo.kl_coef", "algo.trust_region")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -31,25 +32,33 @@ def find_config(name: str) -> Path:
     return recipes[name]
 
 
-def load_config(path: Path, flags: Sequence[str] = (), report: Report = refuse) -> Config:
-    """`path` is a Python file with `get_config()`, or a run's `config.json`."""
-    return overridden(path, parse_overrides(flags, report), report)
+def load_config(path: Path, flags: Sequence[str] = (), report: Report = refuse, workdir: Path | None = None) -> Config:
+    """`path` is a Python file with `get_config()`, or a run's `config.json`. `workdir` may hold a run to resume."""
+    return overridden(path, parse_overrides(flags, report), report, workdir)
 
 
-def overridden(path: Path, overrides: dict[str, Any], report: Report = refuse) -> Config:
+def overridden(path: Path, overrides: dict[str, Any], report: Report = refuse, workdir: Path | None = None) -> Config:
     values = read_config(path) if path.suffix == ".json" else _run_file(path)
     for lengths in ({"sft.steps", "sft.epochs"}, {"train.steps", "train.epochs"}):
         if any(overrides.get(name) is not None for name in lengths):
             values |= dict.fromkeys(lengths)  # a flag for one takes the place of the file's other
     if overrides.get("data.train") or overrides.get("data.mix"):
         values |= dict.fromkeys(("data.train", "data.mix"))  # likewise
-    if path.suffix == ".json" and "algo.preset" in overrides:  # a saved config has its own preset filled in
-        filled = PRESETS.get(values.get("algo.preset", ""), {})
-        values |= {f"algo.{key}": None for key, value in filled.items() if values.get(f"algo.{key}") == value}
-    for name, value in (values | overrides).items():
-        if MASK in str(value):
-            report(f"{path} was saved with a secret in {name} masked. Give it again: --config.{name}=...")
-    return resolve(values | overrides, report)
+    if path.suffix == ".json":  # a saved config has its defaults filled in, and flags may call for others
+        filled, wanted = derived_defaults(values), derived_defaults(values | overrides)
+        values |= {name: None for name in filled if values.get(name) == filled[name] != wanted.get(name)}
+        for name, value in values.items():
+            if MASK in str(value) and name not in overrides:
+                report(f"{path} was saved with a secret in {name} masked. Give it again: --config.{name}=...")
+    return resolve(with_kept_settings(values | overrides, workdir), report)
+
+
+def with_kept_settings(values: dict[str, Any], workdir: Path | None) -> dict[str, Any]:
+    """Fills the unset ones of `_KEPT_ON_RESUME` from the run in `workdir`, so that a new default cannot change it."""
+    if not (workdir and any(workdir.glob("checkpoints/*/manifest")) and (workdir / "config.json").is_file()):
+        return values
+    saved = read_config(workdir / "config.json")
+    return values | {name: saved.get(name) for name in _KEPT_ON_RESUME if values.get(name) is None}
 
 
 def _run_file(path: Path) -> dict[str, Any]:

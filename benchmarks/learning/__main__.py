@@ -29,11 +29,13 @@ def flags(job: Job, workdir: Path, settings: dict[str, Any]) -> list[str]:
 
 def train(job: Job, folder: Path, runs: Iterable[tuple[str, int]]) -> Iterator[Path]:
     """The work folder of each run, which is an advantage and a seed."""
-    mtgrpo("train", *flags(job, folder / "sft", {"train.steps": 0}))
+    mtgrpo("train", *flags(job, folder / "sft", {"train.steps": 0}), program=job.program)
     from_sft = {"sft.steps": 0, "sft.epochs": None, "model.init_from": folder / "sft"}
     for advantage, seed in runs:
         workdir = folder / f"{advantage}_{seed}"
-        mtgrpo("train", *flags(job, workdir, from_sft | {"algo.advantage": advantage, "seed": seed}))
+        mtgrpo(
+            "train", *flags(job, workdir, from_sft | {"algo.advantage": advantage, "seed": seed}), program=job.program
+        )
         yield workdir
 
 
@@ -46,7 +48,8 @@ def score(job: Job, folder: Path, workdirs: list[Path], temperature: float) -> l
         shutil.rmtree(output, ignore_errors=True)
         models = [f"--model={workdir}" for workdir in (folder / "sft", *workdirs)]
         settings = flags(job, folder / "sft", job.test | {"eval.temperature": temperature})
-        mtgrpo("eval", *settings, *models, f"--samples={job.samples if temperature else 1}", f"--output={output}")
+        samples = job.samples if temperature else 1
+        mtgrpo("eval", *settings, *models, f"--samples={samples}", f"--output={output}", program=job.program)
     return list(_read(summary)["models"])
 
 
@@ -69,8 +72,8 @@ def record(task: str, workdir: Path, result: dict[str, Any], results: Path) -> N
     runs = {tuple(run[name] for name in KEY): run for run in (_read(results) if results.exists() else [])}
     run = runs.setdefault(key, {"format": FORMAT} | dict(zip(KEY, key, strict=True)))
     run |= result | {"model": config["model"]["name"], "steps": summary["grpo_steps"]}
-    greedy = " --greedy" * ("greedy" in run)
-    run["command"] = f"{COMMAND} {task} --advantage {advantage} --seed {seed} --dtype {dtype}{greedy}"
+    more = " --greedy" * ("greedy" in run) + " --gpu-forms" * (config["model"]["attention"] == "blockwise")
+    run["command"] = f"{COMMAND} {task} --advantage {advantage} --seed {seed} --dtype {dtype}{more}"
     rounded = json.loads(
         json.dumps([runs[key] for key in sorted(runs)]), parse_float=lambda text: round(float(text), 4)
     )
@@ -89,6 +92,7 @@ def main() -> None:
     parser.add_argument(
         "--dtype", default="float32", choices=("float32", "bfloat16"), help="bfloat16 pays only with AMX"
     )
+    parser.add_argument("--gpu-forms", action="store_true", help="take a GPU's route on the CPU, without its kernels")
     parser.add_argument("--data", type=Path, default=Path(), help="holds xquad.en.json and gsm8k_train_500.jsonl")
     parser.add_argument("--runs", type=Path, help="by default runs/learning/DTYPE")
     parser.add_argument("--results", type=Path, default=RESULTS)
@@ -100,6 +104,7 @@ def main() -> None:
     try:
         job = JOBS[args.task](folder, args.data)
         job.settings["model.dtype"] = args.dtype
+        job = job._replace(program="benchmarks.gpu_forms") if args.gpu_forms else job
         workdirs = list(train(job, folder, itertools.product(args.advantage, args.seed)))
         for temperature in [] if args.no_test else [1, 0] if args.greedy else [1]:
             before, *after = score(job, folder, workdirs, temperature)

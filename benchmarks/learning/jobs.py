@@ -21,7 +21,6 @@ SMALL = {
     "rollout.engine": "jax",
     "sft.batch_size": 4,
     "sft.learning_rate": 2e-3,
-    "algo.kl_coef": 0,
     "optim.learning_rate": 2e-4,
     "optim.warmup_steps": 0,
     "optim.decay": "linear",
@@ -43,10 +42,11 @@ class Job(NamedTuple):
     settings: dict[str, Any]
     test: dict[str, Any]  # the settings that turn to the test split
     samples: int = 1  # of each test task
+    program: str = "mtgrpo_jax.cli"
 
 
-def mtgrpo(*arguments: str) -> None:
-    subprocess.run([sys.executable, "-m", "mtgrpo_jax.cli", *arguments], check=True)
+def mtgrpo(*arguments: str, program: str = "mtgrpo_jax.cli") -> None:
+    subprocess.run([sys.executable, "-m", program, *arguments], check=True)
 
 
 def sql(folder: Path, data: Path) -> Job:

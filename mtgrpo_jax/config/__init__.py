@@ -1,6 +1,15 @@
 """The settings, and how a user's values become a checked `Config`."""
 
-from mtgrpo_jax.config.resolving import changed, default_config, flatten, resolve, settings, spec_of, value_type
+from mtgrpo_jax.config.resolving import (
+    changed,
+    default_config,
+    derived_defaults,
+    flatten,
+    resolve,
+    settings,
+    spec_of,
+    value_type,
+)
 from mtgrpo_jax.config.sections import (
     DELTA_NET_PROJECTIONS,
     PRESETS,
@@ -48,6 +57,7 @@ __all__ = [
     "VllmConfig",
     "changed",
     "default_config",
+    "derived_defaults",
     "flatten",
     "resolve",
     "setting",

@@ -23,16 +23,15 @@ def contradictions(config: Config) -> Iterator[str]:
         yield "model.lora_targets is empty. Name some projections, or set model.lora_rank=0 to train all weights."
     if config.model.quantise != "none" and not config.model.lora_rank:
         yield f"model.quantise={config.model.quantise} freezes the model, so it needs model.lora_rank above 0."
-    if algo.offload_reference and not algo.kl_coef:
-        yield "algo.offload_reference does nothing with algo.kl_coef=0, which keeps no reference."
+    if (algo.offload_reference or algo.reference != "frozen") and not algo.kl_coef:
+        given = "algo.offload_reference" if algo.offload_reference else f"algo.reference={algo.reference}"
+        yield f"{given} does nothing with algo.kl_coef=0, which keeps no reference. Try algo.kl_coef=0.01."
     if config.sft.lora_dropout and not config.model.lora_rank:
         yield "sft.lora_dropout needs LoRA, but model.lora_rank is 0."
     if rollout.group_size == 1 and algo.advantage != "gae" and config.train.runs and not config.teacher.is_set:
         yield f"algo.advantage={algo.advantage} compares episodes, so rollout.group_size=1 gives no signal."
     if algo.minibatches > config.train.groups_per_step:
         yield f"algo.minibatches={algo.minibatches} is more than train.groups_per_step={config.train.groups_per_step}."
-    if algo.reference != "frozen" and not algo.kl_coef:
-        yield f"algo.reference={algo.reference} does nothing with algo.kl_coef=0, which keeps no reference."
     if algo.critic_warmup and algo.advantage != "gae":
         yield f"algo.critic_warmup needs the value head of algo.advantage=gae, not {algo.advantage}."
     if algo.advantage == "gae" and algo.replace_rounds:

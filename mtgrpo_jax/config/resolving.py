@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 from mtgrpo_jax.config.contradictions import contradictions
-from mtgrpo_jax.config.sections import PRESETS, Config
+from mtgrpo_jax.config.sections import PRESETS, Config, ModelConfig, default_learning_rate
 from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, reporting
 
 
@@ -57,9 +57,7 @@ def resolve(values: Any = types.MappingProxyType({}), report: Report = refuse) -
     for name, value in flatten(values).items():
         with reporting(report):
             given[name] = _checked(name, value)
-    for key, value in PRESETS[given.get("algo.preset", "grpo")].items():
-        if given.get(f"algo.{key}") is None:
-            given[f"algo.{key}"] = value
+    given |= {name: value for name, value in derived_defaults(given).items() if given.get(name) is None}
     sections = {
         outer.name: typing.cast(type, outer.type)(**_section(given, outer.name))
         for outer in dataclasses.fields(Config)
@@ -69,6 +67,13 @@ def resolve(values: Any = types.MappingProxyType({}), report: Report = refuse) -
     for problem in contradictions(config):
         report(problem)
     return config
+
+
+def derived_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that depend on other settings: those of the preset, and the learning rate."""
+    preset = PRESETS.get(values.get("algo.preset", "grpo"), {})
+    rate = default_learning_rate(values.get("model.lora_rank", ModelConfig.lora_rank))
+    return {f"algo.{key}": value for key, value in preset.items()} | {"optim.learning_rate": rate}
 
 
 def changed(config: Config, values: Mapping[str, Any]) -> Config:

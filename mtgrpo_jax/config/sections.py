@@ -103,9 +103,6 @@ class ToolsConfig:
     fault_patience: float = setting(
         300.0, "Seconds of nothing but faults, of a server or of all episodes, before a run stops.", above=0
     )
-    timeout_is_mistake: tuple[str, ...] = setting(
-        (), "Servers whose time-outs are the model's mistake: it reads an error, and the episode is scored."
-    )
 
 
 @dataclass(frozen=True)
@@ -166,7 +163,9 @@ class RolloutConfig:
     group_size: int = setting(8, "Episodes for each task.", least=1)
     max_turns: int = setting(4, "Assistant messages in an episode, or your own agent's calls to the model.", least=1)
     max_calls_per_turn: int = setting(8, "Further calls in one message are answered with an error.", least=1)
-    max_prompt_tokens: int = setting(2048, "Tasks with a longer first prompt are skipped and counted.", least=1)
+    max_prompt_tokens: int = setting(
+        2048, "Training tasks with a longer first prompt are skipped, and counted.", least=1
+    )
     max_turn_tokens: int = setting(512, "Sampled tokens in one message.", least=1)
     max_episode_tokens: int = setting(4096, "All tokens of an episode, prompt and tool results included.", least=2)
     episode_timeout: float = setting(3600.0, "Seconds for an episode; after that it is unscored.", above=0)
@@ -219,8 +218,18 @@ class AlgoConfig:
         None, "With several updates a batch, the ratio stays above 1 minus this.", least=0, most=1
     )
     clip_high: float = setting(None, "Likewise, it stays below 1 plus this.", least=0)
-    denominator: str = setting(None, "Mean over tokens, over episodes, or over episodes of the greatest length.",
-                               choices=("token", "episode", "constant"))  # fmt: skip
+    trust_region: float = setting(
+        None,
+        "With vLLM or staleness, a token leaves the policy loss once its probability has moved this far from the "
+        "sampler's, in the direction of its advantage; 0 turns that off.",
+        least=0,
+        most=1,
+    )
+    denominator: str = setting(
+        None,
+        "Mean over tokens, over episodes, over prompts (groups), or over episodes of the greatest length.",
+        choices=("token", "episode", "prompt", "constant"),
+    )
     scale_rewards: bool = setting(None, "Divide advantages by the group's standard deviation; gae always whitens.")
     kl_coef: float = setting(None, "Weight of the KL to the reference; at 0 there is no reference.", least=0)
     drop_cut_off: bool = setting(None, "Leave episodes that reached a token limit out of the loss.")
@@ -245,29 +254,37 @@ _GRPO: dict[str, Any] = {
     "loss": "clip",
     "clip_low": 0.2,
     "clip_high": 0.2,
+    "trust_region": 0.2,
     "denominator": "token",
     "scale_rewards": True,
-    "kl_coef": 0.01,
+    "kl_coef": 0.0,
     "drop_cut_off": False,
     "replace_rounds": 0,
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": _GRPO,
-    "dapo": _GRPO | {"clip_high": 0.28, "kl_coef": 0.0, "drop_cut_off": True, "replace_rounds": 3},
-    "dr_grpo": _GRPO | {"denominator": "constant", "scale_rewards": False, "kl_coef": 0.0},
-    "gspo": _GRPO | {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4, "denominator": "episode", "kl_coef": 0.0},
-    "cispo": _GRPO | {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0, "kl_coef": 0.0, "replace_rounds": 3},
+    "dapo": _GRPO | {"clip_high": 0.28, "drop_cut_off": True, "replace_rounds": 3},
+    "dr_grpo": _GRPO | {"denominator": "constant", "scale_rewards": False},
+    "gspo": _GRPO | {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4, "denominator": "episode"},
+    "cispo": _GRPO | {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0, "replace_rounds": 3},
 }
+
+
+def default_learning_rate(lora_rank: int) -> float:
+    return 2e-5 if lora_rank else 5e-6
 
 
 @dataclass(frozen=True)
 class OptimConfig:
-    learning_rate: float = setting(5e-6, "Peak rate of AdamW in GRPO.", least=0)
+    learning_rate: float = setting(
+        None, "Peak rate of AdamW in GRPO; unset is 2e-5 with LoRA, and 5e-6 for all weights.", least=0
+    )
     warmup_steps: int = setting(0, "Steps over which the rate rises to its peak.", least=0)
     decay: str = setting("constant", "The rate after warm-up.", choices=("constant", "linear", "cosine"))
     weight_decay: float = setting(0.0, "Decoupled weight decay, on matrices only.", least=0)
     beta1: float = setting(0.9, "Adam's decay of the mean.", least=0, below=1)
     beta2: float = setting(0.999, "Adam's decay of the variance.", least=0, below=1)
+    epsilon: float = setting(1e-8, "Adam adds it to the root of the variance before dividing.", least=1e-30)
     max_grad_norm: float = setting(1.0, "The gradient is scaled down to this norm; 0 turns that off.", least=0)
     name: str = setting("adamw", "adamw_8bit keeps each moment in one byte.", choices=("adamw", "adamw_8bit"))
     offload: bool = setting(False, "Keep Adam's moments in host memory between updates.")
@@ -314,7 +331,7 @@ class EvalConfig:
     enabled: bool = setting(True, "Evaluate before GRPO, during it and at the end, if there are held-out tasks.")
     every: int = setting(50, "Steps between evaluations; 0 is only before and after.", least=0)
     temperature: float = setting(1.0, "0 is greedy.", least=0)
-    max_tasks: int = setting(512, "Only the first so many held-out tasks are used.", least=1)
+    max_tasks: int = setting(512, "A larger held-out set is scored on a seeded sample of this size.", least=1)
     export_best: bool = setting(True, "Keep the model of the best evaluation so far in export_best/.")
 
 
@@ -345,7 +362,7 @@ class Config:
     rollout: RolloutConfig = RolloutConfig()
     vllm: VllmConfig = VllmConfig()
     algo: AlgoConfig = AlgoConfig(**_GRPO)
-    optim: OptimConfig = OptimConfig()
+    optim: OptimConfig = OptimConfig(learning_rate=default_learning_rate(ModelConfig.lora_rank))
     sft: SftConfig = SftConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()

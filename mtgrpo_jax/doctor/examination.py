@@ -21,7 +21,8 @@ from mtgrpo_jax.rollout import judge
 from mtgrpo_jax.rollout.environment import Environment, load_environment
 from mtgrpo_jax.rollout.rewards import BUILT_IN
 from mtgrpo_jax.run.inputs import Given, Inputs, model_source
-from mtgrpo_jax.run.progress import check_base_weights, check_resumable, identity, newest_progress
+from mtgrpo_jax.run.progress import check_base_weights, newest_progress
+from mtgrpo_jax.run.resuming import check_resume
 from mtgrpo_jax.run.teacher import check_teacher
 from mtgrpo_jax.workdir import check_usable
 
@@ -42,7 +43,7 @@ class Examination:
         """The problems. Nothing is written into the work folder."""
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                config = load_config(path, flags, self._report)
+                config = load_config(path, flags, self._report, self._workdir)
                 has_sft = self._examine(config, Path(scratch), groups > 0).sft_steps > 0
                 if groups and self._problems:
                     self._say("rollouts", "not sampled until the problems are mended")
@@ -70,7 +71,7 @@ class Examination:
         asyncio.run(self._with_servers(inputs, source, with_rollouts))
         with reporting(self._report):
             if saved:
-                check_resumable(saved, identity(inputs), inputs.sft_steps)
+                check_resume(saved, inputs, self._workdir)
                 if source and source.has_weights:
                     check_base_weights(saved.identity, source)
                 self._say("resume", f"{self._workdir} goes on after {saved}")

@@ -25,7 +25,6 @@ from mtgrpo_jax.run.start import check_hosts, sidecar_gpus
 from mtgrpo_jax.run.teacher import find_teacher
 from mtgrpo_jax.sampling.vllm.client import Client, ServerFault, checked_url
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
-from mtgrpo_jax.sampling.vllm.hardware import visible_gpus
 from mtgrpo_jax.sampling.vllm.install import find_python
 from mtgrpo_jax.sampling.vllm.launch import machine_obstacles, obstacles, plan_serving
 
@@ -72,11 +71,12 @@ def check_machine(
     from mtgrpo_jax.plan.advice import choices
     from mtgrpo_jax.plan.machine import found_machine
     from mtgrpo_jax.plan.plan import Plan
+    from mtgrpo_jax.run.cuda import check_cuda
 
+    with reporting(report):
+        check_cuda()
     devices = jax.local_devices()
     yield "devices", f"{len(devices)} x {devices[0].device_kind}"
-    if visible_gpus() and devices[0].platform == "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu":
-        report("This host has NVIDIA GPUs, but JAX sees only the CPU. Run: pip install 'jax[cuda12]'")
     with reporting(report):
         _check_writable(workdir)
     if source:

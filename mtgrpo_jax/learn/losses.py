@@ -44,6 +44,7 @@ class Objective:
     value_coef: float = 0.0
     value_clip: float = 0.2
     correct_sampler: bool = False  # whether the sampler's weights or kernels can differ from the trainer's
+    trust_region: float = 0.0  # 0 is none
     only_value_head: bool = False
     dropout: float = 0.0
 
@@ -86,6 +87,12 @@ def cispo(ratio: Ratio, advantage: PerTarget, low: float, high: float) -> tuple[
 POLICY_LOSSES = {"clip": clip, "gspo": gspo, "cispo": cispo}
 
 
+def outside_trust_region(logprobs: PerTarget, sampler_logprobs: PerTarget, advantage: PerTarget, bound: float) -> Array:
+    """DPPO's mask: whether a token's probability has moved more than `bound` in the direction of its advantage."""
+    moved = jnp.exp(logprobs) - jnp.exp(sampler_logprobs)
+    return jnp.sign(advantage) * moved > bound
+
+
 def k3(log_ratio: PerTarget) -> PerTarget:
     """An estimate of KL(policy, reference) from log(reference / policy)."""
     return jnp.expm1(log_ratio) - log_ratio
@@ -120,6 +127,10 @@ def target_losses(
     if objective.correct_sampler:
         metrics["importance"] = jnp.minimum(jnp.exp(gap), MAX_IMPORTANCE)
         loss *= metrics["importance"]
+    if objective.trust_region:
+        masked = outside_trust_region(new.logprobs, targets.sampler_logprobs, targets.advantage, objective.trust_region)
+        metrics["trust_region/masked"] = masked
+        loss = jnp.where(masked, 0, loss)
     if targets.reference_logprobs is not None:
         metrics["kl"] = k3(difference(targets.reference_logprobs, new.logprobs))
         loss += objective.kl_coef * metrics["kl"]

@@ -17,7 +17,7 @@ def direction(config: OptimConfig) -> optax.GradientTransformation:
     """From a clipped gradient to the step that a rate of 1 would subtract."""
     adam = scale_by_adam_8bit if config.name == "adamw_8bit" else optax.scale_by_adam
     return optax.chain(
-        adam(config.beta1, config.beta2),
+        adam(config.beta1, config.beta2, config.epsilon),
         optax.add_decayed_weights(config.weight_decay, mask=_matrices),
     )
 

@@ -157,6 +157,10 @@ def sampled_counts(episodes: Sequence[Episode]) -> np.ndarray:
 def loss_weights(episodes: Sequence[Episode], denominator: str = "token", longest: int = 1) -> np.ndarray:
     """1 / denominator for each sampled token. `longest` is the most tokens that an episode can sample."""
     counts = sampled_counts(episodes)
+    if denominator == "prompt":
+        _, groups = np.unique([episode.group for episode in episodes], return_inverse=True)
+        group_tokens = np.bincount(groups, counts)
+        return np.repeat(1 / (len(group_tokens) * group_tokens[groups]), counts)
     lengths = {"token": counts.mean(), "episode": counts, "constant": longest}[denominator]
     return np.repeat(np.ones(len(counts)) / (len(counts) * lengths), counts)
 

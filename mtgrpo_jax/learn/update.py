@@ -180,6 +180,7 @@ class Learner:
 
 def grpo_objective(config: Config, step: int) -> Objective:
     algo = config.algo
+    off_policy = config.rollout.engine != "jax" or config.rollout.max_staleness > 0
     return Objective(
         loss=algo.loss,
         clip_low=algo.clip_low,
@@ -188,7 +189,8 @@ def grpo_objective(config: Config, step: int) -> Objective:
         entropy_coef=algo.entropy_coef,
         value_coef=algo.value_coef,
         value_clip=algo.value_clip,
-        correct_sampler=config.rollout.engine != "jax" or config.rollout.max_staleness > 0,
+        correct_sampler=off_policy,
+        trust_region=algo.trust_region if off_policy else 0.0,
         only_value_head=step <= algo.critic_warmup,
     )
 

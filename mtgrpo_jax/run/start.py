@@ -28,10 +28,10 @@ from mtgrpo_jax.run.progress import (
     Progress,
     as_trained,
     check_base_weights,
-    check_resumable,
     identity,
     newest_progress,
 )
+from mtgrpo_jax.run.resuming import check_resume
 from mtgrpo_jax.run.teacher import check_teacher, find_teacher
 from mtgrpo_jax.workdir import check_usable, locked, write_config
 
@@ -86,7 +86,7 @@ def _lead(setup: "_Setup", given: Given, profile: bool) -> dict[str, Any]:
     inputs = setup.inputs(given)
     fresh, saved = Progress(identity(inputs)), newest_progress(workdir)
     if saved:
-        check_resumable(saved, fresh.identity, inputs.sft_steps)
+        check_resume(saved, inputs, workdir)
     source = as_trained(setup.open_chat(inputs, date.fromisoformat((saved or fresh).began)), workdir)
     if saved:
         check_base_weights(saved.identity, source)
@@ -187,6 +187,7 @@ class _Setup:
         from mtgrpo_jax.plan.advice import announce, explained_exhaustion
         from mtgrpo_jax.plan.machine import agreed_machine, found_machine
         from mtgrpo_jax.plan.plan import Plan
+        from mtgrpo_jax.run.cuda import check_cuda
         from mtgrpo_jax.run.worker import HostWorker
 
         config, hosts, workdir = self.config, self.hosts, self.workdir
@@ -206,6 +207,7 @@ class _Setup:
             )
             return self.stack.enter_context(contextlib.closing(engine))
 
+        on_each_host(check_cuda)
         machine = on_each_host(lambda: agreed_machine(found_machine(self._gpus), config))
         plan = on_each_host(lambda: Plan(config, source.architecture, machine, trains=trains, teacher=teacher))
         on_each_host(lambda: check_hosts_agree(plan.spec))
