@@ -2,6 +2,9 @@
 
 Hosts meet in numbered rounds. In each, every host writes one key and reads the keys of all. No wait has a time limit:
 `run/hosts_group.py` notices a host that is lost.
+
+Anyone on the network can read and write the store. So each value is encrypted under the name of its key, and since a
+run uses no key twice, a value that is copied to another round, host or chunk is refused.
 """
 
 import contextlib
@@ -13,6 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 
+from mtgrpo_jax.cipher import Cipher, NotAuthentic
 from mtgrpo_jax.errors import RunStopped, UserError
 
 T = TypeVar("T")
@@ -54,11 +58,14 @@ def reported(cause: str, exit_status: int, kind: type[UserError] = UserError) ->
 class Store:
     """`describe` turns an error into a cause that names this host, and `abort` ends all hosts with a cause."""
 
-    def __init__(self, describe: Callable[[BaseException], str], abort: Callable[[str], NoReturn]) -> None:
+    def __init__(
+        self, cipher: Cipher, describe: Callable[[BaseException], str], abort: Callable[[str], NoReturn]
+    ) -> None:
         from jax._src.distributed import global_state  # JAX has no public way to its store
 
         self._client: Any = global_state.client
         self._rank, self._count = global_state.process_id, global_state.num_processes
+        self._cipher = cipher
         self._describe, self._abort = describe, abort
         self._threads = ThreadPoolExecutor()  # they wait in gRPC, so that the main thread can still handle signals
         self._round = 0
@@ -92,7 +99,7 @@ class Store:
         key, data = self._key(self._round + 1, 0), b"" if self._rank else _pack(value)
         chunks = [data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)]
         keys = [f"{key}/{number}" for number in range(len(chunks))]  # they are deleted with `key`
-        list(self._threads.map(self._client.key_value_set_bytes, keys, chunks))
+        list(self._threads.map(self._write, keys, chunks))
         keys = self.exchange("broadcast", keys, cause, self.all_failed)[0]
         return _unpack(b"".join(self._read(keys))) if self._rank else value
 
@@ -103,7 +110,7 @@ class Store:
         timer = threading.Timer(_RECOVER_SECONDS if patient else _AGREE_SECONDS, self._abort, [cause])
         if cause:
             timer.start()
-        self._client.key_value_set_bytes(self._key(self._round, self._rank), entry)
+        self._write(self._key(self._round, self._rank), entry)
         entries = self._read([self._key(self._round, rank) for rank in range(self._count)])
         timer.cancel()
         points, causes, values = zip(*map(json.loads, entries), strict=True)
@@ -115,8 +122,17 @@ class Store:
     def _key(self, round_number: int, rank: int) -> str:
         return f"mtgrpo/{round_number}/{rank}"
 
+    def _write(self, key: str, value: bytes) -> None:
+        self._client.key_value_set_bytes(key, self._cipher.encrypt(key, value))
+
     def _read(self, keys: list[str]) -> list[bytes]:
-        return list(self._threads.map(lambda key: self._client.blocking_key_value_get_bytes(key, _FOREVER_MS), keys))
+        def read(key: str) -> bytes:
+            return self._cipher.decrypt(key, self._client.blocking_key_value_get_bytes(key, _FOREVER_MS))
+
+        try:
+            return list(self._threads.map(read, keys))
+        except NotAuthentic as error:
+            self._abort(f"No host of this run wrote {error} in JAX's key-value store. Who else reaches host 0?")
 
 
 def _pack(value: Any) -> bytes:

@@ -20,6 +20,7 @@ from typing import Any, NoReturn, Self
 from rich.console import Console
 
 from mtgrpo_jax import coordination
+from mtgrpo_jax.cipher import NotAuthentic
 from mtgrpo_jax.config import Config, flatten
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.run.hosts import HostGroup, HostPlace
@@ -75,7 +76,7 @@ class _Member(HostGroup):
             multihost_utils.sync_global_devices("joined")  # connects the devices now, while no host lags in compiling
         except Exception as error:
             self._fail(error)
-        coordination.store = coordination.Store(self._describe, self._abort)
+        coordination.store = coordination.Store(self._links[0].cipher, self._describe, self._abort)
 
     def _watch(self, link: Link, name: str) -> None:
         """Starts one thread that reads the link, and one that shows through it that this host lives."""
@@ -94,7 +95,7 @@ class _Member(HostGroup):
                     self._inbox.put(message[1:])
                 elif message[1]:  # a beat that passes a signal on
                     self.signals.received = message[1]
-        except (OSError, EOFError) as error:
+        except (OSError, EOFError, NotAuthentic) as error:
             silence = f"has been silent for {self._place.timeout:g} seconds"
             why = silence if isinstance(error, BlockingIOError) else "has died, or lost its connection"
             message = ["bye", f"{name} {why}, so all hosts stop. The same command goes on from the last checkpoint.", 1]

@@ -1,6 +1,7 @@
 """A socket between host 0 and each other host, for what JAX's service cannot do: check a key, and name a lost host."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -15,16 +16,21 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from pathlib import Path
 from typing import Any
 
+from mtgrpo_jax.cipher import Cipher, NotAuthentic
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.run.hosts import HostPlace
 
-_GREETING = re.compile(rb"mtgrpo 2 (\.hosts-[0-9a-f]{16})")  # the protocol's version, and the key's file
+_GREETING = re.compile(
+    rb"mtgrpo 3 (\.hosts-[0-9a-f]{16}) \d+"
+)  # the protocol's version, the key's file, a link's number
 _GREETING_SECONDS = 5.0  # that a stranger on the port can hold the others up
-_BROKEN = (OSError, EOFError, AuthenticationError, AssertionError)  # the last: Python 3.11 on a malformed challenge
+_BROKEN = (OSError, EOFError, AuthenticationError, NotAuthentic, AssertionError)  # the last: a malformed challenge
 
 
 class Link(Connection):  # type: ignore[type-arg]
-    """Carries short JSON lists."""
+    """Carries short JSON lists. They are encrypted and numbered, so none can be replayed, on this link or another."""
+
+    cipher: Cipher  # the same on all links of a run; set by `authenticate`
 
     def __init__(self, line: socket.socket, timeout: float) -> None:
         line.setblocking(True)
@@ -34,12 +40,20 @@ class Link(Connection):  # type: ignore[type-arg]
         self.finished = threading.Event()  # set once the other end has sent its last message
         self._sending = threading.Lock()
 
+    def authenticate(self, key: bytes, greeting: bytes, *, leads: bool) -> None:
+        """Each end shows that it has the key, host 0 last."""
+        for step in (deliver_challenge, answer_challenge) if leads else (answer_challenge, deliver_challenge):
+            step(self, key)
+        self.cipher = Cipher(key)
+        self._sent_names = (f"{greeting.decode()} {leads} {number}" for number in itertools.count())
+        self._heard_names = (f"{greeting.decode()} {not leads} {number}" for number in itertools.count())
+
     def tell(self, *message: Any) -> None:
         with self._sending, contextlib.suppress(OSError):  # the thread that reads reports a broken link
-            self.send_bytes(json.dumps(message).encode())
+            self.send_bytes(self.cipher.encrypt(next(self._sent_names), json.dumps(message).encode()))
 
     def hear(self) -> Any:
-        return json.loads(self.recv_bytes())
+        return json.loads(self.cipher.decrypt(next(self._heard_names), self.recv_bytes()))
 
 
 def accept(place: HostPlace, workdir: Path) -> Generator[tuple[Link, Any], None, None]:
@@ -53,13 +67,13 @@ def accept(place: HostPlace, workdir: Path) -> Generator[tuple[Link, Any], None,
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             stack.callback(path.unlink, missing_ok=True)
             file.write(key)
+        greetings = (f"mtgrpo 3 {path.name} {number}".encode() for number in itertools.count())
         while (left := deadline - time.monotonic()) > 0:
             listener.settimeout(left)
             with contextlib.suppress(*_BROKEN), listener.accept()[0] as line:
                 link = Link(line, _GREETING_SECONDS)
-                link.send_bytes(f"mtgrpo 2 {path.name}".encode())
-                deliver_challenge(link, key)
-                answer_challenge(link, key)
+                link.send_bytes(greeting := next(greetings))
+                link.authenticate(key, greeting, leads=True)
                 _limit_silence(line, place.timeout)
                 yield link, link.hear()
 
@@ -71,9 +85,8 @@ def connect(place: HostPlace, workdir: Path, introduction: list[Any]) -> tuple[L
         try:
             with socket.create_connection((place.host, place.port), _GREETING_SECONDS) as line:
                 link = Link(line, place.timeout)
-            key = _read_key(place, workdir, link.recv_bytes(256))
-            answer_challenge(link, key)
-            deliver_challenge(link, key)
+            greeting = link.recv_bytes(256)
+            link.authenticate(_read_key(place, workdir, greeting), greeting, leads=False)
             link.tell(*introduction)
             return link, link.hear()[0]
         except _BROKEN as error:

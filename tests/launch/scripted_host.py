@@ -96,6 +96,7 @@ def count_keys():
 
             stored = global_state.client.key_value_dir_get_bytes("mtgrpo")
             say(f"stored: {len(stored)} keys, {sum(len(value) for _, value in stored)} bytes")
+            assert not any(b"gather" in value for _, value in stored), "the store holds a value in the open"
 
 
 def shorten_the_services_timeouts():

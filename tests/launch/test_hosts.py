@@ -52,7 +52,7 @@ def outputs(hosts, status):
 
 def assert_only_the_last_rounds_are_stored(output, hosts):
     keys, size = map(int, re.search(r"stored: (\d+) keys, (\d+) bytes", output).groups())
-    assert 0 < keys <= 2 * hosts and size < 100 * keys
+    assert 0 < keys <= 2 * hosts and size < 128 * keys
 
 
 def test_all_hosts_get_each_command_and_leave_no_key_behind(group):
