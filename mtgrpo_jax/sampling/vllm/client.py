@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from mtgrpo_jax.sampling.protocol import Sampling
 
 _GENERATE = "/inference/v1/generate"
 _CONNECT_SECONDS = 30
+_UNIX = "unix:"
+_LONGEST_SOCKET = 107  # bytes of its path
 _NEEDS = {
     _GENERATE: "--enable-scale-out",
     "/pause?mode=abort": "VLLM_SERVER_DEV_MODE=1",
@@ -40,27 +43,44 @@ class Sampled:
 
 
 def checked_url(url: str, setting: str = "vllm.urls") -> str:
-    """Also takes the base URL that OpenAI clients are given, which ends in /v1."""
+    """Takes `unix:/path` for a socket, and also the base URL that OpenAI clients are given, which ends in /v1."""
+    url = url.strip()
+    if url.startswith(_UNIX):
+        return _UNIX + _checked_socket(url.removeprefix(_UNIX).removeprefix("//"), setting)
     try:
-        parts = urlsplit(url.strip())
+        parts = urlsplit(url)
         if "@" in url:
             raise UserError(f"{setting} may not hold a password, which would be saved. Set VLLM_API_KEY instead.")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query:
             return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
     except ValueError:
         pass
-    raise UserError(f"{setting}: {url.partition('?')[0]!r} is not a URL such as http://127.0.0.1:8000.")
+    examples = "unix:/path/to/socket or http://127.0.0.1:8000"
+    raise UserError(f"{setting}: {url.partition('?')[0]!r} is not a URL such as {examples}.")
 
 
-async def exchange(method: str, url: str, body: Any, token: str, seconds: float | None) -> tuple[int, str]:
-    """One request on a connection of its own, so that no idle one closes under it. Cancelling hangs up."""
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
+def _checked_socket(path: str, setting: str) -> str:
+    path = os.path.expanduser(path)
+    if not os.path.isabs(path):
+        raise UserError(f"{setting}: Give the socket's whole path, as in unix:/path/to/socket, and not {path!r}.")
+    if len(os.fsencode(path)) > _LONGEST_SOCKET:
+        raise UserError(f"{setting}: A socket's path holds at most {_LONGEST_SOCKET} bytes, and {path} is longer.")
+    return path
+
+
+async def exchange(method: str, url: str, seconds: float | None, socket: str = "", **options: Any) -> tuple[int, bytes]:
+    """One request on a connection of its own, so that no idle one closes under it. Cancelling hangs up.
+
+    With a `socket` the URL's host does not count. `options` are aiohttp's, such as `json` and `headers`.
+    """
     timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
+    connector = aiohttp.UnixConnector(socket) if socket else None
     try:
-        async with aiohttp.request(
-            method, url, json=body, headers=headers, timeout=timeout, allow_redirects=False
-        ) as reply:
-            return reply.status, await reply.text(errors="replace")
+        async with (
+            aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
+            session.request(method, url, allow_redirects=False, **options) as reply,
+        ):
+            return reply.status, await reply.read()
     except (aiohttp.ClientError, TimeoutError) as error:
         raise ServerFault(str(error) or "no answer in time") from error
 
@@ -114,6 +134,22 @@ class Client:
         except (LookupError, TypeError, ValueError):
             raise RunStopped(f"{self.url} does not give prompt_logprobs for each id, as vLLM does.") from None
 
+    async def next_logprobs(self, model: str, ids: list[int], candidates: Sequence[int]) -> list[float]:
+        """The log-prob at temperature 1 of each candidate, as the id that follows `ids`."""
+        body = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 0, "logprobs": 0}
+        body |= {"logprob_token_ids": candidates, "return_tokens_as_token_ids": True}
+        answer = await self._json("POST", "/v1/completions", body)
+        try:
+            (found,) = answer["choices"][0]["logprobs"]["top_logprobs"]
+            return [float(found[f"token_id:{token}"]) for token in candidates]
+        except (LookupError, TypeError, ValueError):
+            raise RunStopped(f"{self.url} does not answer logprob_token_ids, as vLLM 0.32.0 does.") from None
+
+    async def stops_at(self, model: str, token: int) -> bool:
+        """Whether that is one of the model's end tokens. No route lists them, so it is made to sample this one."""
+        body = {"model": model, "prompt": [0], "max_tokens": 1, "allowed_token_ids": [token]}
+        return (await self._json("POST", "/v1/completions", body))["choices"][0].get("finish_reason") == "stop"
+
     async def vocab(self, model: str, most: int) -> int:
         """The model's vocab_size, or `most` if that is less. Only the refusal of an id beyond it tells the size.
 
@@ -150,6 +186,15 @@ class Client:
         body = {"lora_name": name, "lora_path": str(folder), "is_3d_lora_weight": True}  # any experts are as in PEFT
         await self._call("POST", "/v1/load_lora_adapter", body)
 
+    async def rounds_adapters_away(self) -> bool:
+        """Whether it computes in a 16-bit type without our extension for adapters."""
+        try:
+            await self._call("POST", "/collective_rpc", {"method": "rounds_once"})
+        except ServerError:
+            info = await self._json("GET", "/server_info?config_format=json")
+            return info["vllm_config"]["model_config"]["dtype"] != "torch.float32"
+        return False
+
     async def unload_adapter(self, name: str) -> None:
         if any(model["id"] == name for model in (await self._json("GET", "/v1/models"))["data"]):
             await self._call("POST", "/v1/unload_lora_adapter", {"lora_name": name})
@@ -167,7 +212,11 @@ class Client:
 
     async def _call(self, method: str, route: str, body: Any = None, *, seconds: float | None = None) -> str:
         seconds = seconds or (None if route == _GENERATE else self.patience)
-        status, text = await exchange(method, self.url + route, body, os.environ.get("VLLM_API_KEY", ""), seconds)
+        headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
+        socket = self.url.removeprefix(_UNIX) if self.url.startswith(_UNIX) else ""
+        origin = "http://localhost" if socket else self.url
+        status, content = await exchange(method, origin + route, seconds, socket, json=body, headers=headers)
+        text = content.decode(errors="replace")
         if status == 200:
             return text
         answer = f"{route} gave {status}: {_message(text)}"

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from mtgrpo_jax.cipher import Cipher
 from mtgrpo_jax.concurrency import BackgroundLoop, gather_or_cancel
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.coordination import gather, on_each_host
@@ -76,9 +77,10 @@ class VllmEngine:
             self.close()
             raise
         replicas: list[Generate] = [replica.generate for replica in self._replicas]
-        replicas += [
-            RemoteReplica(n, url, host["token"]).generate for n, host in enumerate(hosts) for url in host["urls"]
-        ]
+        for number, host in enumerate(hosts):
+            replicas += [
+                RemoteReplica(number, url, Cipher(bytes.fromhex(host["key"]))).generate for url in host["urls"]
+            ]
         self.sampler = VllmSampler(replicas, groups=config.train.groups_per_step, group_size=config.rollout.group_size)
 
     def load(self, weights: Weights, version: int) -> Metrics:
@@ -127,17 +129,16 @@ class VllmEngine:
         command = server_command(config, source, serving, gpus, blank)
         if gpus.names:  # JAX takes its pool at first use, and vLLM would count one that appears while it measures
             jax.block_until_ready([jax.device_put(0, device) for device in jax.local_devices()])
-        if not (settings.host == "localhost" or settings.host == "::1" or settings.host.startswith("127.")):
-            _log.warning("vllm.host=%s: whoever reaches that address can replace the model.", settings.host)
         for number in range(settings.replicas):
             log = workdir / "vllm" / f"host{host}_replica{number}.log"
-            process = ServerProcess(command, server_environment(config, gpus, number), settings.host, log)
+            process = ServerProcess(command, server_environment(config, gpus, number), log)
             self._replicas.append(Replica(process, settings, serving))
         if host == 0:
             return {"urls": []}
         address = address_towards(os.environ.get("MTGRPO_COORDINATOR", ""))
-        self._forwarder = Forwarder([replica.generate for replica in self._replicas])
-        return {"urls": self._loop.submit(self._forwarder.start(address)).result(), "token": self._forwarder.token}
+        key = secrets.token_bytes(32)
+        self._forwarder = Forwarder([replica.generate for replica in self._replicas], Cipher(key))
+        return {"urls": self._loop.submit(self._forwarder.start(address)).result(), "key": key.hex()}
 
     def _send(self, version: int, weights: Weights, probes: list[Request]) -> list[Probed]:
         snapshot = on_each_host(lambda: self._snapshots.write(self._policy.spec, weights, version))

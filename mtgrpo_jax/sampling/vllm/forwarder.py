@@ -1,21 +1,21 @@
-"""Lets process 0 sample on another host's replicas. It needs a token, and no control route is behind it."""
+"""Lets process 0 sample on another host's replicas. Both ways are encrypted, and no control route is behind it."""
 
 import asyncio
 import dataclasses
-import hmac
+import hashlib
+import io
 import json
-import secrets
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from mtgrpo_jax.cipher import Cipher, NotAuthentic
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.sampling.vllm.client import ServerFault, exchange
-from mtgrpo_jax.sampling.vllm.process import http_url
 from mtgrpo_jax.sampling.vllm.sampler import Generate
 
 _MAX_REQUEST_BYTES = 16 * 2**20  # two million ids
@@ -25,57 +25,69 @@ _RETRY_SECONDS = 0.5
 
 
 class Forwarder:
-    def __init__(self, replicas: Sequence[Generate]) -> None:
-        self.token = secrets.token_urlsafe(32)
-        self._replicas = {str(number): replica for number, replica in enumerate(replicas)}
+    def __init__(self, replicas: Sequence[Generate], cipher: Cipher) -> None:
+        self._cipher = cipher
+        self._replicas = {f"/generate/{number}": replica for number, replica in enumerate(replicas)}
         app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
-        app.router.add_post("/generate/{replica}", self._generate)
+        app.add_routes(web.post(path, self._generate) for path in self._replicas)
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
 
     async def start(self, address: str) -> list[str]:
         """Returns a URL for each replica."""
         await self._runner.setup()
         await web.TCPSite(self._runner, address, 0, backlog=_BACKLOG).start()
-        return [f"{http_url(address, self._runner.addresses[0][1])}/generate/{number}" for number in self._replicas]
+        host = f"[{address}]" if ":" in address else address
+        return [f"http://{host}:{self._runner.addresses[0][1]}{path}" for path in self._replicas]
 
     async def close(self) -> None:
         await self._runner.cleanup()
 
     async def _generate(self, request: web.Request) -> web.Response:
-        given = request.headers.get("Authorization", "").encode(errors="replace")
-        if not hmac.compare_digest(given, f"Bearer {self.token}".encode()):
-            return web.Response(status=401, text="The token is wrong.")
+        encrypted = await request.read()
         try:
-            replica, body = self._replicas[request.match_info["replica"]], await request.json()
-            sampling = Sampling(**body["sampling"] | {"stop_ids": frozenset(body["sampling"]["stop_ids"])})
-            key, ids = EpisodeKey(*body["key"]), list(body["ids"])
-        except (KeyError, TypeError, ValueError):
-            return web.Response(status=400, text="This is no request for a generation.")
+            body = json.loads(self._cipher.decrypt(request.path, encrypted))
+        except NotAuthentic:
+            return web.Response(status=401, text="The key is wrong.")
+        sampling = Sampling(**body["sampling"] | {"stop_ids": frozenset(body["sampling"]["stop_ids"])})
         try:
-            return web.json_response(dataclasses.asdict(await replica(key, ids, sampling)))
+            generation = await self._replicas[request.path](EpisodeKey(*body["key"]), body["ids"], sampling)
+            answer = dataclasses.asdict(generation)
         except RunStopped as error:
-            return web.Response(status=503, text=str(error))
+            answer = {"error": str(error)}
+        return web.Response(body=self._cipher.encrypt(_answer_name(encrypted), json.dumps(answer).encode()))
 
 
 @dataclass(frozen=True)
 class RemoteReplica:
     host: int
     url: str
-    token: str = field(repr=False)
+    cipher: Cipher
 
     async def generate(self, key: EpisodeKey, ids: list[int], sampling: Sampling) -> Generation:
         body = {"key": key, "ids": ids, "sampling": vars(sampling) | {"stop_ids": sorted(sampling.stop_ids)}}
+        request = self.cipher.encrypt(urlsplit(self.url).path, json.dumps(body).encode())
+        status, content = await self._post(request)
+        try:
+            answer = json.loads(self.cipher.decrypt(_answer_name(request), content))
+        except NotAuthentic:
+            raise RunStopped(f"Host {self.host}: {self.url} gave {status}, without the run's key.") from None
+        if "error" in answer:
+            raise RunStopped(f"Host {self.host}: {answer['error']}")
+        return Generation(**answer)
+
+    async def _post(self, request: bytes) -> tuple[int, bytes]:
         for attempt in range(_TRIES):
             await asyncio.sleep(attempt * _RETRY_SECONDS)
             try:
-                status, text = await exchange("POST", self.url, body, self.token, None)
+                return await exchange("POST", self.url, None, data=io.BytesIO(request))
             except ServerFault as fault:
                 cause = str(fault)
-                continue
-            if status == 200:
-                return Generation(**json.loads(text))
-            raise RunStopped(f"Host {self.host}: {text[:1000]}")
         raise RunStopped(f"Host {self.host} does not answer at {self.url}: {cause}")
+
+
+def _answer_name(request: bytes) -> str:
+    """Ties an answer to its request, so that it cannot be given again for another."""
+    return f"answer to {hashlib.sha256(request).hexdigest()}"
 
 
 def address_towards(coordinator: str) -> str:

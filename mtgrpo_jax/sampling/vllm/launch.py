@@ -1,9 +1,11 @@
 """What a run needs from its servers, and the command line that starts one."""
 
+import argparse
+import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,8 +21,10 @@ from mtgrpo_jax.sampling.vllm.install import SERVER_MODULE, find_python
 
 _MOST_RECURRENT_SEQUENCES = 256
 _EXTENSION_FOLDER = Path(__file__).parents[2] / "rollout" / "vllm" / "extension"
-_EXTENSION = "--worker-extension-cls=mtgrpo_worker.Mixtures"
-EXTENSION_ADVICE = f"A mixture of experts also needs {_EXTENSION} and PYTHONPATH={_EXTENSION_FOLDER}."
+_MIXTURES = "--worker-extension-cls=mtgrpo_worker.Mixtures"
+_ADAPTERS = "--worker-extension-cls=mtgrpo_adapters.Adapters"  # includes the former
+MIXTURE_ADVICE = f"A mixture of experts also needs {_MIXTURES} and PYTHONPATH={_EXTENSION_FOLDER}."
+ADAPTER_ADVICE = f"Start it with {_ADAPTERS} and PYTHONPATH={_EXTENSION_FOLDER}."
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank allows
 _COLDEST, _HOTTEST = 0.01, 2.0  # vLLM raises a lower temperature and refuses a higher one
@@ -29,8 +33,9 @@ _CPU_CACHE_BYTES = 2 * 2**30
 _CPU_HEAD_DIMS = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 _SET_ELSEWHERE = {
     "--model": "model.name",
-    "--host": "vllm.host",
+    "--host": "vllm.urls, with a server of your own,",
     "--port": "vllm.urls, with a server of your own,",
+    "--uds": "vllm.urls, with a server of your own,",
     "--tensor-parallel-size": "vllm.tensor_parallel",
     "-tp": "vllm.tensor_parallel",
     "--gpu-memory-utilization": "vllm.memory_share",
@@ -59,6 +64,9 @@ def plan_serving(config: Config, gpus: SidecarGpus, architecture: Architecture |
     adapters = rank and (config.vllm.urls or (gpus.names and dtype == "bfloat16"))
     targets = architecture.lora_targets(config.model.lora_targets) if architecture and rank else ()
     if "in_proj_z" in targets and "in_proj_qkv" not in targets:  # vLLM packs the two, and needs the first
+        adapters = False
+    # vLLM adds an expert's adapter to a rounded product, which loses a small update. But merging would unpack MXFP4.
+    if architecture and "experts" in targets and not architecture.mxfp4:
         adapters = False
     folded = rollout.temperature if rollout.top_p < 1 else None
     coldest, hottest = _COLDEST * (folded or 1), _HOTTEST * (folded or 1)
@@ -94,7 +102,7 @@ def write_blank_model(source: ModelSource, folder: Path) -> Path:
 def server_command(
     config: Config, source: ModelSource, serving: Serving, gpus: SidecarGpus, blank_model: Path | None = None
 ) -> list[str]:
-    """All but the host and the port."""
+    """All but the socket."""
     for problem in obstacles(config, source, serving, gpus):
         raise UserError(problem)
     command = [
@@ -110,14 +118,19 @@ def server_command(
         "--skip-tokenizer-init",
         "--disable-uvicorn-access-log",
     ]
-    if source.hf_overrides:
-        command.append(f"--hf-overrides={json.dumps(source.hf_overrides)}")
+    users_overrides, users_arguments = _split_overrides(config.vllm.args)
+    overrides = source.hf_overrides | {"head_dtype": "float32"}  # as the trainer's
+    if source.architecture.tied_head and not gpus.names:
+        # On a CPU a reload leaves a tied head as it was. So the server has its own, empty until the first sync.
+        overrides["tie_word_embeddings"] = False
+        command.append(f"--model-loader-extra-config={json.dumps({'enable_weights_track': False})}")
+    command.append(f"--hf-overrides={json.dumps(overrides | users_overrides)}")
     if blank_model:
         command.append("--load-format=dummy")
     if serving.adapter_rank:
-        command += ["--enable-lora", f"--max-lora-rank={serving.adapter_rank}"]
-    if serving.mixture:
-        command.append(_EXTENSION)
+        command += ["--enable-lora", f"--max-lora-rank={serving.adapter_rank}", _ADAPTERS]
+    elif serving.mixture:
+        command.append(_MIXTURES)
     if serving.adapter_rank and (serving.mixture or source.architecture.recurrent):
         command += _adapter_options(config, source.architecture)
     if source.architecture.multimodal:
@@ -126,15 +139,25 @@ def server_command(
         episodes = config.train.groups_per_step * config.rollout.group_size * (1 + config.rollout.max_staleness)
         command.append(f"--max-num-seqs={min(episodes, _MOST_RECURRENT_SEQUENCES)}")
     device = [f"--gpu-memory-utilization={gpus.memory_share}"] if gpus.names else _cpu_options(config, source, serving)
-    return [*command, *device, *config.vllm.args]
+    return [*command, *device, *users_arguments]
+
+
+def _split_overrides(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The user's --hf-overrides, and the other arguments. vLLM keeps only the last of two, which would drop ours."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--hf-overrides", "--hf_overrides", type=json.loads, default={})
+    with contextlib.suppress(argparse.ArgumentError):
+        known, others = parser.parse_known_args(arguments)
+        is_dotted = any(other.replace("_", "-").startswith("--hf-overrides.") for other in others)
+        if isinstance(known.hf_overrides, dict) and not is_dotted:
+            return known.hf_overrides, others
+    raise UserError("""vllm.args: Give --hf-overrides one JSON object, as in --hf-overrides={"name": 1}.""")
 
 
 def _adapter_options(config: Config, arch: Architecture) -> list[str]:
     targets = arch.lora_targets(config.model.lora_targets)
     options = ["--lora-target-modules", *targets]  # or it keeps room for an adapter on every expert and convolution
-    if "experts" in targets and not (arch.clamped_swiglu or arch.multimodal):
-        options.append("--enable-mixed-moe-lora-format")  # it expects PEFT's layout of those two only
-    if "experts" in targets and arch.mxfp4 and config.vllm.tensor_parallel > 1:
+    if "experts" in targets and config.vllm.tensor_parallel > 1:
         options.append("--enable-expert-parallel")  # it would cut a padded expert and its adapter at different places
     return options
 
@@ -144,8 +167,6 @@ def obstacles(config: Config, source: ModelSource, serving: Serving, gpus: Sidec
         flag = argument.partition("=")[0].replace("_", "-")
         if flag in _SET_ELSEWHERE:
             yield f"vllm.args may not hold {flag}. Set {_SET_ELSEWHERE[flag]} instead."
-    if not config.vllm.host:
-        yield "vllm.host is empty. Name an address, such as 127.0.0.1."
     if serving.dtype == "bfloat16" and gpus.capability < AMPERE:
         yield (
             f"model.dtype=bfloat16: vLLM needs an A100 or later for it, and its GPU has compute capability "
@@ -222,12 +243,6 @@ def _cpu_options(config: Config, source: ModelSource, serving: Serving) -> list[
     ]
     if arch.recurrent:
         options.append("--no-enable-prefix-caching")  # it keeps states only where it may split a prompt
-    if arch.tied_head:
-        # On a CPU a reload leaves a tied head as it was. So the server has its own, empty until the first sync.
-        options += [
-            f"--hf-overrides={json.dumps({'tie_word_embeddings': False})}",
-            f"--model-loader-extra-config={json.dumps({'enable_weights_track': False})}",
-        ]
     return options
 
 

@@ -1,40 +1,48 @@
 """A server that this run starts, and that cannot outlive it."""
 
+import os
 import re
-import socket
+import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
-from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.supervisor import tied
 
 _GRACE = 5.0  # seconds from SIGTERM to SIGKILL
 _ERROR_LINE = re.compile(r"\b(?:\w*(?:Error|Exception)|error): .*|Cannot run .*|No module named .*")
+# A socket's path holds 107 bytes. Our folder takes 14 of them, and vLLM names its inner sockets with 37 more.
+_LONGEST_PARENT = 56
 
 
 class ServerProcess:
-    def __init__(self, command: list[str], environment: dict[str, str], host: str, log: Path) -> None:
-        self._command, self._environment, self._host, self.log = command, environment, host, log
+    """It listens on a Unix socket in a private folder, because whoever reaches its routes can replace the model."""
+
+    def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
+        self._command, self._environment, self.log = command, environment, log
         self._process: subprocess.Popen[bytes] | None = None
+        self._socket_folder: str | None = None
         self._log_start = 0
 
     def start(self) -> str:
         """Returns the server's URL at once, long before it answers."""
-        port = _free_port(self._host)
         try:
             self.log.parent.mkdir(parents=True, exist_ok=True)
             with self.log.open("ab") as log:
                 self._log_start = log.tell()
+                self._socket_folder = _make_private_folder()
+                socket = os.path.join(self._socket_folder, "http")
                 self._process = subprocess.Popen(
-                    tied([*self._command, f"--host={self._host}", f"--port={port}"], _GRACE),
-                    env=self._environment,
+                    tied([*self._command, f"--uds={socket}"], _GRACE),
+                    env=self._environment | {"VLLM_RPC_BASE_PATH": self._socket_folder},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
                 )
         except OSError as error:
             raise RunStopped(f"vLLM cannot be started: {error}") from error
-        return http_url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host), port)
+        return f"unix:{socket}"
 
     @property
     def status(self) -> int | None:
@@ -49,6 +57,8 @@ class ServerProcess:
         self.ask_to_stop()
         if self._process:
             self._process.wait()
+        if self._socket_folder:
+            shutil.rmtree(self._socket_folder, ignore_errors=True)
 
     def cause(self) -> str:
         """The first error that it logged since its start, as later ones only follow from it, and where to read on."""
@@ -60,14 +70,7 @@ class ServerProcess:
         return f"Its log, {self.log}, says: {said}." if found else f"Its log is {self.log}."
 
 
-def http_url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def _free_port(host: str) -> int:
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
-            listener.bind((host, 0))
-            return listener.getsockname()[1]
-    except OSError as error:
-        raise UserError(f"vllm.host={host} is not an address of this machine: {error.strerror}.") from error
+def _make_private_folder() -> str:
+    """Only this user can enter it. It is on the local disk, since many shared file systems take no sockets."""
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_PARENT
+    return tempfile.mkdtemp(prefix="vllm-", dir=None if is_short else "/tmp")

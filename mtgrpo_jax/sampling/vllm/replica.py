@@ -14,7 +14,7 @@ from mtgrpo_jax.config import VllmConfig
 from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.sampling.vllm.client import Client, Sampled, ServerError, ServerFault
-from mtgrpo_jax.sampling.vllm.launch import EXTENSION_ADVICE, Serving
+from mtgrpo_jax.sampling.vllm.launch import ADAPTER_ADVICE, MIXTURE_ADVICE, Serving
 from mtgrpo_jax.sampling.vllm.process import ServerProcess
 
 _log = logging.getLogger(__name__)
@@ -169,7 +169,7 @@ class Replica:
                 raise
             folder = (snapshot.adapter or snapshot.weights or Path()).parent
             advice = f"It must serve this model, with room for the LoRA rank, and see {folder} at that path."
-            advice += f" {EXTENSION_ADVICE}" if self._serving.mixture and snapshot.weights else ""
+            advice += f" {MIXTURE_ADVICE}" if self._serving.mixture and snapshot.weights else ""
             cause = self.process.cause() if self.process else advice
             raise RunStopped(f"{self.name} does not take the weights: {error}. {cause}") from error
         await client.set_label(snapshot.label)
@@ -206,6 +206,8 @@ class Replica:
             raise RunStopped(
                 f"{self.name} takes {context} tokens, but rollout.max_episode_tokens needs {self._serving.context}."
             )
+        if self._serving.adapter_rank and await self._client.rounds_adapters_away():
+            raise RunStopped(f"{self.name} would round much of a small LoRA update away. {ADAPTER_ADVICE}")
         self._base_name = name
 
     async def _restart(self, fault: ServerFault) -> None:

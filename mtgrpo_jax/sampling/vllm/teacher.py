@@ -1,9 +1,11 @@
 """A running vLLM server as the teacher. It scores each sequence of ids as a prompt."""
 
 import asyncio
+import functools
+import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -40,6 +42,7 @@ class ServedTeacher:
             if (vocab := await client.vocab(model, ids)) < ids:
                 raise UserError(f"teacher.url: The policy's tokenizer has {ids} ids, and the teacher only {vocab}.")
             await client.prompt_logprobs(model, [0, 0])
+            await client.next_logprobs(model, [0], [0])
             return await client.tokenize(model, text)
         except ServerFault as fault:
             raise UserError(f"teacher.url: vLLM at {client.url} does not answer: {fault}. Start it first.") from fault
@@ -49,16 +52,39 @@ class ServedTeacher:
         self._vocab = self._vocab or await self._patiently(self._client.vocab, most)
         return self._vocab
 
+    async def end_ids(self, candidates: Sequence[int]) -> list[int]:
+        """Those of the candidates at which the teacher stops."""
+        return list(itertools.compress(candidates, await self._for_each(self._client.stops_at, candidates)))
+
     async def logprobs(self, sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Of every id of each sequence, with 0 for its first. Equal sequences are sent once."""
-        room, distinct = asyncio.Semaphore(MOST_REQUESTS), {ids.tobytes(): ids for ids in sequences}
+        """Of every id of each sequence, with 0 for its first."""
+        return await self._for_each_distinct(self._client.prompt_logprobs, sequences)
 
-        async def score(ids: np.ndarray) -> np.ndarray:
-            async with room:
-                return np.array(await self._patiently(self._client.prompt_logprobs, ids.tolist()), np.float32)
+    async def next_logprobs(self, sequences: Sequence[np.ndarray], candidates: Sequence[int]) -> list[np.ndarray]:
+        """Of each candidate, as the id that follows each sequence."""
+        request = functools.partial(self._client.next_logprobs, candidates=candidates)
+        return await self._for_each_distinct(request, sequences)
 
-        scores = dict(zip(distinct, await gather_or_cancel(map(score, distinct.values())), strict=True))
+    async def _for_each_distinct(
+        self, request: Callable[..., Awaitable[list[float]]], sequences: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        """Equal sequences are sent once."""
+
+        async def ask(model: str, ids: np.ndarray) -> np.ndarray:
+            return np.array(await request(model, ids.tolist()), np.float32)
+
+        distinct = {ids.tobytes(): ids for ids in sequences}
+        scores = dict(zip(distinct, await self._for_each(ask, distinct.values()), strict=True))
         return [scores[ids.tobytes()] for ids in sequences]
+
+    async def _for_each(self, request: Callable[..., Awaitable[T]], arguments: Iterable[object]) -> list[T]:
+        room = asyncio.Semaphore(MOST_REQUESTS)
+
+        async def ask(argument: object) -> T:
+            async with room:
+                return await self._patiently(request, argument)
+
+        return await gather_or_cancel(map(ask, arguments))
 
     async def _patiently(self, request: Callable[..., Awaitable[T]], argument: object) -> T:
         deadline, pause = time.monotonic() + self._patience, _FIRST_PAUSE

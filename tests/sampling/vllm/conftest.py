@@ -35,7 +35,7 @@ ADAPTERS_ON_A_CPU = """
 import types
 from dataclasses import replace
 import mtgrpo_worker
-from mtgrpo_worker import Mixtures
+from mtgrpo_adapters import Adapters
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
 
 select = method.select_unquantized_moe_backend
@@ -88,7 +88,7 @@ def start_servers(models, tmp_path_factory):
                 serving = dataclasses.replace(plan_serving(config, SidecarGpus(), source.architecture), adapter_rank=8)
                 command = server_command(config, source, serving, SidecarGpus())
                 log = tmp_path_factory.mktemp("server") / "vllm.log"
-                processes[family] = ServerProcess(command, environment, "127.0.0.1", log)
+                processes[family] = ServerProcess(command, environment, log)
                 urls[family] = processes[family].start()
                 stack.callback(processes[family].stop)
             deadline = time.monotonic() + 600
@@ -110,7 +110,7 @@ def servers(start_servers):
 def adapters_on_a_cpu(tmp_path):
     """Settings for the server of a mixture, which also needs `tmp_path` as its `python_path`."""
     (tmp_path / "adapters_on_a_cpu.py").write_text(ADAPTERS_ON_A_CPU)
-    return {"vllm.args": ["--worker-extension-cls=adapters_on_a_cpu.Mixtures"]}
+    return {"vllm.args": ["--worker-extension-cls=adapters_on_a_cpu.Adapters"]}
 
 
 @pytest.fixture

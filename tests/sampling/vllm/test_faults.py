@@ -3,13 +3,17 @@
 import resource
 import socket
 import sys
+import tempfile
 import time
+import uuid
+from pathlib import Path
 
 import psutil
 import pytest
 
 from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.sampling.vllm import replica
+from mtgrpo_jax.sampling.vllm.process import ServerProcess
 
 
 @pytest.fixture
@@ -49,6 +53,23 @@ def test_restarts_in_a_row_are_limited(rig, program, tmp_path):
 def test_a_server_that_never_answers_is_given_up(rig, program):
     with pytest.raises(RunStopped, match=r"not ready after vllm.start_timeout=0.2 s"):
         rig("qwen3", program("exec sleep 60") | {"vllm.start_timeout": 0.2}).sync(0)
+
+
+@pytest.mark.parametrize("parent", ["", "long" * 30])
+def test_a_server_gets_a_socket_in_a_private_folder_and_no_port(tmp_path, monkeypatch, parent):
+    if parent:
+        (tmp_path / parent).mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / parent))
+    process = ServerProcess(["/bin/sh", "-c", 'echo "$@" "$VLLM_RPC_BASE_PATH"', "sh"], {}, tmp_path / "log")
+    path = Path(process.start().removeprefix("unix:"))
+    while process.status is None:
+        time.sleep(0.01)
+    assert process.log.read_text() == f"--uds={path} {path.parent}\n"
+    assert path.parent.stat().st_mode & 0o777 == 0o700
+    with socket.socket(socket.AF_UNIX) as inner:
+        inner.bind(str(path.parent / str(uuid.uuid4())))  # as vLLM names those between its processes
+    process.stop()
+    assert not path.parent.exists()
 
 
 def test_a_url_where_nothing_listens_is_named(rig):

@@ -47,13 +47,25 @@ def test_an_adapter_gets_the_next_slot_or_is_merged(models, settings, slot):
     [
         ("mxfp4", "q_proj,up_proj", "--lora-target-modules q_proj --gpu"),
         ("mxfp4", "experts", "--lora-target-modules experts --enable-expert-parallel --gpu"),
-        ("gpt_oss", "experts", "--lora-target-modules experts --gpu"),
-        ("qwen3_moe", "o_proj,experts", "--lora-target-modules o_proj experts --enable-mixed-moe-lora-format --gpu"),
+        ("qwen3_moe", "o_proj", "mtgrpo_adapters.Adapters --lora-target-modules o_proj --gpu"),
     ],
 )
 def test_a_mixture_on_gpus_takes_adapters_where_they_are_trained(models, family, targets, wanted):
     settings = {"model.lora_targets": targets.split(","), "vllm.tensor_parallel": 2}
     assert wanted in " ".join(command(models[family], settings))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
+def test_lora_on_experts_that_are_not_packed_is_merged(models, family):
+    words = command(models[family], {"model.lora_targets": ["o_proj", "experts"]})
+    assert "--enable-lora" not in words and "--worker-extension-cls=mtgrpo_worker.Mixtures" in words
+
+
+@pytest.mark.parametrize("users", [["--hf-overrides", '{"a": 1}'], ['--hf_overrides={"a": 1}']])
+def test_the_float32_head_an_untied_head_and_the_users_overrides_share_one_flag(models, users):
+    (flag,) = [word for word in command(models["qwen2"], {"vllm.args": users}, SidecarGpus()) if "overrides" in word]
+    assert json.loads(flag.partition("=")[2]) == {"head_dtype": "float32", "tie_word_embeddings": False, "a": 1}
+    assert '--hf-overrides={"head_dtype": "float32"}' in command(models["qwen2"])
 
 
 @pytest.fixture(scope="module")
@@ -68,8 +80,8 @@ def qwen3_5(tmp_path_factory):
 
 
 def test_qwen3_5_is_served_without_its_vision_tower_and_on_a_cpu_in_bfloat16(qwen3_5):
-    on_gpu = " ".join(command(qwen3_5, {"model.lora_targets": ["in_proj_qkv", "experts"]}))
-    assert "--lora-target-modules in_proj_qkv experts --language-model-only" in on_gpu
+    on_gpu = " ".join(command(qwen3_5, {"model.lora_targets": ["in_proj_qkv", "o_proj"]}))
+    assert "--lora-target-modules in_proj_qkv o_proj --language-model-only" in on_gpu
     assert "prefix-caching" not in on_gpu
     on_cpu = command(qwen3_5, {"rollout.max_episode_tokens": 65536}, SidecarGpus())
     assert {"--dtype=bfloat16", "--no-enable-prefix-caching"} <= set(on_cpu) and "--enable-lora" not in on_cpu
@@ -110,8 +122,10 @@ def test_further_arguments_come_last_and_so_win(models):
     ("family", "settings", "changes", "message"),
     [
         ("qwen3", {"vllm.args": "--api_key=hush"}, {}, "^vllm.args may not hold --api-key. Set VLLM_API_KEY instead.$"),
-        ("qwen3", {"vllm.args": ["--host", "::"]}, {}, "Set vllm.host"),
-        ("qwen3", {"vllm.host": ""}, {}, "vllm.host is empty"),
+        ("qwen3", {"vllm.args": ["--host", "::"]}, {}, "Set vllm.urls"),
+        ("qwen3", {"vllm.args": ["--uds=/run/vllm"]}, {}, "may not hold --uds"),
+        ("qwen3", {"vllm.args": ["--hf-overrides", "{a}"]}, {}, "one JSON object"),
+        ("qwen3", {"vllm.args": ["--hf-overrides.a=1"]}, {}, "one JSON object"),
         ("qwen3", {"vllm.tensor_parallel": 3}, {}, "does not divide the model's 4 heads"),
         ("qwen3", {"rollout.max_episode_tokens": 5000}, {}, "this model's 4096 positions"),
         ("qwen3", {"rollout.temperature": 2.5}, {}, "rollout.temperature=2.5: vLLM takes 0.01 to 2"),
@@ -143,7 +157,17 @@ def test_before_ampere_vllm_gets_float32_and_bfloat16_is_refused(models):
 def test_urls_are_taken_as_people_copy_them():
     for url in ("http://localhost:8000", "http://localhost:8000/", " http://localhost:8000/v1/ "):
         assert checked_url(url) == "http://localhost:8000"
-    for url in ("localhost:8000", "http://", "http://localhost:port", "http://a:hush@localhost", "http://a?key=hush"):
+    for url in ("unix:/run/a b@c/v1", "unix:///run/a b@c/v1"):
+        assert checked_url(url) == "unix:/run/a b@c/v1"
+    bad_sockets = ("unix:", "unix:socket", "unix:/" + "é" * 54)
+    for url in (
+        "localhost:8000",
+        "http://",
+        "http://localhost:port",
+        "http://a:hush@localhost",
+        "http://a?key=hush",
+        *bad_sockets,
+    ):
         with pytest.raises(UserError, match=r"vllm\.urls") as refusal:
             checked_url(url)
         assert "hush" not in str(refusal.value)

@@ -6,6 +6,7 @@ import contextlib
 
 import pytest
 
+from mtgrpo_jax.cipher import Cipher
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.sampling.vllm import forwarder
@@ -14,6 +15,7 @@ from mtgrpo_jax.sampling.vllm.forwarder import Forwarder, RemoteReplica, address
 from mtgrpo_jax.sampling.vllm.sampler import VllmSampler
 
 KEY, SAMPLING = EpisodeKey(7, "grpo", 3, 2, 1), Sampling(9, 0.7, 0.9, frozenset({2, 5}))
+CIPHER = Cipher(b"the run's key")
 
 
 def sampler_of(replicas, groups):
@@ -52,15 +54,15 @@ def test_a_released_episode_makes_room():
 
 @contextlib.asynccontextmanager
 async def forwarded(generate):
-    server = Forwarder([generate])
-    (url,) = await server.start(address_towards("127.0.0.1:1"))
+    server = Forwarder([generate, generate], CIPHER)
+    url, _ = await server.start(address_towards("127.0.0.1:1"))
     try:
-        yield RemoteReplica(1, url, server.token)
+        yield RemoteReplica(1, url, CIPHER)
     finally:
         await server.close()
 
 
-def test_only_generation_with_the_token_crosses_hosts():
+def test_only_generation_with_the_key_crosses_hosts():
     seen, ids, generation = [], list(range(300_000)), Generation([4, 5], [-0.1234567890123, -2.0], 6)
 
     async def generate(*request):
@@ -70,17 +72,39 @@ def test_only_generation_with_the_token_crosses_hosts():
     async def check():
         async with forwarded(generate) as remote:
             assert remote.url.startswith("http://127.0.0.1:")
-            assert remote.token not in repr(remote)
             assert await remote.generate(KEY, ids, SAMPLING) == generation
-            for token in ("", "wrong"):
-                with pytest.raises(RunStopped, match="Host 1: The token is wrong"):
-                    await RemoteReplica(1, remote.url, token).generate(KEY, [1], SAMPLING)
+            with pytest.raises(RunStopped, match=r"Host 1: .* gave 401"):
+                await RemoteReplica(1, remote.url, Cipher(b"another key")).generate(KEY, [1], SAMPLING)
             control = remote.url.replace("/generate/0", "/collective_rpc")
-            assert (await exchange("POST", control, {}, remote.token, 5))[0] == 404
-            assert (await exchange("POST", remote.url, {"ids": [1]}, remote.token, 5))[0] == 400
+            assert (await exchange("POST", control, 5, json={}))[0] == 404
+            assert (await exchange("POST", remote.url, 5, json={"ids": [1]}))[0] == 401
 
     asyncio.run(check())
     assert seen == [(KEY, ids, SAMPLING)]
+
+
+def test_nothing_crosses_in_the_open_or_counts_for_another_request(monkeypatch):
+    crossed = []
+
+    async def generate(*_):
+        return Generation([123456789], [-1.0], 6)
+
+    async def answer_as_at_first(method, url, seconds, data):
+        if not crossed:
+            crossed.extend([data.getvalue(), (await exchange(method, url, seconds, data=data))[1]])
+        return 200, crossed[1]
+
+    async def check():
+        async with forwarded(generate) as remote:
+            assert (await remote.generate(KEY, [123456789], SAMPLING)).ids == [123456789]
+            with pytest.raises(RunStopped, match="without the run's key"):
+                await remote.generate(KEY, [123456789], SAMPLING)
+            other_replica = remote.url.replace("/generate/0", "/generate/1")
+            assert (await exchange("POST", other_replica, 5, data=crossed[0]))[0] == 401
+
+    monkeypatch.setattr(forwarder, "exchange", answer_as_at_first)
+    asyncio.run(check())
+    assert not any(b"123456789" in message for message in crossed)
 
 
 def test_cancelling_and_failing_cross_hosts(monkeypatch):

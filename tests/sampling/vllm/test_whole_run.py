@@ -34,9 +34,9 @@ def test_a_run_outlives_its_server_and_a_server_never_outlives_its_run(models, t
         family = psutil.Process(process.pid).children(recursive=True)
         (engine,) = [child for child in family if "EngineCore" in child.name()]
         server = engine.parent()
-        listening = [link.laddr.ip for child in (server, engine) for link in child.net_connections() if not link.raddr]
-        assert set(listening) == {"127.0.0.1"}
-        while sum(bool(link.raddr) for link in server.net_connections()) < 4:
+        assert server.net_connections("inet") == [], "its routes have no port"
+        assert {link.laddr.ip for link in engine.net_connections() if not link.raddr} <= {"127.0.0.1"}
+        while sum(link.laddr.endswith("/http") for link in server.net_connections("unix")) < 5:
             time.sleep(0.01)  # until requests are in flight
         server.kill()
         wait_for_steps(process, workdir, len(running.metrics(workdir)) + 3)
