@@ -1,6 +1,7 @@
 """A real worker with its teacher, and the advantages that they give to episodes."""
 
 import asyncio
+import itertools
 import types
 
 import jax
@@ -8,14 +9,18 @@ import numpy as np
 from branched_episodes import in_turn_order
 from tiny_models import flat, perturb
 
+from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.learn.passes import finish
 from mtgrpo_jax.learn.samples import note_advantages, to_samples
+from mtgrpo_jax.model.random_model import byte_tokenizer
 from mtgrpo_jax.model.source import find_model
 from mtgrpo_jax.run.hosts import HostGroup
 from mtgrpo_jax.run.teacher import find_teacher
 from mtgrpo_jax.run.teacher_scores import TeacherScores
 from mtgrpo_jax.run.worker import HostWorker
+
+END_OF_TEXT, IM_END = 256, 258  # in `byte_tokenizer`
 
 
 def make_worker(policy, settings, scratch, devices=1):
@@ -28,10 +33,18 @@ def make_worker(policy, settings, scratch, devices=1):
     return worker
 
 
-def distil(worker, groups):
+def end_turns_in_every_way(groups):
+    """Turns end with <|endoftext|>, with <|im_end|> and with neither."""
+    turns = [(episode, turn) for episode in flat(groups) for turn in episode.turns]
+    for (episode, turn), end in zip(turns, itertools.cycle([END_OF_TEXT, IM_END, 7]), strict=False):
+        episode.sequences[turn.sequence].token_ids[turn.end - 1] = end
+
+
+def distil(worker, groups, stop_ids=()):
     """The samples, the scored episodes' advantages in the order of their turns, and the teacher's metrics."""
-    config = worker.learner.config
-    inputs = types.SimpleNamespace(config=config)
+    config, tokenizer = worker.learner.config, byte_tokenizer()
+    chat = Chat(tokenizer, [], thinking=False, stop_ids=stop_ids)
+    inputs = types.SimpleNamespace(config=config, chat=chat, tokenizer=tokenizer)
     session = types.SimpleNamespace(inputs=inputs, worker=worker, serve_during=finish, wait_for=asyncio.run)
     samples = to_samples(groups, config, lambda some: finish(worker.predict(some)), scores := TeacherScores(session))
     return samples, noted(groups, samples), scores.metrics()

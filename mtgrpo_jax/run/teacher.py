@@ -44,6 +44,16 @@ def find_teacher(config: Config, scratch: Path) -> TeacherSource | None:
         return TeacherSource(base, adapter, (rank, alpha, tuple(targets)))
 
 
+def held_teachers_end_ids(config: Config) -> list[int]:
+    """The ids at which the model of `teacher.name` stops."""
+    with tempfile.TemporaryDirectory() as scratch:
+        teacher = find_teacher(config, Path(scratch))
+        assert teacher is not None
+        with about_the_teacher():
+            eos = teacher.base.tokenizer().eos_token_id
+            return [*teacher.base.stop_ids, *([] if eos is None else [eos])]
+
+
 def check_teacher(config: Config, tokenizer: Any) -> None:
     """Refuses a teacher whose tokenizer is not the policy's `tokenizer`, and a server that cannot teach."""
     if not (config.teacher.is_set and config.train.runs):

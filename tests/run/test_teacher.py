@@ -12,7 +12,7 @@ from branched_episodes import branched_groups, in_turn_order
 from launching import Started, flags, script
 from running import episodes, metrics, start, train
 from running import finish as finish_run
-from teaching import distil, make_worker, noted
+from teaching import END_OF_TEXT, IM_END, distil, end_turns_in_every_way, make_worker, noted
 from tiny_models import build_model, flat, torch_model
 
 from benchmarks.steps import grpo_samples
@@ -75,6 +75,44 @@ def test_distilled_advantages_match_transformers(tiny_model, tmp_path, family, v
     np.testing.assert_allclose(advantages, of_rewards + 0.5 * gap, atol=1e-4)
     assert logged["teacher/kl"] == pytest.approx(-gap.mean(), abs=1e-4)
     assert len(worker.teacher.weights["embed_tokens.weight"].sharding.device_set) == devices
+
+
+@torch.no_grad()
+def with_one_end(model, ids, sampled, ends, reads=None):
+    """`per_id`, where a sampled end token gets the chance of any. The model `reads` one end token for them all."""
+    ids = np.array(ids)
+    stops = sampled & np.isin(ids, ends)
+    read = torch.tensor(np.where(stops, reads, ids) if reads else ids)
+    logprobs = model(read[None]).logits[0].log_softmax(-1)[:-1]
+    return np.where(stops[1:], logprobs[:, ends].logsumexp(-1), logprobs[range(len(ids) - 1), ids[1:]])[sampled[1:]]
+
+
+@pytest.mark.parametrize("teachers_end", [IM_END, END_OF_TEXT], ids=["chat teacher", "base teacher"])
+def test_end_tokens_count_as_one(tiny_model, tmp_path, teachers_end):
+    teacher, groups = torch_model(tiny_model("qwen3")), branched_groups(3)
+    teacher.generation_config.eos_token_id = teachers_end
+    teacher.model.embed_tokens.weight.data[:, 0] = 1  # which leads to its end token everywhere
+    teacher.lm_head.weight.data[teachers_end, 0] = 2
+    teacher.save_pretrained(tmp_path / "teacher")
+    byte_tokenizer().save_pretrained(tmp_path / "teacher")
+    end_turns_in_every_way(groups)
+    for episode in flat(groups):
+        episode.reward = episode.reward and 1.0
+        for turn in episode.turns:
+            turn.reward = 0.0
+    worker = make_worker(tiny_model("qwen3"), {"teacher.name": str(tmp_path / "teacher")}, tmp_path)
+    policy, ends = torch_model(tiny_model("qwen3")), [END_OF_TEXT, IM_END]
+
+    for sample in distil(worker, groups, ends)[0]:
+        ids, sampled = sample.token_ids, sample.sampled
+        taught = with_one_end(teacher, ids, sampled, ends, IM_END if teachers_end == IM_END else None)
+        np.testing.assert_allclose(sample.advantage, taught - with_one_end(policy, ids, sampled, ends), atol=1e-4)
+
+    if teachers_end == END_OF_TEXT:  # and a policy that only stops at <|im_end|>
+        for sample in distil(worker, groups)[0]:
+            ids, sampled = sample.token_ids, sample.sampled
+            taught = np.where(ids[sampled] == END_OF_TEXT, -20, with_one_end(teacher, ids, sampled, ends))
+            np.testing.assert_allclose(sample.advantage, taught - sample.old_logprobs, atol=1e-4)
 
 
 @pytest.mark.slow

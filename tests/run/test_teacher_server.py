@@ -39,8 +39,10 @@ def server():
         state.most = max(state.most, state.running)
         await asyncio.sleep(0.05)
         state.running -= 1
-        entries = [{n: {"logprob": -n / 100}} for n in (await request.json())["prompt"][1:]]
-        return web.json_response({"choices": [{"prompt_logprobs": [None, *entries]}]})
+        body = await request.json()
+        entries = [{n: {"logprob": -n / 100}} for n in body["prompt"][1:]]
+        following = {"top_logprobs": [{f"token_id:{n}": -n / 100 for n in body.get("logprob_token_ids", ())}]}
+        return web.json_response({"choices": [{"prompt_logprobs": [None, *entries], "logprobs": following}]})
 
     async def start():
         await runner.setup()
@@ -92,7 +94,7 @@ def test_the_start_refuses_a_server_that_cannot_teach(server):
 @pytest.mark.soak
 def test_a_run_whose_teacher_goes_down_saves_and_goes_on_later(server, tmp_path):
     settings = {"teacher.url": server.url, "tools.fault_patience": 5, "eval.enabled": False, "checkpoint.every": 0}
-    server.failing, server.context = range(3, 10**6), 8192  # the first two requests are the check at the start
+    server.failing, server.context = range(4, 10**6), 8192  # the first three requests are the check at the start
     stderr = train(tmp_path, settings | {"sft.steps": 2}, status=1)
     assert "The teacher at" in stderr and "Saved after SFT step 2" in stderr
     server.failing = ()

@@ -2,13 +2,12 @@
 
 import asyncio
 import time
-import urllib.request
 
 import numpy as np
 import pytest
 from branched_episodes import branched_groups
 from safetensors.numpy import load_file, save_file
-from teaching import distil, make_worker
+from teaching import END_OF_TEXT, IM_END, distil, end_turns_in_every_way, make_worker
 from tiny_models import VOCAB, build_model, perturb, torch_logprobs, torch_model
 
 from mtgrpo_jax.config import resolve
@@ -39,10 +38,8 @@ def gap(rig, prompt, generation):
 def wait_until_running(url, count):
     deadline = time.monotonic() + 30
     while time.monotonic() < deadline:
-        with urllib.request.urlopen(f"{url}/metrics") as reply:
-            lines = [
-                line for line in reply.read().decode().splitlines() if line.startswith("vllm:num_requests_running")
-            ]
+        metrics = asyncio.run(Client(url, 30)._call("GET", "/metrics"))
+        lines = [line for line in metrics.splitlines() if line.startswith("vllm:num_requests_running")]
         if float(lines[0].split()[-1]) == count:
             return
         time.sleep(0.02)
@@ -65,19 +62,22 @@ def test_the_sampler_follows_four_large_updates(served, family, route, tmp_path)
 def test_a_server_teaches_as_the_same_model_in_the_trainer_does(served, servers, models, tmp_path, caplog):
     policy, groups = build_model(tmp_path / "policy", "qwen3", vocab_size=VOCAB + 64), branched_groups(3)
     groups[0][0].token_ids[groups[0][0].turns[0].start] = VOCAB + 1  # which neither teacher has
+    end_turns_in_every_way(groups)
     rig = served("qwen2", ALL_WEIGHTS)
     rig.sync(0)  # other tests leave their own weights on the server
     held, remote = (
         make_worker(policy, {"rollout.max_episode_tokens": 512, "tools.fault_patience": 30} | teacher, tmp_path)
-        for teacher in ({"teacher.name": str(models["qwen2"])}, {"teacher.url": f"{servers['qwen2']}/v1"})
+        for teacher in ({"teacher.name": str(models["qwen2"])}, {"teacher.url": servers["qwen2"]})
     )
     check_teacher(remote.learner.config, byte_tokenizer())
     assert "does not tokenise" in caplog.text
     (larger := byte_tokenizer()).add_tokens([f"<{n}>" for n in range(100)])
     with pytest.raises(UserError, match=f"has 365 ids, and the teacher only {VOCAB}"):
         check_teacher(remote.learner.config, larger)
-    (_, wanted, _), (_, advantages, _) = distil(held, groups), distil(remote, groups)
-    np.testing.assert_allclose(advantages, wanted, atol=1e-3)
+    for policys_ends in ([END_OF_TEXT], []):
+        (_, wanted, _), (_, advantages, _) = distil(held, groups, policys_ends), distil(remote, groups, policys_ends)
+        np.testing.assert_allclose(advantages, wanted, atol=1e-3)
+    assert asyncio.run(ServedTeacher(remote.learner.config).end_ids([END_OF_TEXT, IM_END])) == [IM_END]
     assert wanted.min() < -10
 
 
