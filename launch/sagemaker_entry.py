@@ -110,6 +110,8 @@ def _training(root: Path, given: dict[str, str], count: int) -> Training:
         lasting = root / "checkpoints"  # mirrored to S3, where each step's weights for vLLM need not go
         training.settings.setdefault("vllm.snapshot_dir", tempfile.gettempdir())
     workdir = Path(os.path.normpath(lasting / (training.workdir or Path(training.config).stem)))
+    if "://" in training.workdir:
+        raise Refusal(f"OUTPUT_DIR must name a folder inside {lasting}, and not a URL. The job's --s3 sets the bucket.")
     if not workdir.is_relative_to(lasting):
         raise Refusal(f"OUTPUT_DIR={training.workdir} would be lost with the machine. Name a folder inside {lasting}.")
     training.workdir = str(workdir)

@@ -1,7 +1,6 @@
 """Finds the teacher that the settings name, and checks it before any weights load. Nothing here loads JAX."""
 
 import contextlib
-import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,6 @@ from mtgrpo_jax.model.source import read_json
 from mtgrpo_jax.model.teacher_source import TeacherSource, about_the_teacher
 from mtgrpo_jax.run.inputs import model_source
 from mtgrpo_jax.run.model_names import holds_model
-
-logger = logging.getLogger(__name__)
 
 _PROBED_IDS = 4096
 
@@ -62,9 +59,7 @@ def check_teacher(config: Config, tokenizer: Any) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         teacher = find_teacher(config, Path(scratch))
         ids = _check_files(teacher, tokenizer, text) if teacher else _check_server(config, tokenizer, text)
-    if ids is None:
-        logger.warning("The server of teacher.url does not tokenise, so its tokenizer is taken to be the policy's.")
-    elif ids != _encode(tokenizer, text):
+    if ids != _encode(tokenizer, text):
         raise _another_tokenizer("teacher.name" if teacher else "teacher.url", "it gives other ids for the same text")
 
 
@@ -81,7 +76,7 @@ def _check_files(teacher: TeacherSource, tokenizer: Any, text: str) -> list[int]
     return _encode(own, text)
 
 
-def _check_server(config: Config, tokenizer: Any, text: str) -> list[int] | None:
+def _check_server(config: Config, tokenizer: Any, text: str) -> list[int]:
     from mtgrpo_jax.sampling.vllm.teacher import ServedTeacher
 
     with contextlib.closing(BackgroundLoop()) as loop:  # the caller's thread may be running a loop of its own

@@ -72,6 +72,7 @@ def test_a_job_that_cannot_work_is_refused(arguments, message):
     [
         ({"config": "smoke"}, ("127.0.0.1", "127.0.0.2"), "share no disk"),
         ({"config": "smoke", "OUTPUT_DIR": "/tmp/run"}, ("algo-1",), "would be lost"),
+        ({"config": "smoke", "OUTPUT_DIR": "s3://bucket/run"}, ("algo-1",), "and not a URL"),
         ({"config": "smoke", "epochs": "2"}, ("algo-1",), "epochs is not understood"),
         ({"config": "smoke", "config.train.step": "2"}, ("algo-1",), "There is no setting train.step."),
     ],

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mtgrpo_jax.config import Config
@@ -32,6 +33,9 @@ class Snapshots:
         self.clear()
 
     def write(self, spec: ModelSpec, weights: Weights, version: int) -> Snapshot:
+        if self._serving.dtype == "bfloat16" and not self._serving.adapter_rank:
+            # The merge must do the rounding. A server that rounds a float32 merge drops small updates.
+            spec = dataclasses.replace(spec, dtype=jnp.dtype("bfloat16"))
         self._count += 1
         label = f"v{version}-{self._run_id}-{self._count}"
         folder, config = self._folder / label, self._config
@@ -44,7 +48,7 @@ class Snapshots:
                 frozen = {name: weight for name, weight in weights.items() if not is_adapter(name)}
                 writes.append(lambda: self._write_whole(base, spec, frozen))
             snapshot = Snapshot(label, version, self._base, folder)
-        self._attempt(writes, folder)
+        self._attempt([self._make_folder, *writes] if self._count == 1 else writes, folder)
         return snapshot
 
     def keep_only(self, snapshot: Snapshot) -> None:
@@ -55,6 +59,11 @@ class Snapshots:
     def clear(self) -> None:
         if jax.process_index() == 0:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _make_folder(self) -> None:
+        """Others can enter a place such as /dev/shm, so there it is private. One that is not ours is refused."""
+        if jax.process_index() == 0 and self._config.vllm.snapshot_dir:
+            self._folder.mkdir(mode=0o700, parents=True)
 
     def _needs_base(self, spec: ModelSpec) -> bool:
         """A user's server may hold another run's weights. But under a mixture it can do without our extension."""

@@ -29,8 +29,8 @@ class ServedTeacher:
         self._client = Client(checked_url(config.teacher.url, "teacher.url"), max(self._patience, _SHORTEST_TIMEOUT))
         self._model, self._vocab, self._is_down = "", 0, False
 
-    async def check(self, text: str, ids: int) -> list[int] | None:
-        """Refuses a server that cannot score the first `ids` ids. Returns those of `text`, if it tokenises."""
+    async def check(self, text: str, ids: int) -> list[int]:
+        """Refuses a server that cannot score the first `ids` ids. Returns those of `text`."""
         client = Client(self._client.url, _SHORTEST_TIMEOUT)
         try:
             model, context = await client.base_model()
@@ -43,7 +43,12 @@ class ServedTeacher:
                 raise UserError(f"teacher.url: The policy's tokenizer has {ids} ids, and the teacher only {vocab}.")
             await client.prompt_logprobs(model, [0, 0])
             await client.next_logprobs(model, [0], [0])
-            return await client.tokenize(model, text)
+            if (tokens := await client.tokenize(model, text)) is None:
+                raise UserError(
+                    f"teacher.url: vLLM at {client.url} does not tokenise, so its ids may mean other text than the "
+                    "policy's. Start it without --skip-tokenizer-init, and let /tokenize through any proxy."
+                )
+            return tokens
         except ServerFault as fault:
             raise UserError(f"teacher.url: vLLM at {client.url} does not answer: {fault}. Start it first.") from fault
 

@@ -1,10 +1,13 @@
-"""What lies under the adapters of a server on a GPU."""
+"""What the snapshots for a server hold, and who can read them."""
+
+import dataclasses
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from tiny_models import make_learner
+from tiny_models import make_learner, perturb
 
+from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.model.export import model_tensors
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
 from mtgrpo_jax.sampling.vllm.launch import plan_serving
@@ -38,3 +41,24 @@ def test_a_quantised_base_is_written_once_unpacked_and_kept(models, tmp_path, fa
 @pytest.mark.parametrize("settings", [{}, {"vllm.urls": "http://127.0.0.1:8000"}], ids=["ours", "users"])
 def test_a_server_with_mxfp4_gets_nothing_but_adapters(models, tmp_path, settings):
     assert two_snapshots(models["mxfp4"], settings, tmp_path)[1].weights is None
+
+
+def test_snapshots_in_a_shared_place_are_private_and_anothers_folder_is_refused(models, tmp_path, monkeypatch):
+    settings = {"vllm.snapshot_dir": str(tmp_path / "shm")}
+    assert two_snapshots(models["qwen3"], settings, tmp_path)[1].adapter.parent.stat().st_mode & 0o777 == 0o700
+    monkeypatch.setattr(Snapshots, "clear", lambda _: None)  # as with a folder that we may not remove
+    with pytest.raises(RunStopped, match="File exists"):
+        two_snapshots(models["qwen3"], settings, tmp_path)
+
+
+def test_a_float32_trainer_keeps_a_small_update_in_the_merge_for_a_bfloat16_server(models, tmp_path):
+    learner = make_learner(models["qwen3"], {"model.lora_rank": 4})
+    learner.frozen = {name: weight.astype("bfloat16").astype("float32") for name, weight in learner.frozen.items()}
+    base = dict(model_tensors(learner.spec, learner.weights))
+    exact = dict(model_tensors(learner.spec, perturb(learner, 1e-4).weights))
+    serving = dataclasses.replace(plan_serving(learner.config, SidecarGpus()), dtype="bfloat16")
+    snapshot = Snapshots(learner.config, serving, tmp_path, "run").write(learner.spec, learner.weights, 0)
+    sent = load_file(snapshot.weights / "model.safetensors")
+    update = np.concatenate([(exact[name] - base[name]).ravel() for name in base])
+    kept = np.concatenate([(sent[name].astype("bfloat16").astype("float32") - base[name]).ravel() for name in base])
+    assert kept @ update / (update @ update) == pytest.approx(1, abs=0.1)

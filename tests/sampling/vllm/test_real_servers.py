@@ -59,7 +59,7 @@ def test_the_sampler_follows_four_large_updates(served, family, route, tmp_path)
     assert not (tmp_path / "vllm" / "snapshots").exists()
 
 
-def test_a_server_teaches_as_the_same_model_in_the_trainer_does(served, servers, models, tmp_path, caplog):
+def test_a_server_teaches_as_the_same_model_in_the_trainer_does(served, servers, models, tmp_path):
     policy, groups = build_model(tmp_path / "policy", "qwen3", vocab_size=VOCAB + 64), branched_groups(3)
     groups[0][0].token_ids[groups[0][0].turns[0].start] = VOCAB + 1  # which neither teacher has
     end_turns_in_every_way(groups)
@@ -69,8 +69,8 @@ def test_a_server_teaches_as_the_same_model_in_the_trainer_does(served, servers,
         make_worker(policy, {"rollout.max_episode_tokens": 512, "tools.fault_patience": 30} | teacher, tmp_path)
         for teacher in ({"teacher.name": str(models["qwen2"])}, {"teacher.url": servers["qwen2"]})
     )
-    check_teacher(remote.learner.config, byte_tokenizer())
-    assert "does not tokenise" in caplog.text
+    with pytest.raises(UserError, match="Start it without --skip-tokenizer-init"):
+        check_teacher(remote.learner.config, byte_tokenizer())
     (larger := byte_tokenizer()).add_tokens([f"<{n}>" for n in range(100)])
     with pytest.raises(UserError, match=f"has 365 ids, and the teacher only {VOCAB}"):
         check_teacher(remote.learner.config, larger)
@@ -223,12 +223,13 @@ def test_a_server_that_does_not_fit_the_run_is_named(served, settings, message):
 
 
 @pytest.mark.soak
-def test_a_server_with_another_tokenizer_is_refused_as_a_teacher(start_servers, caplog):
+def test_a_server_with_another_tokenizer_is_refused_as_a_teacher(start_servers):
     urls = start_servers(["qwen3"], {"vllm.args": ["--no-skip-tokenizer-init"]})
     config, tokenizer = resolve({"teacher.url": urls["qwen3"], "rollout.max_episode_tokens": 512}), byte_tokenizer()
     check_teacher(config, tokenizer)
-    assert "does not tokenise" not in caplog.text
     teacher = ServedTeacher(config)
+    assert asyncio.run(teacher.end_ids([END_OF_TEXT, IM_END])) == [IM_END]
+    assert asyncio.run(teacher.next_logprobs([np.array(PROMPT)], [END_OF_TEXT, IM_END]))[0].max() < 0
     assert asyncio.run(teacher.vocab(VOCAB + 5)) == VOCAB
     assert asyncio.run(teacher.logprobs([np.array(PROMPT)]))[0][1:].max() < 0
     tokenizer.add_tokens(["<extra>"])
