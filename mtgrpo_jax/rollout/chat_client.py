@@ -60,7 +60,8 @@ class ChatClient:
             raise UserError(f"{key_variable} must be one line of ASCII text.")
         self._mask = Masker([self._key, *secrets_in("url", url)])
         self._model, self._name, self._key_variable = model, name, key_variable or "the key"
-        self._timeout, self._retries, self._slots = timeout, retries, asyncio.Semaphore(max_concurrency)
+        self._timeout, self._retries, self._max_concurrency = timeout, retries, max_concurrency
+        self._semaphores: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
         self._tls = httpx2.create_ssl_context()
         self._patience, self._failing_since, self._stops_if_refused = patience, math.inf, stop_if_refused
         self._not_before, self._why_wait = -math.inf, ""
@@ -110,7 +111,7 @@ class ChatClient:
     async def _post(self, messages: list[Message], usage: collections.Counter[str] | None) -> httpx2.Response:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         body = {"model": self._model, "messages": messages}
-        async with self._slots, httpx2.AsyncClient(verify=self._tls, timeout=None, follow_redirects=False) as client:
+        async with self._slots(), httpx2.AsyncClient(verify=self._tls, timeout=None, follow_redirects=False) as client:
             await self._wait_as_asked()
             try:
                 async with asyncio.timeout(self._timeout):  # httpx's own would start anew with each byte
@@ -124,6 +125,16 @@ class ChatClient:
         self._check_status(response)
         self._stops_if_refused = False
         return response
+
+    def _slots(self) -> asyncio.Semaphore:
+        """A semaphore works on one event loop only, and each `train()` has a loop of its own."""
+        loop = asyncio.get_running_loop()
+        if (slots := self._semaphores.get(loop)) is None:
+            still_open = {each: its for each, its in self._semaphores.items() if not each.is_closed()}
+            slots = asyncio.Semaphore(self._max_concurrency)
+            self._semaphores = still_open | {loop: slots}
+            self._failing_since = math.inf  # an earlier run's faults use up none of this one's patience
+        return slots
 
     def _check_status(self, response: httpx2.Response) -> None:
         status, said = response.status_code, f": {response.text}"

@@ -3,9 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-import inspect
 import logging
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Any, Literal
 from mtgrpo_jax.config import EnvConfig
 from mtgrpo_jax.episode import Conversation, Episode, Message, Task
 from mtgrpo_jax.errors import UserError, did_you_mean
+from mtgrpo_jax.rollout.environment_options import constructor_arguments
 from mtgrpo_jax.rollout.rewards import exact_match
 from mtgrpo_jax.rollout.task_tools import names_in, names_in_column
 from mtgrpo_jax.rollout.user_calls import blaming
@@ -125,7 +124,7 @@ def load_environment(config: EnvConfig, given: Environment | type[Environment] |
         what = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"
         advice = " A name goes in env.name." if isinstance(given, str) else ""
         raise UserError(f"environment takes a subclass of mtgrpo_jax.Environment or its object, not {what}.{advice}")
-    options = _options(kind, config.options)
+    options = constructor_arguments(kind, config.options)
     with blaming(kind, f"The environment {config.name or kind.__name__} failed to start"):
         environment = kind(**options)
     environment.system_prompt = config.system_prompt or environment.system_prompt
@@ -221,42 +220,3 @@ def _find(name: str) -> tuple[type[Environment], Path]:
         if isinstance(value, type) and issubclass(value, Environment) and value.__module__ == module.__name__
     )
     return kind, files[name]
-
-
-def _options(kind: type[Environment], options: Sequence[str]) -> dict[str, Any]:
-    parameters = inspect.signature(kind).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    values: dict[str, Any] = {}
-    for option in options:
-        name, equals, text = option.partition("=")
-        name = name.strip()
-        if not equals:
-            quoting = """On the command line, a value with a comma is written "('name=a,b', 'other=c')"."""
-            raise UserError(f"env.options holds {option!r}, which is not name=value. {quoting}")
-        if name not in parameters and not takes_any:
-            known = f"Its options are {', '.join(parameters)}." if parameters else "It takes none."
-            raise UserError(f"env.options: {kind.__name__} has no option {name}. {known}")
-        values[name] = _converted(text, parameters[name]) if name in parameters else text
-    try:
-        inspect.signature(kind).bind(**values)
-    except TypeError as error:
-        raise UserError(f"env.options: {kind.__name__} is {error}.") from error
-    return values
-
-
-def _converted(text: str, parameter: inspect.Parameter) -> Any:
-    """The text as the bool, int or float that the parameter's annotation, or else its default, asks for."""
-    hint = type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation
-    names = set(re.findall(r"\w+", str(hint)))  # alike for int, "int", int | None and Optional[int]
-    readers: tuple[tuple[str, str, Callable[[str], Any]], ...] = (
-        ("float", "a number", float),
-        ("int", "a whole number", int),
-        ("bool", "true or false", lambda text: bool(["false", "true"].index(text.strip().lower()))),
-    )
-    for name, wanted, read in readers:
-        if name in names and "str" not in names:
-            try:
-                return read(text)
-            except ValueError:
-                raise UserError(f"env.options: {parameter.name} must be {wanted}, not {text!r}.") from None
-    return text

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from mtgrpo_jax.concurrency import BackgroundLoop
 from mtgrpo_jax.learn.advantages import has_signal
 from mtgrpo_jax.learn.passes import Yielding, finish
-from mtgrpo_jax.rollout.agents import AgentRunner
+from mtgrpo_jax.rollout.agents import AgentRunner, HiddenColumns
 from mtgrpo_jax.rollout.collector import Batch, Collector, Cursor
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
 from mtgrpo_jax.run.inputs import Inputs
@@ -27,7 +27,10 @@ class Session:
             "scorer": inputs.scorer,
         }
         config, agent = inputs.config.rollout, inputs.agent
-        self.runner = AgentRunner(config, agent, **parts) if agent else EpisodeRunner(config, **parts)
+        hidden = HiddenColumns(inputs.config.data)
+        if agent:
+            hidden.check(inputs.eval_tasks, *inputs.tasks.parts.values())
+        self.runner = AgentRunner(config, agent, hidden, **parts) if agent else EpisodeRunner(config, **parts)
 
     def close(self) -> None:
         """Ends the agents that still run, and their endpoint."""

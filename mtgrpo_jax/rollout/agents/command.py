@@ -5,10 +5,11 @@ import codecs
 import contextlib
 import json
 import os
-import re
+from collections.abc import Sequence
 
 from mtgrpo_jax.episode import Task
 from mtgrpo_jax.rollout.agents.protocol import AgentEndpoint, Crash, Output
+from mtgrpo_jax.rollout.agents.variables import agent_variables
 from mtgrpo_jax.supervisor import tied
 from mtgrpo_jax.tools import ToolFault
 
@@ -16,22 +17,21 @@ MAX_ANSWER = 2**20  # bytes
 _GRACE = 1.0  # seconds between SIGTERM and SIGKILL
 _STDOUT = 1
 
-# A provider's variables that would send a request elsewhere, or send the user's own credentials with it.
-_PROVIDERS_OWN = re.compile(r"(OPENAI|ANTHROPIC|CLAUDE_CODE)_(\w+_)?(KEY|TOKEN|SECRET|HEADERS|PROXY|BASE|URL)")
-
 
 class CommandAgent:
     why_no_call = "Its client must take the address and the key from OPENAI_* or ANTHROPIC_* in its environment."
 
-    def __init__(self, command: list[str], limit: int) -> None:
+    def __init__(self, command: list[str], limit: int, allowed_variables: Sequence[str] = ()) -> None:
         self._command, self.limit = command, limit
+        self._allowed_variables = allowed_variables
 
     async def run(self, task: Task, endpoint: AgentEndpoint, output: Output) -> str | None:
         line = {name: value for name, value in vars(task).items() if name not in ("answers", "source")}
         process = _Process(json.dumps(line, ensure_ascii=False, default=str) + "\n", output)
+        variables = agent_variables(endpoint, self._allowed_variables)
         starting = asyncio.ensure_future(
             asyncio.get_running_loop().subprocess_exec(
-                lambda: process, *tied(self._command, _GRACE), env=_variables(endpoint), start_new_session=True
+                lambda: process, *tied(self._command, _GRACE), env=variables, start_new_session=True
             )
         )
         try:
@@ -91,20 +91,3 @@ class _Process(asyncio.SubprocessProtocol):
         if self._transport:
             self._transport.close()
         self.ended.set()
-
-
-def _variables(endpoint: AgentEndpoint) -> dict[str, str]:
-    root = endpoint.base_url.removesuffix("/v1")
-    ours = {
-        "OPENAI_BASE_URL": endpoint.base_url,
-        "OPENAI_API_BASE": endpoint.base_url,  # LangChain prefers this name, and ANTHROPIC_API_URL
-        "OPENAI_API_KEY": endpoint.api_key,
-        "ANTHROPIC_BASE_URL": root,
-        "ANTHROPIC_API_URL": root,
-        "ANTHROPIC_API_KEY": endpoint.api_key,
-        "OPENAI_AGENTS_DISABLE_TRACING": "1",
-        "PYTHONUNBUFFERED": "1",  # or the last output of an agent that hangs would stay in its buffer
-    }
-    if "ANTHROPIC_AUTH_TOKEN" in os.environ:
-        ours["ANTHROPIC_AUTH_TOKEN"] = endpoint.api_key
-    return {name: value for name, value in os.environ.items() if not _PROVIDERS_OWN.fullmatch(name)} | ours

@@ -14,6 +14,7 @@ from typing import Any
 
 from mtgrpo_jax.config import EnvConfig
 from mtgrpo_jax.errors import Report, UserError, refuse, reporting
+from mtgrpo_jax.rollout.agents import variables
 from mtgrpo_jax.rollout.agents.command import CommandAgent
 from mtgrpo_jax.rollout.agents.function import FunctionAgent
 from mtgrpo_jax.rollout.agents.protocol import Agent
@@ -37,9 +38,17 @@ def find_agent(config: EnvConfig, given: Callable[..., Any] | None = None, repor
     _quieten_sdks()
     with reporting(report):
         if config.agent_command:
-            return CommandAgent(_command(config.agent_command), _with_files(config.max_agents or _COMMANDS_AT_ONCE))
+            return _command_agent(config)
         return FunctionAgent(_function(config.agent, given), _with_files(config.max_agents or _FUNCTIONS_AT_ONCE))
     return None
+
+
+def _command_agent(config: EnvConfig) -> CommandAgent:
+    command = _command(config.agent_command)
+    variables.check_allowed(config.agent_variables)
+    if names := variables.withheld(config.agent_variables):
+        logger.info("The agent does not get your %s. env.agent_variables names any that it needs.", ", ".join(names))
+    return CommandAgent(command, _with_files(config.max_agents or _COMMANDS_AT_ONCE), config.agent_variables)
 
 
 def _function(spec: str, given: Callable[..., Any] | None) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from mtgrpo_jax.chat.tokens import without_surrogates
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.episode import Episode, Task
 from mtgrpo_jax.rollout.agents.event_loops import Blocked
+from mtgrpo_jax.rollout.agents.hidden_columns import HiddenColumns
 from mtgrpo_jax.rollout.agents.protocol import MODEL_NAME, Agent, AgentEndpoint, Crash, Output
 from mtgrpo_jax.rollout.endpoint.server import Endpoint
 from mtgrpo_jax.rollout.endpoint.transcript import Transcript
@@ -27,8 +28,9 @@ _SHOWN_CHARS = 1000  # of an agent's error, and of its last output
 class AgentRunner(Runner):
     """The first episode starts the endpoint, on the sampler's event loop. `close` ends it."""
 
-    def __init__(self, config: RolloutConfig, agent: Agent, **parts: Any) -> None:
+    def __init__(self, config: RolloutConfig, agent: Agent, hidden: HiddenColumns | None = None, **parts: Any) -> None:
         super().__init__(config, **parts)
+        self._hidden = hidden or HiddenColumns()
         self._agent, self._slots = agent, asyncio.Semaphore(agent.limit)
         self._endpoint: Endpoint | None = None
         self._opening, self._open = asyncio.Lock(), contextlib.AsyncExitStack()
@@ -106,7 +108,7 @@ class AgentRunner(Runner):
         It gets a copy of the task, since a thread that has run past the deadline cannot be kept from changing it.
         """
         task = dataclasses.replace(
-            episode.task, messages=copy.deepcopy(episode.messages), answers=[], extra=_copied(episode.task.extra)
+            episode.task, messages=copy.deepcopy(episode.messages), answers=[], extra=self._hidden.shown(episode.task)
         )
         crash = ""
         try:
@@ -118,7 +120,7 @@ class AgentRunner(Runner):
             transcript.write(episode)
         if transcript.error:
             raise transcript.error
-        notes = dict(task.extra)
+        notes = self._hidden.with_notes(episode.task, task.extra)
         episode.task.extra.clear()  # in place, since a hook may hold it
         episode.task.extra.update(notes)
         return crash
@@ -140,10 +142,3 @@ class AgentRunner(Runner):
         reason, last = (without_surrogates(self._pool.mask(text)).strip() for text in (reason, output.text))
         reason = reason[:_SHOWN_CHARS] + (f" The agent was at {output.place}." if output.place else "")
         return reason + (f" Its last output:\n{last[-_SHOWN_CHARS:]}" if last else "")
-
-
-def _copied(value: Any) -> Any:
-    """Copies only dicts and lists. Any other object, such as a sandbox that a hook has opened, is shared."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return list(map(_copied, value)) if type(value) is list else value

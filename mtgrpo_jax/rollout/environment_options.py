@@ -1,0 +1,95 @@
+"""Turns `env.options` into the arguments of an environment's constructor."""
+
+import ast
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mtgrpo_jax.errors import UserError
+
+# Annotations are read as text, which is alike for int, "int", int | None and Optional[int].
+_COLLECTION = re.compile(
+    r"\b(list|tuple|set|frozenset|sequence|collection|iterable|dict|mapping)\b(\[(?:[^][]|\[[^][]*\])*\])?", re.I
+)
+_CONTAINERS: dict[str, Callable[..., Any]] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_READERS: tuple[tuple[str, str, Callable[[str], Any]], ...] = (
+    ("float", "a number", float),
+    ("int", "a whole number", int),
+    ("bool", "true or false", lambda text: bool(["false", "true"].index(text.strip().lower()))),
+)
+_QUOTING = """On the command line, a value with a comma is written "('name=a,b', 'other=c')"."""
+
+
+def constructor_arguments(kind: type, options: Sequence[str]) -> dict[str, Any]:
+    parameters = inspect.signature(kind).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    values: dict[str, Any] = {}
+    for option in options:
+        name, equals, text = option.partition("=")
+        name = name.strip()
+        if not equals:
+            raise UserError(f"env.options holds {option!r}, which is not name=value. {_QUOTING}")
+        if name not in parameters and not takes_any:
+            known = f"Its options are {', '.join(parameters)}." if parameters else "It takes none."
+            raise UserError(f"env.options: {kind.__name__} has no option {name}. {known}")
+        values[name] = _converted(name, text, _hint(parameters[name])) if name in parameters else text
+    try:
+        inspect.signature(kind).bind(**values)
+    except TypeError as error:
+        raise UserError(f"env.options: {kind.__name__} is {error}.") from error
+    return values
+
+
+def _hint(parameter: inspect.Parameter) -> str:
+    """The parameter's annotation, or else the type of its default, such as `tuple[int]` for (1, 2)."""
+    if parameter.annotation is not parameter.empty:
+        return str(parameter.annotation)
+    default = parameter.default
+    if isinstance(default, list | tuple | set | frozenset):
+        return f"{type(default).__name__}[{' | '.join(type(item).__name__ for item in default)}]"
+    return type(default).__name__
+
+
+def _converted(name: str, text: str, hint: str) -> Any:
+    """The text as the type that `hint` asks for. Where that allows text, it stays text."""
+    collection = _COLLECTION.search(hint)
+    names = set(re.findall(r"\w+", _COLLECTION.sub("", hint)))
+    if "str" in names:
+        return text
+    if collection:
+        return _collection(name, text, collection[1].lower(), collection[2] or "")
+    for type_name, wanted, read in _READERS:
+        if type_name in names:
+            try:
+                return read(text)
+            except ValueError:
+                raise UserError(f"env.options: {name} must be {wanted}, not {text!r}.") from None
+    return text
+
+
+def _collection(name: str, text: str, kind: str, item_hint: str) -> Any:
+    """From JSON or Python's notation. A list may also be its items with spaces or commas between them."""
+    text = text.strip()
+    if kind in ("dict", "mapping"):
+        if not isinstance(value := _literal(text), dict):
+            raise UserError(f'env.options: {name} must be an object such as {{"a": 1}}, not {text!r}. {_QUOTING}')
+        return value
+    items = _literal(text) if text.startswith(("[", "(")) else re.findall(r"[^\s,]+", text)
+    if not isinstance(items, list | tuple):
+        raise UserError(f"env.options: {name} must be a list such as 1 2 or [1, 2], not {text!r}. {_QUOTING}")
+    if re.search(r"\b(str|int|float|bool)\b", item_hint):
+        each = f"each item of {name}"
+        items = [_converted(each, str(item), item_hint[1:-1]) for item in items]
+    return _CONTAINERS.get(kind, list)(items)
+
+
+def _literal(text: str) -> Any:
+    """None if the text is neither JSON nor a Python literal."""
+    for read in (json.loads, ast.literal_eval):
+        try:
+            return read(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return None
