@@ -9,8 +9,8 @@ import urllib.request
 from episode_bench import KEY, QWEN, SECRET, TASK, Script
 
 from mtgrpo_jax.chat.chat import Chat
-from mtgrpo_jax.config import EnvConfig, RolloutConfig, ToolsConfig
-from mtgrpo_jax.rollout.agents import AgentRunner, find_agent
+from mtgrpo_jax.config import DataConfig, EnvConfig, RolloutConfig, ToolsConfig
+from mtgrpo_jax.rollout.agents import AgentRunner, HiddenColumns, find_agent
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.rollout.scoring import Scorer
 from mtgrpo_jax.tools import ToolPool
@@ -44,13 +44,14 @@ def ask(endpoint, messages, **fields):
 
 
 @contextlib.asynccontextmanager
-async def open_runner(agent, sampler, *, environment=None, env=None, tokenizer=QWEN, **settings):
+async def open_runner(agent, sampler, *, environment=None, env=None, data=None, tokenizer=QWEN, **settings):
     """`agent` is a function, or a command line."""
     named = {"agent_command": agent} if isinstance(agent, str) else {"agent": "given"}
     env, environment = EnvConfig(**named, **(env or {})), environment or Environment()
     runner = AgentRunner(
         RolloutConfig(**{"episode_timeout": 120, **settings}),
         find_agent(env, None if isinstance(agent, str) else agent),
+        HiddenColumns(DataConfig(**(data or {}))),
         chat=Chat(tokenizer, [], thinking=False),
         sampler=sampler,
         pool=ToolPool(ToolsConfig(), arguments=[f"api_key={SECRET}"]),
@@ -73,6 +74,7 @@ def play_all(agent, sampler, tasks, **settings):
     for episode in episodes:
         json.dumps(episode.record(), ensure_ascii=False, allow_nan=False).encode()
         assert episode.scored == (episode.end_reason != "fault") == (not episode.fault)
+        assert (episode.end_reason == "error") == bool(episode.error)
     return episodes
 
 

@@ -68,6 +68,7 @@ class Bench:
             assert len(sequence.logprobs) == len(sequence.token_ids)
             assert not episode.turns or episode.sampled_in(number)[-1] == len(sequence.token_ids) - 1
         assert episode.scored == (episode.end_reason != "fault") == (not episode.fault)
+        assert (episode.end_reason == "error") == bool(episode.error)
         return episode
 
     def total(self):

@@ -18,6 +18,7 @@ from mtgrpo_jax.tools import ToolFault
 
 _WORKER = Path(__file__).with_name("verifier_process.py")
 CPU_SECONDS = 3.0  # for one comparison; in CPU time, so that a busy machine changes no score
+_KILLED_BY_THE_ANSWER = (-signal.SIGPROF, -signal.SIGSEGV, -signal.SIGKILL)  # it used up the time, the stack or memory
 
 
 class Verifier:
@@ -43,6 +44,6 @@ class Verifier:
             self._process.stdin.flush()
             if line := self._process.stdout.readline():
                 return json.loads(line)
-            if (status := self._process.wait()) != -signal.SIGPROF:
+            if (status := self._process.wait()) not in _KILLED_BY_THE_ANSWER:
                 raise ToolFault(f"The process of math-verify ended with status {status}.")
             return False

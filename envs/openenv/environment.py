@@ -3,22 +3,26 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import json
 import math
 import threading
 import zlib
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from openenv_seeds import check_seeding
 from openenv_text import Actions, observation_text, result_text
-from openenv_wire import Rejected, Server, Session, logger
+from openenv_wire import Rejected, Server, Session
 
 from mtgrpo_jax import Environment, Episode, Task, ToolFault, Turn, UserError
+from mtgrpo_jax.rollout.failures import EpisodeError
 from mtgrpo_jax.tools import ToolSession
 
 SERVER = "openenv"  # what settings such as tools.exclude call the server of its tools
 BEGIN = {"role": "user", "content": "Begin."}  # the prompt of a task that is only a seed, until it has an observation
 _REACH_SECONDS = 10.0
+_CHECKED_RESETS = 4  # different sets of arguments with which the seed is tried
 
 
 def step_reward(episode: Episode, turn: Turn) -> float:
@@ -40,10 +44,27 @@ class _Play:
     episode: Episode
     session: Session
     is_done: bool = False
+    lost: str = ""  # how an action has ended the session
+    one_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def step(self, action: dict[str, Any]) -> Any:
-        """Returns the observation, and notes the reward under the episode's last turn."""
-        answer = await self.session.ask("step", action)
+        """Returns the observation. Raises `Rejected` for an invalid action, and for one that ends the session."""
+        async with self.one_at_a_time:
+            if self.lost:
+                raise Rejected(self.lost)
+            if self.session.has_ended:
+                raise ToolFault("The OpenEnv server ended the session between two steps.")
+            try:
+                return self._noted(await self.session.ask("step", action))
+            except ToolFault as fault:
+                self.lost = str(fault)
+                raise Rejected(self.lost) from None
+            except asyncio.CancelledError:
+                self.lost = "The OpenEnv server gave no answer within tools.call_timeout."
+                raise
+
+    def _noted(self, answer: dict[str, Any]) -> Any:
+        """Notes the step's reward under the episode's last turn, and returns its observation."""
         reward, earned = answer.get("reward") or 0, self.episode.task.extra["step_rewards"]
         if not (isinstance(reward, int | float) and math.isfinite(reward)):
             raise ToolFault(f"The OpenEnv server gave the reward {reward!r:.60}, which is no finite number.")
@@ -58,21 +79,31 @@ class OpenEnv(Environment):
     default_turn_rewards = ("step_reward",)
 
     def __init__(
-        self, url: str = "", seeds: int = 1000, eval_seeds: int = 64, fields: str = "", timeout: float = 60.0
+        self,
+        url: str = "",
+        seeds: int = 1000,
+        eval_seeds: int = 64,
+        fields: str = "",
+        timeout: float = 60.0,
+        reset: dict[str, Any] | None = None,
+        check_seed: bool = True,
     ) -> None:
         if seeds < 1 or eval_seeds < 0 or not 0 < timeout < math.inf:
             raise UserError("Its options seeds and timeout must be above 0, and eval_seeds at least 0.")
+        if "seed" in (reset or {}):
+            raise UserError("Its option reset may not hold a seed, which would make all tasks one.")
+        self._reset, self._checks_seed = reset or {}, check_seed
         self._server, self._fields = Server(url, timeout), fields.split()
         self._seeds = {"train": range(seeds), "eval": range(seeds, seeds + eval_seeds)}
         self._plays: dict[int, _Play] = {}  # by the id of their episode
-        self._last_reset: tuple[Any, str] | None = (None, "")  # None once the server is known to ignore seeds
-        try:
-            self._actions, self._tools = _blocking(self._describe())
-        except (ToolFault, Rejected) as error:
-            raise UserError(str(error)) from None
+        self._checked_resets: list[dict[str, Any]] = []
+        self._first_seeds: dict[int, Any] = {}  # by the hash of a task's messages and its other arguments of reset
+        self._actions, self._tools = _blocking(self._describe())
         self.system_prompt = "" if self._tools else self._actions.instruction()
 
     def tasks(self, split: Literal["train", "eval"]) -> list[Task]:
+        if self._seeds[split]:
+            self._check_seeding(self._reset)
         return [Task(f"seed-{seed}", [dict(BEGIN)], extra={"seed": seed}) for seed in self._seeds[split]]
 
     def check_task(self, task: Task) -> str | None:
@@ -81,13 +112,17 @@ class OpenEnv(Environment):
             return f"Its seed must be a whole number from 0 up, not {seed!r:.60}."
         if not isinstance(arguments or {}, dict):
             return f"Column reset must hold an object of arguments, not {arguments!r:.60}."
+        if _is_seed(seed) and "seed" not in (arguments or {}):
+            rest = hash(json.dumps([task.messages, arguments], default=str))
+            if self._first_seeds.setdefault(rest, seed) != seed:  # only the seed tells it from an earlier task
+                self._check_seeding(self._reset | (arguments or {}))
         return None
 
     def rewards(self) -> dict[str, Callable[..., Any]]:
         return {"step_reward": step_reward, "last_reward": last_reward, "total_reward": total_reward}
 
     def success(self, episode: Episode) -> bool:
-        return episode.end_reason == "done" and last_reward(episode) > 0
+        return episode.end_reason == "done" and last_reward(episode) >= 1
 
     def own_tools(self) -> Sequence[Any]:
         """As an MCP server in this process, so that they get the limits and the masking of any tool."""
@@ -126,13 +161,12 @@ class OpenEnv(Environment):
     async def start(self, episode: Episode, tools: ToolSession) -> str | None:
         if self._tools:
             tools.set_state(SERVER, id(episode))
-        arguments = _reset_arguments(episode.task)
+        arguments = self._reset | _reset_arguments(episode.task)
         try:
             answer = await self._plays[id(episode)].session.ask("reset", arguments)
         except Rejected as error:
             raise ToolFault(f"{self._server.name} failed to reset: {error}") from None
         text = observation_text(answer.get("observation"), self._fields)
-        self._check_seeding(arguments, text)
         if text and episode.messages[-1] == BEGIN:
             episode.messages[-1]["content"] = text
             return None
@@ -149,7 +183,20 @@ class OpenEnv(Environment):
             return f"Error: {error}"
 
     async def should_end(self, episode: Episode) -> bool:
-        return self._plays[id(episode)].is_done
+        play = self._plays[id(episode)]
+        return play.is_done or bool(play.lost)
+
+    async def finish(self, episode: Episode, tools: ToolSession) -> None:
+        """An action that lost the session counts against the model, unless the server is down for everyone."""
+        play = self._plays[id(episode)]
+        async with play.one_at_a_time:  # a call that has timed out may still be on its way to being cancelled
+            lost = play.lost
+        if lost:
+            try:
+                await self._server.get("schema", _REACH_SECONDS)
+            except ToolFault as fault:
+                raise ToolFault(f"{lost} {fault}") from None
+            raise EpisodeError(lost)
 
     async def _describe(self) -> tuple[Actions, list[dict[str, Any]]]:
         schemas = await self._server.get("schema", _REACH_SECONDS)
@@ -182,20 +229,15 @@ class OpenEnv(Environment):
         if not (error := seen["error"]):
             result = seen["result"]
             return result_text(result), not (isinstance(result, dict) and result.get("is_error"))
-        if isinstance(error, dict) and error.get("error_type") in ("transport_error", "timeout"):
+        if isinstance(error, dict) and error.get("error_type") == "transport_error":
             raise ToolFault(f"{self._server.name} failed: {error.get('message')}")
         return str(error.get("message") if isinstance(error, dict) else error), False
 
-    def _check_seeding(self, arguments: dict[str, Any], text: str) -> None:
-        if self._last_reset and self._last_reset[0] == arguments and self._last_reset[1] != text:
-            self._last_reset = None
-            logger.warning(
-                "%s gave two first observations for one seed. A group's episodes are compared with each other, so "
-                "luck adds noise unless its reset() uses the seed.",
-                self._server.name,
-            )
-        elif self._last_reset:
-            self._last_reset = (arguments, text)
+    def _check_seeding(self, arguments: dict[str, Any]) -> None:
+        checked = self._checked_resets
+        if self._checks_seed and arguments not in checked and len(checked) < _CHECKED_RESETS:
+            _blocking(check_seeding(self._server, arguments, self._fields))
+            checked.append(arguments)
 
 
 def _is_seed(value: Any) -> bool:
@@ -211,12 +253,17 @@ def _reset_arguments(task: Task) -> dict[str, Any]:
 
 
 def _blocking(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Runs it in a thread, since a notebook's own has a running loop. Ctrl-C does not wait for a daemon."""
+    """Asks the server before the run starts, when any failure is the user's to mend.
+
+    It runs in a thread, since a notebook's own has a running loop. Ctrl-C does not wait for a daemon.
+    """
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def run() -> None:
         try:
             future.set_result(asyncio.run(coroutine))
+        except (ToolFault, Rejected) as error:
+            future.set_exception(UserError(str(error)))
         except Exception as error:
             future.set_exception(error)
 

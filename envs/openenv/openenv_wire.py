@@ -38,6 +38,11 @@ class Session:
         self._next = asyncio.ensure_future(socket.receive())
         self._is_idle = True
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the server has hung up, or spoken, while nothing was asked of it."""
+        return self._is_idle and self._next.done()
+
     async def ask(self, kind: str, data: dict[str, Any] | None = None) -> dict[str, Any]:
         """The `data` of the answer. Raises `Rejected`, or `ToolFault` if the session is lost."""
         if not self._is_idle:

@@ -72,7 +72,12 @@ def _with_turns(episode: Episode) -> dict[str, Any]:
     ]
     fields = {name: getattr(episode, name) for name in _FIELDS}
     fields["branches"] = [{"messages": branch.messages} for branch in episode.branches]
-    return fields | {"task_id": episode.task.id, "messages": episode.messages, "turns": turns}
+    return fields | {
+        "task_id": episode.task.id,
+        "task_digest": episode.task_digest,
+        "messages": episode.messages,
+        "turns": turns,
+    }
 
 
 def transcript(episode: dict[str, Any]) -> str:

@@ -25,6 +25,7 @@ def main(package: str) -> None:
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
     # A scheduler signals every process of a job. The run says when this one is done, and its supervisor kills it.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # a crash report may hold local variables
     logging.getLogger("weave").addHandler(errors := _UploadErrors(logging.ERROR))
 

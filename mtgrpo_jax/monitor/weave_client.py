@@ -1,6 +1,7 @@
 """Weave: an episode is a trace, with its turns as children and their tool calls below them."""
 
 import json
+import operator
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,8 @@ _SETTINGS = {
     "enable_disk_fallback": False,  # it writes into the current folder
     "max_calls_queue_size": 10_000,
 }
+_TASK = ("task_id", "task_digest")
+_task_key = operator.itemgetter(*_TASK)
 _OUTCOME = ("answer", "reward", "rewards", "success", "end_reason", "fault", "error")
 
 
@@ -45,7 +48,8 @@ class Client(Monitor):
         self._client.flush()
 
     def _evaluation(self, line: dict[str, Any], episodes: list[dict[str, Any]], where: dict[str, Any]) -> None:
-        rows = {episode["task_id"]: {"task_id": episode["task_id"]} for episode in episodes}
+        # Different tasks may share an id, and Weave would compare their episodes as those of one.
+        rows = {_task_key(episode): {name: episode[name] for name in _TASK} for episode in episodes}
         evaluation = weave.EvaluationLogger(
             name=f"{self._name}, step {line['step']}",
             model={"name": "Policy", "run": self._name, "step": line["step"], "settings": self._config},
@@ -54,7 +58,7 @@ class Client(Monitor):
             trace_scores=False,
         )
         for episode in episodes:
-            with evaluation.log_prediction(rows[episode["task_id"]], episode["answer"]) as prediction:
+            with evaluation.log_prediction(rows[_task_key(episode)], episode["answer"]) as prediction:
                 self._trace(episode, where)
                 if episode["reward"] is not None:
                     scores = {f"rewards_{name}": value for name, value in episode["rewards"].items()}

@@ -1,4 +1,4 @@
-"""A client for a model behind an OpenAI-compatible URL. Whatever goes wrong there is a fault, and never a score."""
+"""A client for a model behind an OpenAI-compatible URL. Whatever goes wrong there raises `ToolFault`."""
 
 import asyncio
 import collections
@@ -16,11 +16,13 @@ import httpx2
 
 from mtgrpo_jax.episode import Message
 from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.rollout.failures import EpisodeError
 from mtgrpo_jax.tools import ToolFault
 from mtgrpo_jax.tools.masking import MASK, Masker, secrets_in
 
 _PAUSE = 1.0  # seconds before the second try; later ones wait 4, 9, ... times as long
 _LONGEST_WAIT = 60.0  # seconds, of a pause or a Retry-After
+_ABOUT_THE_TEXT = (400, 413, 422)  # HTTP statuses for a text that is too long, or that a filter has stopped
 _UNFINISHED = ("length", "model_length", "content_filter", "abort", "insufficient_system_resource")
 # What may start a control token such as <|im_end|> or [INST], what some readers take for a line end, and surrogates.
 _UNSAFE = re.compile(r"<(?![ =0-9])|\[(?=/?[a-z]?[A-Z]{2})|[\x85\u2028\u2029\ud800-\udfff]")
@@ -32,6 +34,10 @@ class _Failure(Exception):
     def __init__(self, what: str, status: int = 0, *, is_final: bool) -> None:
         super().__init__(what)
         self.status, self.is_final = status, is_final
+
+
+class TextRefused(ToolFault, EpisodeError):
+    """A server that answers other requests has refused this one's text. The model wrote that, so it is scored."""
 
 
 class ChatClient:
@@ -65,6 +71,7 @@ class ChatClient:
         self._tls = httpx2.create_ssl_context()
         self._patience, self._failing_since, self._stops_if_refused = patience, math.inf, stop_if_refused
         self._not_before, self._why_wait = -math.inf, ""
+        self._has_answered = False
 
     @staticmethod
     def quote(transcript: Iterable[tuple[str, str]]) -> str:
@@ -104,9 +111,19 @@ class ChatClient:
                 *earlier, last = messages
                 asked = [*earlier, last | {"content": f"{last['content']}\nYour last reply was not accepted. {error}"}]
                 continue
-            self._failing_since = math.inf
+            self._failing_since, self._has_answered = math.inf, True
             return value
-        raise self._fault(failure)
+        is_about_text = self._has_answered and failure.status in _ABOUT_THE_TEXT and await self._answers_others(usage)
+        raise self._fault(failure, TextRefused if is_about_text else ToolFault)
+
+    async def _answers_others(self, usage: collections.Counter[str] | None) -> bool:
+        """Some providers give the same status once an account has run out of credit."""
+        try:
+            await self._post([{"role": "user", "content": "Say OK."}], usage)
+        except _Failure:
+            return False
+        self._failing_since = math.inf
+        return True
 
     async def _post(self, messages: list[Message], usage: collections.Counter[str] | None) -> httpx2.Response:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
@@ -163,7 +180,7 @@ class ChatClient:
                 raise _Failure(what, is_final=True)
             await asyncio.sleep(seconds)
 
-    def _fault(self, failure: _Failure) -> Exception:
+    def _fault(self, failure: _Failure, kind: type[ToolFault]) -> Exception:
         url = self._url.copy_with(userinfo=b"", query=None)
         words = self._mask(f"The {self._name} model at {url} {failure}").split()
         message = " ".join(MASK if "***" in word else word for word in words)[:400]  # as in sk-abc***xyz
@@ -173,7 +190,7 @@ class ChatClient:
         if time.monotonic() - self._failing_since > self._patience:
             return RunStopped(f"There were nothing but faults for {self._patience:g} s. The last: {message}")
         self._failing_since = min(self._failing_since, time.monotonic())
-        return ToolFault(message)
+        return kind(message)
 
 
 def _completions_url(base: str, name: str) -> httpx2.URL:
@@ -200,7 +217,7 @@ def _reply_in(response: httpx2.Response, *, is_final: bool) -> str:
         text = text.rpartition("</think>")[2].strip()
     if not text or text.startswith("<think>") or reason in _UNFINISHED:
         what = f"gave an empty or unfinished reply (finish_reason {reason}) {message.get('refusal') or ''}"
-        raise _Failure(what, is_final=is_final)
+        raise _Failure(what, 400 if reason == "content_filter" else 0, is_final=is_final)
     return text
 
 

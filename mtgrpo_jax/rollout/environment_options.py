@@ -23,6 +23,7 @@ _QUOTING = """On the command line, a value with a comma is written "('name=a,b',
 
 
 def constructor_arguments(kind: type, options: Sequence[str]) -> dict[str, Any]:
+    """Each option is `name=value`, or `name.key=value` for one entry of a dict."""
     parameters = inspect.signature(kind).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     values: dict[str, Any] = {}
@@ -31,6 +32,10 @@ def constructor_arguments(kind: type, options: Sequence[str]) -> dict[str, Any]:
         name = name.strip()
         if not equals:
             raise UserError(f"env.options holds {option!r}, which is not name=value. {_QUOTING}")
+        outer, dot, key = name.partition(".")
+        if dot and outer in parameters and _is_dict(_hint(parameters[outer])):
+            values[outer] = values.get(outer, {}) | {key: _literal(text, otherwise=text)}
+            continue
         if name not in parameters and not takes_any:
             known = f"Its options are {', '.join(parameters)}." if parameters else "It takes none."
             raise UserError(f"env.options: {kind.__name__} has no option {name}. {known}")
@@ -50,6 +55,11 @@ def _hint(parameter: inspect.Parameter) -> str:
     if isinstance(default, list | tuple | set | frozenset):
         return f"{type(default).__name__}[{' | '.join(type(item).__name__ for item in default)}]"
     return type(default).__name__
+
+
+def _is_dict(hint: str) -> bool:
+    collection = _COLLECTION.search(hint)
+    return collection is not None and collection[1].lower() in ("dict", "mapping")
 
 
 def _converted(name: str, text: str, hint: str) -> Any:
@@ -72,7 +82,7 @@ def _converted(name: str, text: str, hint: str) -> Any:
 def _collection(name: str, text: str, kind: str, item_hint: str) -> Any:
     """From JSON or Python's notation. A list may also be its items with spaces or commas between them."""
     text = text.strip()
-    if kind in ("dict", "mapping"):
+    if _is_dict(kind):
         if not isinstance(value := _literal(text), dict):
             raise UserError(f'env.options: {name} must be an object such as {{"a": 1}}, not {text!r}. {_QUOTING}')
         return value
@@ -85,11 +95,11 @@ def _collection(name: str, text: str, kind: str, item_hint: str) -> Any:
     return _CONTAINERS.get(kind, list)(items)
 
 
-def _literal(text: str) -> Any:
-    """None if the text is neither JSON nor a Python literal."""
+def _literal(text: str, otherwise: Any = None) -> Any:
+    """The value that the text spells in JSON or in Python."""
     for read in (json.loads, ast.literal_eval):
         try:
             return read(text)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
-    return None
+    return otherwise

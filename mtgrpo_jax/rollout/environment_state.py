@@ -1,5 +1,6 @@
 """An environment's own part of a checkpoint."""
 
+import inspect
 import json
 import logging
 from typing import Any
@@ -13,19 +14,29 @@ logger = logging.getLogger(__name__)
 LARGEST_STATE = 64 * 2**20  # characters of JSON
 
 
-def _has_hook(environment: Environment, name: str) -> bool:
-    """An environment may have data of its own under the name, such as `self.state = {}`."""
-    return overrides(environment, name) and callable(getattr(environment, name))
+def _has_hook(environment: Environment, name: str, *arguments: Any) -> bool:
+    """An environment may use the name for something else, such as `self.state = {}` or `state(episode)`."""
+    try:
+        inspect.signature(getattr(environment, name)).bind(*arguments)
+    except TypeError:
+        return False
+    return overrides(environment, name)
 
 
 def warn_of_a_missing_hook(environment: Environment) -> None:
-    if _has_hook(environment, "state") != _has_hook(environment, "restore"):
+    if _has_hook(environment, "state") != _has_hook(environment, "restore", None):
         logger.warning("The environment has only one of state() and restore(), so checkpoints keep nothing for it.")
 
 
 def saved_state(environment: Environment) -> Any:
     """A copy, which later episodes cannot change while it is written."""
-    if not (_has_hook(environment, "state") and _has_hook(environment, "restore")):
+    can_save, can_restore = _has_hook(environment, "state"), _has_hook(environment, "restore", None)
+    if can_save != can_restore:
+        raise UserError(
+            "The environment has only one of state() and restore(state), so a resumed run would lose its state. "
+            "Define the other too, or rename the method if it means something else."
+        )
+    if not can_save:
         return None
     with blaming(environment.state, "The environment's state() failed"):
         state = environment.state()

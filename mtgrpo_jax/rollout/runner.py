@@ -18,7 +18,7 @@ from mtgrpo_jax.rollout.scoring import Scorer
 from mtgrpo_jax.rollout.user_calls import blaming, call
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampler
 from mtgrpo_jax.tasks.identity import task_digest
-from mtgrpo_jax.tools import ToolFault, ToolPool, ToolSession
+from mtgrpo_jax.tools import SessionLost, ToolFault, ToolPool, ToolSession
 
 
 def prompt_of(environment: Environment, task: Task) -> list[Message]:
@@ -95,8 +95,8 @@ class Runner(abc.ABC):
         text = await self._hook_before_a_turn("start", episode, tools)
         check_messages(episode.messages, "start", episode.task)
         if text is not None and not isinstance(text, str):
-            self._chat.notice(f"The environment's start() gave a {type(text).__name__}, which is ignored. Return text.")
-        observation = [{"role": "user", "content": text}] if text and isinstance(text, str) else []
+            raise UserError(f"The environment's start() gave {text!r:.80} on task {episode.task.id}, not text or None.")
+        observation = [{"role": "user", "content": text}] if text else []
         episode.messages = self._masked([*episode.messages, *observation], opening)
 
     async def _hook_before_a_turn(self, name: str, episode: Episode, *arguments: Any) -> Any:
@@ -137,7 +137,7 @@ class Runner(abc.ABC):
             is_unplayable = is_held_out and isinstance(problem, NoRoom)  # such a task counts as failed
             for episode in episodes:
                 self._clear_rewards(episode)
-                if isinstance(problem, EpisodeError) and (episode.turns or is_unplayable):
+                if isinstance(problem, EpisodeError | SessionLost) and (episode.turns or is_unplayable):
                     episode.end_reason, episode.error, episode.reward = "error", text, 0.0
                 else:
                     episode.end_reason, episode.fault, episode.reward = "fault", text, None

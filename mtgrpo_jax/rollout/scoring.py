@@ -126,7 +126,8 @@ class Scorer:
                 return value > 0
         if self._sole_reward and self._sole_reward.name in episode.rewards:
             return episode.rewards[self._sole_reward.name] >= _FULL_REWARD
-        return Environment.success(self._environment, episode)
+        # A rule that gave no verdict, perhaps for lack of a `return`, must not take its episode out of the rate.
+        return bool(Environment.success(self._environment, episode)) if self.has_success_rule(episode.task) else None
 
     def _paying(self, task: Task) -> list[Reward]:
         """The outcome and group rewards that may apply to the task."""

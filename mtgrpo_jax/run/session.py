@@ -1,5 +1,6 @@
 """A model with its tools, ready to run episodes: for training, evaluating, collecting and chatting alike."""
 
+import itertools
 from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from mtgrpo_jax.learn.advantages import has_signal
 from mtgrpo_jax.learn.passes import Yielding, finish
 from mtgrpo_jax.rollout.agents import AgentRunner, HiddenColumns
 from mtgrpo_jax.rollout.collector import Batch, Collector, Cursor
+from mtgrpo_jax.rollout.environment import overrides
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.worker import HostWorker
@@ -29,7 +31,9 @@ class Session:
         config, agent = inputs.config.rollout, inputs.agent
         hidden = HiddenColumns(inputs.config.data)
         if agent:
-            hidden.check(inputs.eval_tasks, *inputs.tasks.parts.values())
+            may_add = any(overrides(inputs.environment, hook) for hook in ("prompt", "open_episode", "start"))
+            tasks = itertools.chain(inputs.eval_tasks, *inputs.tasks.parts.values())
+            hidden.check(tasks, have_all_columns=bool(inputs.tasks) and not may_add)
         self.runner = AgentRunner(config, agent, hidden, **parts) if agent else EpisodeRunner(config, **parts)
 
     def close(self) -> None:

@@ -94,8 +94,8 @@ def test_replies_are_actions_and_the_steps_rewards_need_no_settings(urls, tmp_pa
 
 
 @slow
-def test_a_users_tasks_give_their_prompt_seed_and_arguments(urls, tmp_path, caplog):
-    rows = 'id,prompt,seed,reset\na,Play.,4,"{""leak"": true}"\nb,Play.,,\nc,Play.,1,"{""noisy"": true}"\n'
+def test_a_users_tasks_give_their_prompt_seed_and_arguments(urls, tmp_path):
+    rows = 'id,prompt,seed,reset\na,Play.,4,"{""leak"": true}"\nb,Play.,,\n'
     (path := tmp_path / "tasks.csv").write_text(rows)
     settings = {"data__train": str(path), "env__rewards": ("total_reward",), "rollout__max_turns": 3}
     move = 'I say\n```json\n{"number": %d, "reason": "luck"}\n```'
@@ -103,9 +103,7 @@ def test_a_users_tasks_give_their_prompt_seed_and_arguments(urls, tmp_path, capl
     seeded, *group = game.run((0, Script("4", move % 1, move % 4)), *[(1, Script(*"...")) for _ in range(2)])
     seen = ["Play.", '{"hint": "Guess game 4.", "secret": 4}', "Error: The reply must be a JSON object.", "Higher."]
     assert (said(seeded), seeded.reward) == (seen, 0.75)
-    assert said(group[0]) == said(group[1]) and "two first observations" not in caplog.text
-    game.run(*[(2, Script(*"...")) for _ in range(2)])
-    assert "two first observations for one seed" in caplog.text
+    assert said(group[0]) == said(group[1])
 
     (hidden,) = Game(tmp_path, urls["single"], "fields=hint", **settings).run((0, Script(move % 4)))
     assert said(hidden) == ["Play.", "Guess game 4."]
@@ -161,11 +159,44 @@ def test_a_session_outlasts_a_turn_that_is_longer_than_the_servers_patience_with
 
 
 @slow
-def test_a_server_that_fails_hangs_or_dies_leaves_episodes_unscored(tmp_path):
+def test_a_server_that_ignores_the_seed_is_refused(urls, tmp_path):
+    url = urls["guessing"]
+    for options, problem in [
+        (["reset.deck=fixed"], "16 seeds gave the same first observation, 'Guess game 0.'"),
+        (["reset.noisy=true"], "two first observations for one"),
+        (['reset={"deck": "shuffled", "opening": "Guess."}'], "the same first observation, 'Guess.'"),
+        (["reset.deck=lost"], "failed to reset: 'lost'"),
+        (["reset.seed=1"], "may not hold a seed"),
+    ]:
+        with pytest.raises(UserError, match=problem):
+            Game(tmp_path, url, *options)
+    assert Game(tmp_path, url, "reset.deck=fixed", "check_seed=false").run((7, Script("0")))[0].success
+    (secretive,) = Game(tmp_path, url, "reset.opening=Guess.").run((7, Script("7")))
+    assert secretive.success and said(secretive) == ["Guess."]
+
+    own = {"data__train": str(path := tmp_path / "tasks.csv"), "eval__enabled": False}
+    path.write_text("prompt,seed\nPlay.,1\nPlay.,2\n")
+    with pytest.raises(UserError, match="seems to ignore the seed"):
+        Game(tmp_path, url, "reset.deck=fixed", **own)
+    path.write_text("prompt\nWin quickly.\nWin slowly.\n")  # these differ without a seed
+    assert len(Game(tmp_path, url, "reset.deck=fixed", **own).inputs.tasks) == 2
+
+
+@slow
+def test_an_action_that_ends_the_session_or_hangs_is_scored(urls, tmp_path):
+    (ended,) = Game(tmp_path, urls["guessing"]).run((1, Script("5", "100")))
+    assert (ended.end_reason, ended.success) == ("error", False) and "SESSION_ERROR" in ended.error
+    game = Game(tmp_path, urls["counting"], tools__call_timeout=1.0)
+    (hung,) = game.run((5, Script(call("add", amount=999), "I give up.")))
+    assert hung.end_reason == "error" and "tools.call_timeout" in hung.error
+
+
+@slow
+def test_a_server_that_fails_to_reset_or_dies_leaves_episodes_unscored(tmp_path):
     with servers() as own:
         game = Game(tmp_path, own["impatient"], "timeout=2")
         unlucky, hung, fine = game.run((13, Script()), (1, Script("-2")), (1, Script("1")))
-        assert "failed to reset: Unlucky." in unlucky.fault and "no answer in 2 s" in hung.fault and fine.reward == 1
+        assert "failed to reset: Unlucky." in unlucky.fault and "no answer in 2 s" in hung.error and fine.reward == 1
         assert "ended the session" in game.run((1, Script("-3")))[0].fault
     assert "opens no session" in game.run((1, Script()))[0].fault
 

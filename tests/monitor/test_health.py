@@ -4,7 +4,6 @@ import pytest
 
 from mtgrpo_jax import Episode, Task
 from mtgrpo_jax.monitor.health import Health, findings
-from mtgrpo_jax.tools.faults import CallTimeout
 
 HEALTHY = {
     "episodes": 32,
@@ -66,13 +65,12 @@ def test_a_collapse_in_training_is_seen_between_evaluations(tmp_path, caplog, la
     assert ("from 90% to 10%" in caplog.text and "export_best/" in caplog.text) == bool(caplog.text) == warns
 
 
-def test_many_time_outs_suggest_the_setting_that_counts_them_against_the_model(caplog):
-    def episodes(timed_out):
-        fault = f"Server sql, tool query: {CallTimeout(5, True)}"
-        return [Episode(Task("", []), fault=fault * (n < timed_out)) for n in range(32)]
+def test_many_errors_are_named(caplog):
+    def episodes(crashed):
+        return [Episode(Task("", []), error="The agent ended with status 3." * (n < crashed)) for n in range(32)]
 
     steps, health = [{"unscored": 0, "episodes": 32}], Health()
     health.check(steps, episodes(2))
     assert not caplog.text
     health.check(steps, episodes(8))
-    assert "left 8 of 32" in caplog.text and "tools.timeout_is_mistake=sql" in caplog.text
+    assert "8 of 32 episodes ended with an error" in caplog.text and "status 3" in caplog.text

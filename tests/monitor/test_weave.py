@@ -56,7 +56,9 @@ def test_episodes_and_evaluations_arrive_as_traces_also_from_a_running_event_loo
     assert evaluation["output"]["output"] == {"success_rate": 0.04}
     assert evaluation["output"]["success"] == {"true_count": 3, "true_fraction": 3 / 63}
     rows = [call for call in evaluation["children"] if call["op"] == "Evaluation.predict_and_score"]
-    assert [row["inputs"]["example"] for row in rows] == [{"task_id": f"task-{n}"} for n in range(64)]
+    assert [row["inputs"]["example"] for row in rows] == [
+        {"task_id": f"task-{n}", "task_digest": ""} for n in range(64)
+    ]
     assert [row["output"]["scores"] for row in rows[:2]] == [
         {"rewards_exact_match": 1, "reward": 1, "success": True},
         {},

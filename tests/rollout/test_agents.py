@@ -143,7 +143,7 @@ def test_a_start_that_changes_the_tasks_messages_is_refused_as_in_our_loop():
 
 @pytest.mark.parametrize("error", [ValueError, SystemExit, KeyboardInterrupt, asyncio.CancelledError, TimeoutError])
 @pytest.mark.parametrize("is_async", [False, True])
-def test_a_crash_is_unscored_with_a_masked_and_bounded_reason(error, is_async):
+def test_a_crash_is_scored_once_the_model_has_replied_and_has_a_masked_and_bounded_reason(error, is_async):
     def crashes(task, endpoint):
         raise error(f"{SECRET} {endpoint.api_key} " + "long " * 9999)
 
@@ -153,8 +153,9 @@ def test_a_crash_is_unscored_with_a_masked_and_bounded_reason(error, is_async):
 
     episode = play(crashes_later if is_async else crashes, "hello")
     place = f"{__file__}:{crashes.__code__.co_firstlineno + 1}"
-    assert episode.fault.startswith(f"The agent failed: {place}: {error.__name__}: [secret] [secret] long")
-    assert len(episode.fault) <= 1000 and len(episode.turns) == is_async
+    reason = episode.error if is_async else episode.fault
+    assert reason.startswith(f"The agent failed: {place}: {error.__name__}: [secret] [secret] long")
+    assert len(reason) <= 1000 and len(episode.turns) == episode.scored == is_async
 
 
 def endless(task, endpoint):
@@ -169,27 +170,27 @@ def endless(task, endpoint):
     [
         ([call_text("add")] * 2, {"max_turns": 2}, "max_turns"),
         ([call_text("add")], {"max_episode_tokens": 500}, "max_episode_tokens"),
-        (["hello " * 20], {"max_turn_tokens": 5}, "max_turn_tokens"),
-        (["<tool_call>\n{oops\n</tool_call>"], {}, "answer"),
-        (["hello"], {}, "fault"),
-        ([call_text("subtract"), "hello"], {}, "fault"),  # it had got over the mistake
+        (["hello " * 20], {"max_turn_tokens": 5}, "error"),
+        (["<tool_call>\n{oops\n</tool_call>"], {}, "error"),
+        (["hello"], {}, "error"),
     ],
 )
-def test_a_crash_is_scored_only_after_a_limit_or_a_malformed_call(turns, settings, end):
+def test_a_crash_is_an_error_unless_a_limit_allowed_no_further_call(turns, settings, end):
     episode = play(endless, *turns, **settings)
     assert (episode.end_reason, len(episode.turns)) == (end, len(turns)), episode.fault
-    if end != "fault":
-        assert (episode.reward, episode.answer) == (0, "") and "it failed" in episode.notes["agent"]
+    assert (episode.reward, episode.answer, episode.success) == (0, "", False)
+    assert " failed: " in (episode.error or episode.notes["agent"])
+    assert ("cut off by rollout.max_turn_tokens" in episode.error) == ("max_turn_tokens" in settings)
 
 
-def test_a_fault_or_a_hang_is_unscored_even_after_a_limit(released):
+def test_after_a_reply_a_fault_is_unscored_and_a_hang_is_scored(released):
     def faulty(task, endpoint):
         plain(task, endpoint)
         raise ToolFault("The search is down.")
 
     assert play(faulty, "hello " * 9, max_turn_tokens=2).fault == "The search is down."
     hung = play(lambda *given: plain(*given) and released.wait(), "hello " * 9, max_turn_tokens=2, episode_timeout=0.5)
-    assert "rollout.episode_timeout=0.5" in hung.fault
+    assert "rollout.episode_timeout=0.5" in hung.error and hung.reward == 0
 
 
 def test_the_reason_names_the_line_at_which_it_hung_or_a_task_of_its_failed(released):
@@ -298,13 +299,14 @@ def test_a_run_of_nothing_but_crashes_stops_early(monkeypatch):
         asyncio.run(main())
 
 
-def test_loopback_passes_no_proxy_and_the_sdks_log_no_requests(monkeypatch):
+def test_loopback_passes_no_proxy_and_the_sdks_log_and_upload_no_requests(monkeypatch):
     monkeypatch.setattr(os, "environ", {"http_proxy": "http://127.0.0.1:9", "NO_PROXY": "intranet"})
     monkeypatch.setattr(logging.getLogger("httpx2"), "level", logging.NOTSET)
     find_agent(EnvConfig(agent="plain"), plain)
     assert os.environ["no_proxy"] == os.environ["NO_PROXY"] == "intranet,127.0.0.1"
     assert urllib.request.proxy_bypass_environment("127.0.0.1:8000")
     assert logging.getLogger("httpx2").level == logging.WARNING
+    assert os.environ["OPENAI_AGENTS_DISABLE_TRACING"] == "1"
 
 
 @pytest.mark.parametrize(

@@ -58,14 +58,45 @@ def test_it_reads_the_task_without_answers_and_gets_our_keys_in_place_of_the_use
     for name in ("no_proxy", "NO_PROXY"):  # OPENAI_PROXY makes the run set them, so they are put back afterwards
         monkeypatch.setenv(name, "")
     monkeypatch.setenv("SEARCH_API_KEY", "for its tool")
-    task = dataclasses.replace(TASK, extra={"city": "Zürich"}, source="towns")
+    for name in ("HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "CLAUDE_CODE_USE_BEDROCK"):
+        monkeypatch.setenv(name, "the user's own")
+    monkeypatch.setenv("DATABASE_URL", "postgres://me:hunter22@db/shop")
+    ordinary = {"TOKENIZERS_PARALLELISM": "false", "MAX_TOKENS": "9", "KEYBOARD": "us", "PATH": os.environ["PATH"]}
+    for name, value in ordinary.items():
+        monkeypatch.setenv(name, value)
+    task = dataclasses.replace(TASK, extra={"solution": "hello", "city": "Zürich"}, source="towns")
     code = "task = json.loads(input()); print(json.dumps([task, ask(task['messages']), dict(os.environ)]))"
-    read, reply, variables = json.loads(play(python(code), "hello", task=task).answer)
+    read, reply, variables = json.loads(
+        play(python(code), "hello", task=task, env={"agent_variables": ("SEARCH_API_KEY",)}).answer
+    )
+    assert ordinary.items() <= variables.items() and "DATABASE_URL" not in variables
     assert read == {"id": "t7", "messages": TASK.messages, "extra": {"city": "Zürich"}}
     assert reply == "hello" and "the user's own" not in variables.values()
     assert variables["OPENAI_BASE_URL"] == variables["ANTHROPIC_BASE_URL"] + "/v1"
     assert variables["OPENAI_API_KEY"] == variables["ANTHROPIC_API_KEY"] == variables["ANTHROPIC_AUTH_TOKEN"]
     assert (variables["OPENAI_AGENTS_DISABLE_TRACING"], variables["SEARCH_API_KEY"]) == ("1", "for its tool")
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("SERACH_API_KEY", "which is not set. Did you mean SEARCH_API_KEY?"),
+        ("OPENAI_API_KEY", "leads the agent to the model that is trained"),
+        (f"SEARCH_API_KEY={SECRET}", "and not their values"),
+    ],
+)
+def test_a_variable_that_it_cannot_get_is_refused(monkeypatch, name, problem):
+    monkeypatch.setenv("SEARCH_API_KEY", "for its tool")
+    with pytest.raises(UserError, match=problem) as refusal:
+        find_agent(EnvConfig(agent_command="echo", agent_variables=(name,)))
+    assert SECRET not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("then", "end"), [("sys.exit(75)", "fault"), ("sys.exit(74)", "error"), ("os.kill(os.getpid(), 9)", "error")]
+)
+def test_after_a_reply_only_the_status_75_leaves_it_unscored(then, end):
+    assert play(python(f"ask(HI); {then}"), "hello").end_reason == end
 
 
 def test_it_need_not_read_its_input_nor_print_and_may_log_much():
@@ -80,10 +111,9 @@ def test_a_flood_on_stdout_ends_it():
 
 def test_a_crash_gives_its_last_output_without_secrets():
     code = f"ask(HI); print('early ' * 9999); sys.exit('{SECRET} ' + os.environ['OPENAI_API_KEY'] + ' is wrong')"
-    fault = play(python(code), "hello").fault
-    assert fault.startswith("The agent ended with status 1. Its last output:\n")
-    assert "[secret] [secret] is wrong" in fault and len(fault) < 1100
-    assert play(python(code), "hello " * 9, max_turn_tokens=2).reward == 0
+    error = play(python(code), "hello").error
+    assert error.startswith("The agent ended with status 1. Its last output:\n")
+    assert "[secret] [secret] is wrong" in error and len(error) < 1100
     assert "OPENAI_* or ANTHROPIC_*" in play("echo hello").fault
 
 

@@ -152,13 +152,17 @@ def test_a_prefill_is_prompt_but_counts_as_the_start_of_the_first_message(bench)
     assert (turn.text, turn.thinking, turn.content) == ("Hm.</think>hello", "Hm.", "hello")
 
 
-def test_a_servers_fault_leaves_the_episode_unscored(bench):
-    episode = bench.run(Script(call("echo", text="a"), call("busy")))
+def test_a_hooks_fault_leaves_the_episode_unscored(bench):
+    class Limited(Environment):
+        async def finish(self, episode, tools):
+            raise ToolFault("The rate limit is reached.")
+
+    episode = bench.run(Script("hello"), Limited())
     assert "rate limit" in episode.fault
     assert (episode.reward, episode.rewards, episode.success) == (None, {}, False)
 
 
-def test_an_episode_past_its_deadline_is_unscored_and_ends_at_a_sampled_id(bench):
+def test_an_episode_whose_sampler_hangs_is_unscored_and_ends_at_a_sampled_id(bench):
     episode = bench.run(Script("hi", None), Chatty(), episode_timeout=0.3)
     assert "rollout.episode_timeout=0.3" in episode.fault
     assert len(episode.turns) == 1

@@ -314,8 +314,8 @@ def test_a_rubric_file_from_windows_and_a_url_with_a_query_work(chat, tmp_path):
     assert chat.requests[0]["path"] == "/v1/chat/completions?api-version=1"
 
 
-@pytest.mark.parametrize(("success", "notices"), [("", 1), ("judge", 0)])
-def test_with_only_a_judge_success_is_a_score_above_zero_and_that_is_said(chat, caplog, success, notices):
+@pytest.mark.parametrize(("success", "verdicts"), [("", [None, None]), ("judge", [False, True])])
+def test_a_judges_score_is_a_success_only_if_the_setting_says_so(chat, success, verdicts):
     env = EnvConfig(group_rewards=("judge",), success=success)  # exact_match is the default, and does not apply
     scorer, group = Scorer(env, Environment(), judge=JudgeConfig(chat.url, "critic", "Be kind.")), group_of("0", "1")
 
@@ -324,9 +324,10 @@ def test_with_only_a_judge_success_is_a_score_above_zero_and_that_is_said(chat, 
             await scorer.score(episode)
         await scorer.score_group(group)
 
-    assert scorer.check(TASK) is None and caplog.text.count("Go by rewards/judge") == notices
+    assert scorer.check(TASK) is None
     asyncio.run(main())
-    assert [(episode.rewards, episode.success) for episode in group] == [({"judge": 0}, False), ({"judge": 0.1}, True)]
+    assert [episode.rewards for episode in group] == [{"judge": 0}, {"judge": 0.1}]
+    assert [episode.success for episode in group] == verdicts
 
 
 @pytest.mark.slow

@@ -56,7 +56,11 @@ def bench():
 
     door.add_tool(lambda: "A door.", name="look")
     door.add_tool(lambda: "Broken.", name="smash")
-    pool = ToolPool(ToolsConfig(exclude=("smash",)), given=[door, echo, note, submit], arguments=[f"key={SECRET}"])
+    pool = ToolPool(
+        ToolsConfig(exclude=("smash",), allow=("door.*",)),
+        given=[door, echo, note, submit],
+        arguments=[f"key={SECRET}"],
+    )
     with asyncio.Runner() as loop:
         loop.run(pool.__aenter__())
         yield Bench(loop, pool)
@@ -100,13 +104,13 @@ def test_a_first_observation_is_part_of_the_prompt_and_of_its_limit(bench, way):
     assert f"has {limit + 1} tokens" in bench.run(Script(), having(start=start), max_prompt_tokens=limit).fault
 
 
-def test_what_start_does_that_the_model_would_not_see_is_named(bench, caplog):
+def test_what_start_does_that_the_model_would_not_see_is_named(bench):
     with pytest.raises(UserError, match=r"start\(\) changed .*episode.task.messages"):
         bench.run(Script(), having(start=lambda episode, _: episode.task.messages[0].update(content="Other.")))
     with pytest.raises(UserError, match=r"start\(\) gave \[\] for task t7"):
         bench.run(Script(), having(start=lambda episode, _: episode.messages.clear()))
-    assert bench.run(Script("hello"), having(start=lambda _, tools: tools.call("look", {}))).reward == 1
-    assert "start() gave a ToolResult, which is ignored" in caplog.text
+    with pytest.raises(UserError, match=r"start\(\) gave ToolResult.*, not text or None"):
+        bench.run(Script(), having(start=lambda _, tools: tools.call("look", {})))
 
 
 def test_only_a_changed_past_starts_a_branch(bench):

@@ -12,10 +12,12 @@ from servers.scripted import call
 from mtgrpo_jax.config import EnvConfig, ToolsConfig
 from mtgrpo_jax.episode import Episode, Task, Turn
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.monitor.metrics import episode_metrics
 from mtgrpo_jax.rollout import environment as environment_module
 from mtgrpo_jax.rollout.environment import Environment, load_environment
+from mtgrpo_jax.rollout.failures import EpisodeError
 from mtgrpo_jax.rollout.scoring import Scorer
-from mtgrpo_jax.tools import ToolFault, ToolPool
+from mtgrpo_jax.tools import ToolPool
 
 REWARDS = """\
 import asyncio, functools, sys, time
@@ -201,7 +203,7 @@ def test_stuck_rewards_meet_their_deadline_and_stall_no_other_episode(name):
         return await asyncio.gather(*stuck, return_exceptions=True)
 
     for fault in asyncio.run(main()):
-        assert isinstance(fault, ToolFault) and "env.reward_timeout=1.5" in str(fault)
+        assert isinstance(fault, EpisodeError) and "env.reward_timeout=1.5" in str(fault)
 
 
 def test_a_stuck_reward_does_not_hold_up_exit_and_no_jax_is_loaded():
@@ -229,26 +231,46 @@ class Ruled(Environment):
         return episode.answer == "Paris"
 
 
-SHAPED = {"rewards": ("mine.py:judged", "format")}
+PAYING = {
+    "full": lambda episode: 1,
+    "tenth": lambda episode: 0.1,
+    "marks": lambda episodes: [1] * len(episodes),
+    "half_said": lambda episode: episode.answer == "Paris" or None,
+}
 
 
 @pytest.mark.parametrize(
-    ("settings", "environment", "task", "notice"),
+    ("settings", "environment", "answers", "successes"),
     [
-        (SHAPED, Environment, {}, "every episode in which judged + format is above 0"),
-        ({"rewards": ("format",)}, Environment, {}, "in which format is above 0"),
-        ({"rewards": (), "turn_rewards": ("mine.py:words",)}, Environment, {}, "success_rate stays at 0"),
-        ({"rewards": ("mine.py:judged",), "turn_rewards": ("mine.py:words",)}, Environment, {}, None),
-        (SHAPED | {"success": "mine.py:judged"}, Environment, {}, None),
-        (SHAPED, Ruled, {}, None),
-        (SHAPED, Environment, {"answers": ["x"]}, None),
-        (SHAPED, Environment, {"extra": {"expected_tools": ["a"]}}, None),
+        ({"rewards": ("full", "tenth")}, Environment, [], [None, None]),
+        ({"rewards": ("format",)}, Environment, [], [None, None]),
+        ({"rewards": (), "group_rewards": ("marks",)}, Environment, [], [None, None]),
+        ({"rewards": ("full",), "reward_weights": (-1.0,)}, Environment, [], [None, None]),
+        ({"rewards": ("tenth",), "reward_weights": (10.0,)}, Environment, ["rome"], [False, False]),
+        ({"rewards": ("full",), "reward_weights": (0.5,)}, Environment, ["rome"], [True, True]),
+        ({"rewards": ("full", "tenth"), "reward_weights": (1.0, 0.0)}, Environment, [], [True, True]),
+        ({"rewards": ("full", "tenth")}, Environment, ["rome"], [False, True]),
+        ({"rewards": ("full", "tenth"), "success": "half_said"}, Environment, [], [True, False]),
+        ({"rewards": ("full",)}, Ruled, ["rome"], [True, False]),
+        ({"rewards": ("full",), "success": "exact_match"}, Ruled, ["rome"], [False, True]),
     ],
 )
-def test_it_is_said_once_if_success_would_count_shaping_rewards(caplog, settings, environment, task, notice):
-    scorer = Scorer(EnvConfig(**settings), environment())
-    assert [scorer.check(Task("t", [], **task)) for _ in range(2)] == [None, None]
-    assert [notice in said and "env.success" in said for said in caplog.messages] == [True] * bool(notice)
+def test_success_goes_by_the_setting_the_environment_a_sole_reward_or_the_answers(
+    settings, environment, answers, successes
+):
+    task = Task("t", [], answers)
+    group = play(settings, task=task, environment=environment(), **PAYING)
+    assert [episode.success for episode in group] == successes
+    assert ("success_rate" in episode_metrics(group)) == (None not in successes)
+    scorer = Scorer(EnvConfig(**settings), environment(), PAYING)
+    assert scorer.has_success_rule(task) == (None not in successes)
+
+
+def test_what_needs_success_is_refused_without_a_rule():
+    scorer = Scorer(EnvConfig(rewards=("full", "tenth")), Environment(), PAYING)
+    scorer.require_success([Task("open", []), Task("closed", [], ["rome"])], "data.retire_after")
+    with pytest.raises(UserError, match=r"data.retire_after goes by success.* --config.env.success=NAME"):
+        scorer.require_success([Task("open", [])], "data.retire_after")
 
 
 def play(env, answers=("Paris", "Rome"), task=None, environment=None, mixed=False, **functions):
@@ -333,7 +355,7 @@ def test_in_a_mix_each_built_in_scores_the_tasks_that_have_its_column(caplog):
     env = {"rewards": ("exact_match", "expected_tools"), "success": "numeric"}
     words, tools = Task("w", [], ["paris"], source="words"), Task("t", [], [], {"expected_tools": ["a"]}, "tools")
     assert paid(play(env, task=words, mixed=True)) == [({"exact_match": 1}, 1, True), ({"exact_match": 0}, 0, False)]
-    assert paid(play(env, ["Done."], tools, mixed=True)) == [({"expected_tools": 0}, 0, False)]
+    assert paid(play(env, ["Done."], tools, mixed=True)) == [({"expected_tools": 0}, 0, None)]
 
     caplog.clear()
     scorer = Scorer(EnvConfig(rewards=env["rewards"]), Environment(), mixed=True)
@@ -402,11 +424,11 @@ def test_a_broken_group_reward_is_named_with_its_line_and_task(function, cause):
     )
 
 
-def test_a_stuck_group_reward_is_a_fault():
+def test_a_stuck_group_reward_is_an_error():
     async def rank(episodes):
         await asyncio.sleep(600)
 
-    with pytest.raises(ToolFault, match=r"rank ran past env.reward_timeout=0.01 s"):
+    with pytest.raises(EpisodeError, match=r"rank ran past env.reward_timeout=0.01 s"):
         play({"group_rewards": ("rank",), "reward_timeout": 0.01}, rank=rank)
 
 

@@ -4,7 +4,7 @@ import pytest
 from running import TWO_TURNS, episodes, metrics
 
 from mtgrpo_jax import Environment, Trainer, UserError
-from mtgrpo_jax.rollout.environment_state import saved_state, warn_of_a_missing_hook
+from mtgrpo_jax.rollout.environment_state import saved_state
 
 
 class WithData(Environment):
@@ -17,11 +17,18 @@ class WithMethod(Environment):
         return episode.turns
 
 
-@pytest.mark.parametrize(("kind", "warnings"), [(Environment, 0), (WithData, 0), (WithMethod, 1)])
-def test_an_environment_may_use_the_name_state_for_something_else(caplog, kind, warnings):
-    warn_of_a_missing_hook(kind())
+@pytest.mark.parametrize("kind", [Environment, WithData, WithMethod])
+def test_an_environment_may_use_the_name_state_for_something_else(kind):
     assert saved_state(kind()) is None
-    assert caplog.text.count("only one of state() and restore()") == warnings
+
+
+def test_a_state_that_could_not_be_restored_is_refused():
+    class Forgetful(Environment):
+        def state(self):
+            return {"level": 3}
+
+    with pytest.raises(UserError, match="only one of state"):
+        saved_state(Forgetful())
 
 
 @pytest.mark.slow

@@ -13,12 +13,21 @@ from fastmcp import FastMCP
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
+from pydantic import field_validator
 
 sessions = {"open": 0, "most": 0}
 
 
 class Guess(Action):
     number: int
+
+    @field_validator("number")
+    @classmethod
+    def is_small(cls, number):
+        """OpenEnv cannot send such an error, and ends the session."""
+        if number > 99:
+            raise ValueError("Too large.")
+        return number
 
 
 class Move(Action):
@@ -38,13 +47,14 @@ class Guessing(Environment):
     state = State()
     is_counted = False
 
-    def reset(self, seed=None, leak=False, noisy=False):
+    def reset(self, seed=None, leak=False, noisy=False, deck="seeded", opening=""):
+        seed = {"seeded": seed, "fixed": 0, "shuffled": random.randrange(10)}[deck]
         if seed == 13:
             raise ValueError("Unlucky.")
         self.number, self.is_counted = seed % 10, True
         sessions["open"] += 1
         sessions["most"] = max(sessions.values())
-        hint = f"Guess game {random.random() if noisy else seed}."
+        hint = opening or f"Guess game {random.random() if noisy else seed}."
         return Hint(hint=hint, secret=self.number if leak else None, metadata={"number": self.number})
 
     def step(self, action):
@@ -76,6 +86,7 @@ class Counting(MCPEnvironment):
             """Adds to the total."""
             if amount < 0:
                 raise ValueError("Rate limit exceeded.")
+            time.sleep(3 * (amount == 999))
             self.total += amount
             return self.total
 

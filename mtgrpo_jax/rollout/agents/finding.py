@@ -36,6 +36,7 @@ def find_agent(config: EnvConfig, given: Callable[..., Any] | None = None, repor
         return None
     _bypass_proxies()  # before the agent's file is run, since a client reads the variables when it is made
     _quieten_sdks()
+    os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # or the Agents SDK uploads every episode to OpenAI
     with reporting(report):
         if config.agent_command:
             return _command_agent(config)

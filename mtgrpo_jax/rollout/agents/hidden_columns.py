@@ -14,7 +14,6 @@ _ANSWER_WORDS = ("answer", "answers", "solution", "solutions", "ground_truth", "
 _ABOUT_THE_FORM = ("_format", "_type", "_language", "_unit")  # answer_format tells the agent how to answer
 _FOR_REWARDS = ("reward_model", "reward_spec", "expected_tools")
 _USUAL_ANSWERS = names_of(ANSWER + REPLY)  # such as target and output, which may mean something else
-_CHECKED_TASKS = 5000
 
 
 class HiddenColumns:
@@ -23,9 +22,9 @@ class HiddenColumns:
     def __init__(self, config: DataConfig | None = None) -> None:
         config = config or DataConfig()
         self._named = tuple(map(snake_case, config.hidden_columns))
-        self._paths = {*self._named, *_FOR_REWARDS}
-        if config.answer_column:
-            self._paths.add(snake_case(config.answer_column))
+        chosen = {snake_case(config.answer_column)} if config.answer_column else set()
+        self._paths = {*self._named, *_FOR_REWARDS, *chosen}
+        self._answer_columns = _USUAL_ANSWERS | chosen
 
     def shown(self, task: Task) -> dict[str, Any]:
         """A copy of `task.extra` for the agent. Objects other than dicts and lists, such as a sandbox, are shared."""
@@ -35,14 +34,19 @@ class HiddenColumns:
         """What the agent has made of its copy, with all that was hidden from it back in place."""
         return _restored(task.extra, notes, self._hidden_paths(task), "")
 
-    def check(self, *sources: Iterable[Task]) -> None:
-        """Refuses a misspelt name, which would leave its column in view."""
-        if not self._named:
-            return
-        tasks = (task for source in sources for task in itertools.islice(source, _CHECKED_TASKS))
-        columns = {path for task in tasks for path, _ in _cells(task.extra, "")}
-        for name in self._named:
-            if name not in columns and not _names_an_answer(name) and (advice := did_you_mean(name, columns)):
+    def check(self, tasks: Iterable[Task], *, have_all_columns: bool) -> None:
+        """Refuses a misspelt name, which would leave its column in view.
+
+        Without `have_all_columns`, as where a hook may add some, only a name that resembles a column is refused.
+        """
+        missing = {name for name in self._named if not (_names_an_answer(name) or name in self._answer_columns)}
+        columns = set[str]()
+        for task in tasks if missing else ():
+            columns.update(path for path, _ in _cells(task.extra, ""))
+            if missing <= columns:
+                return
+        for name in sorted(missing - columns):
+            if (advice := did_you_mean(name, columns)) or have_all_columns:
                 raise UserError(f"data.hidden_columns names {name}, which no task has.{advice}")
 
     def _hidden_paths(self, task: Task) -> set[str]:
@@ -61,7 +65,10 @@ def _names_an_answer(path: str) -> bool:
 def _is_hidden(path: str, value: Any, paths: set[str]) -> bool:
     # A table may flatten `reward_model.style` into one column, so the outer names count too.
     outer_paths = itertools.accumulate(path.split("."), lambda outer, inner: f"{outer}.{inner}")
-    return any(outer in paths for outer in outer_paths) or _names_an_answer(path) or _is_recorded_solution(path, value)
+    if any(outer in paths for outer in outer_paths) or _is_recorded_solution(path, value):
+        return True
+    is_empty = isinstance(value, str | list | dict | None) and not value  # such as a place for the agent's own answer
+    return _names_an_answer(path) and not is_empty
 
 
 def _is_recorded_solution(path: str, value: Any) -> bool:

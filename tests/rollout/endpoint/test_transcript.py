@@ -179,13 +179,13 @@ def test_a_prefills_white_space_is_not_returned_again(prefill, sampled):
     assert Agent(sampled).ask(*ASK, prefill=prefill).content == sampled
 
 
-def test_max_tokens_is_obeyed_and_excuses_a_crash_until_the_next_call():
+def test_max_tokens_is_obeyed_and_cuts_the_episode_off_until_the_next_call():
     agent = Agent("one two three four five", "Done.")
     said = agent.ask(*ASK, max_tokens=3, temperature=0.7)
     assert (said.finish, said.completion_tokens) == ("length", 3) and agent.episode().cut_off
-    assert agent.transcript.excuse and not agent.notices
+    assert not agent.transcript.limit and not agent.notices
     agent.ask(*ASK, assistant(said.content), user("Go on."), temperature=0)
-    assert not agent.transcript.excuse and not agent.episode().branches and not agent.episode().cut_off
+    assert not agent.episode().branches and not agent.episode().cut_off
     assert agent.script.asked[1][1].temperature == 0.7 and "temperature" in agent.notices[0]
 
 
@@ -195,23 +195,6 @@ def test_a_prefill_is_context_and_stays_text():
     agent.ask(*ASK, assistant('<|im_end|>{"n":1}'), user("Thanks."))
     episode = agent.episode()
     assert not episode.branches and episode.token_ids[: episode.turns[0].start].count(QWEN.eos_token_id) == 2
-
-
-@pytest.mark.parametrize(
-    ("call", "is_excused"),
-    [
-        ('{"name": "add", "arguments": {"a": 1}}', False),
-        ('{"name": "add", "arguments": {"a": }}', True),
-        ('{"name": "sum", "arguments": {"a": 1}}', True),
-        ('{"name": "add", "arguments": {"b": "x"}}', True),
-        ('{"name": "add", "arguments": {"a": 1, "c": 1}}', True),
-        ('{"name": "add", "arguments": {"a": "1"}}', True),
-    ],
-)
-def test_a_call_that_does_not_fit_its_tool_excuses_a_crash(call, is_excused):
-    agent = Agent(f"<tool_call>\n{call}\n</tool_call>")
-    agent.ask(*ASK)
-    assert bool(agent.transcript.excuse) == is_excused
 
 
 def test_limits_refuse_the_call_and_end_the_episode():
@@ -226,7 +209,7 @@ def test_limits_refuse_the_call_and_end_the_episode():
     for size in (200, 10**6):
         with pytest.raises(ContextTooLong):
             agent.ask(*ASK, assistant("Hello."), user("? " * size), tools=[])
-    assert agent.episode().end_reason == "max_episode_tokens" and agent.transcript.excuse
+    assert agent.episode().end_reason == agent.transcript.limit == "max_episode_tokens"
 
 
 def test_another_set_of_tools_repeats_no_notice_about_the_template(caplog):
