@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 from mtgrpo_jax.config import Config, changed, flatten, resolve
 from mtgrpo_jax.episode import Episode, Message, Task
-from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.errors import UserError, refuse_url
 from mtgrpo_jax.files import new_folder
 from mtgrpo_jax.monitor.console import show_notices
-from mtgrpo_jax.recipes import find_config, overridden
+from mtgrpo_jax.recipes import find_config, overridden, with_kept_settings
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.run import start
 from mtgrpo_jax.run.evaluation import evaluate_models, usual_samples
@@ -91,10 +91,13 @@ class Trainer:
                 values[f"{name}s"] = [_name(reward, functions) for reward in _many(chosen)]
                 changes.setdefault(f"{name}_weights", ())  # the config's are those of other rewards
         path = find_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else None
-        self.config: Config = (
-            overridden(path, changes | values) if path else resolve(flatten(config or {}) | changes | values)
-        )
+        refuse_url(workdir, "workdir")
         self.workdir = Path(workdir or Path("runs") / (path.stem if path else "python")).expanduser().absolute()
+        self.config: Config = (
+            overridden(path, changes | values, workdir=self.workdir)
+            if path
+            else resolve(with_kept_settings(flatten(config or {}) | changes | values, self.workdir))
+        )
         self._given = Given(
             rows,
             _many(tools or ()),
@@ -141,8 +144,8 @@ class TrainedModel:
             session = self._session or self._load()
             episode = session.wait_for(session.runner.run(task, key, temperature))
             on_error.pop_all()
-        if episode.fault:
-            raise UserError(episode.fault)
+        if failure := episode.fault or episode.error:
+            raise UserError(failure)
         return episode
 
     def evaluate(self, *, samples: int | None = None, against_base: bool = False) -> dict[str, Any]:

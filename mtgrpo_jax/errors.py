@@ -1,6 +1,7 @@
 """The errors that end a run with a message instead of a traceback."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 
@@ -30,6 +31,13 @@ def reporting(report: Report) -> Iterator[None]:
         if report is refuse:
             raise
         report(str(error))
+
+
+def refuse_url(path: object, what: str) -> None:
+    """For places that take only a local path, where `s3://bucket/run` would become a folder named `s3:`."""
+    if scheme := re.match(r"\s*([A-Za-z][A-Za-z\d+.-]+):/", str(path)):  # a Path keeps only one of the two slashes
+        # The rest is not shown, since a URL may hold a password.
+        raise UserError(f"{what} must be a path on this machine, not a URL ({scheme[1]}://...). Mount or copy it.")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -8,16 +8,27 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.errors import UserError, refuse_url
+
+_PRIVATE_FOLDER, _PRIVATE_FILE = 0o700, 0o600
+
+
+def make_private_folder(path: Path) -> None:
+    """Makes the folder and its missing parents, for their owner alone. One that exists keeps its permissions."""
+    for folder in reversed([path, *path.parents]):
+        if not folder.is_dir():
+            folder.mkdir(mode=_PRIVATE_FOLDER, exist_ok=True)
 
 
 def new_folder(parent: Path, chosen: Path | None = None) -> Path:
-    """The one that the user chose, which must be empty, or else the next numbered one in `parent`."""
+    """Makes the one that the user chose, unless it is there and empty, or else the next numbered one in `parent`."""
     if chosen:
+        refuse_url(chosen, "The output folder")
         if (chosen := chosen.expanduser()).exists() and (chosen.is_file() or any(chosen.iterdir())):
             raise UserError(f"{chosen} is in use. Give a new or empty folder as --output.")
+        make_private_folder(chosen)
         return chosen
-    parent.mkdir(parents=True, exist_ok=True)
+    make_private_folder(parent)
     folders = (parent / str(number) for number in itertools.count(1))
     while True:
         with contextlib.suppress(FileExistsError):
@@ -40,12 +51,20 @@ def writing_to(path: Path) -> Iterator[None]:
         raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, *, private: bool = False) -> None:
+    """`private` is for a file with tasks or episodes that lies outside a private folder."""
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    with writing_to(path):
-        partial.write_text(text, encoding="utf-8")
-    os.replace(partial, path)
+    try:
+        with writing_to(path), open(partial, "w", encoding="utf-8", opener=_private if private else None) as file:
+            file.write(text)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, _PRIVATE_FILE)
 
 
 def replace_folder(new: Path, path: Path, keep: Iterable[str] = ()) -> None:

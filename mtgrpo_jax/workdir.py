@@ -11,13 +11,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mtgrpo_jax.config import Config, flatten
-from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.files import write_text
+from mtgrpo_jax.errors import UserError, refuse_url
+from mtgrpo_jax.files import make_private_folder, write_text
 from mtgrpo_jax.model.source import read_json
 from mtgrpo_jax.old_formats import upgrade_config
 from mtgrpo_jax.tools.masking import MASK, Masker, secrets_in_arguments, without_url_logins
 
-CONFIG_FORMAT = 2  # 2 lacks the settings that old_formats.py names
+CONFIG_FORMAT = 2  # 2 lists its masked settings, and lacks those that old_formats.py names
 SAVED_MARKER = ".has_checkpoints"  # an empty file, which stays if checkpoints/ is removed
 
 _SECRET_NAME = r"[\w-]*(?:api[_-]?key|token|secret|password)"  # however short the value; `secrets_in` judges others
@@ -29,6 +29,7 @@ _OUTPUTS = ("config.json", "summary.json", "metrics.jsonl", "checkpoints", "epis
 
 def check_usable(workdir: Path) -> None:
     """Refuses a folder in which a run would replace files that are not its own, or results that it cannot resume."""
+    refuse_url(workdir, "The work folder")
     if any(path.parent.name.isdigit() for path in workdir.glob("checkpoints/*/manifest")):
         return
     config, summary = (_object_in(workdir / name) for name in ("config.json", "summary.json"))
@@ -62,7 +63,7 @@ def _object_in(path: Path) -> dict[str, Any]:
 @contextlib.contextmanager
 def locked(workdir: Path) -> Iterator[None]:
     """The system holds the lock, so a killed run leaves none behind."""
-    workdir.mkdir(parents=True, exist_ok=True)
+    make_private_folder(workdir)
     try:
         held = FileLock(workdir / ".lock").acquire(timeout=0)
     except Timeout:
@@ -89,7 +90,9 @@ def write_config(workdir: Path, config: Config, mask: Callable[[str], str], step
         value = Masker(secrets_in_arguments([before, value]) if is_argument else ())(mask(value))
         return _SECRET_VALUES.sub(lambda found: found[1] + MASK, without_url_logins(value))
 
-    saved = {"format": CONFIG_FORMAT} | hide(dataclasses.asdict(config))
+    plain, hidden = flatten(dataclasses.asdict(config)), hide(dataclasses.asdict(config))
+    masked = [name for name, value in flatten(hidden).items() if json.dumps(value) != json.dumps(plain[name])]
+    saved = {"format": CONFIG_FORMAT} | ({"masked": masked} if masked else {}) | hidden
     path, text = workdir / "config.json", json.dumps(saved, indent=2) + "\n"
     later = [found for number, found in earlier_configs(workdir).items() if number >= steps_taken]
     source, kept = [*later, path][0], workdir / f"config_until_{steps_taken}.json"
@@ -116,4 +119,13 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(
             f"{path} has format {found}, and this release reads format {CONFIG_FORMAT}. Upgrade mtgrpo_jax."
         )
+    saved.pop("masked", None)
     return upgrade_config(flatten(saved), found)
+
+
+def masked_settings(path: Path) -> list[str]:
+    """The settings of a saved config in which a mask stands for a secret, and is not the user's own text."""
+    with_mask = [name for name, value in read_config(path).items() if MASK in str(value)]
+    saved = read_json(path)
+    is_listed = saved.get("format", 1) > 1  # format 1 does not say which it masked
+    return [name for name in with_mask if not is_listed or name in (saved.get("masked") or ())]

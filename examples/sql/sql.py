@@ -28,7 +28,6 @@ def get_config() -> Any:
     config.sft.batch_size = 4
     config.sft.learning_rate = 2e-3
 
-    config.algo.kl_coef = 0.0
     config.optim.learning_rate = 2e-4
     config.optim.decay = "linear"
     config.train.steps = 30

@@ -6,8 +6,10 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.errors import UserError, refuse_url
+from mtgrpo_jax.signals import discarding_if_gone
 from mtgrpo_jax.user_code import bundled, load_file
 
 COMMANDS = {
@@ -46,14 +48,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     debug = getattr(args, "debug", False)
     show_notices(debug=debug)
     try:
+        _refuse_urls(args)
         command.run(args)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
         if debug:
             raise
-        print(f"Error: {error}", file=sys.stderr)
+        with discarding_if_gone(sys.stderr):
+            print(f"Error: {error}", file=sys.stderr)
         return getattr(error, "exit_status", 1)
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _refuse_urls(args: argparse.Namespace) -> None:
+    for name, value in vars(args).items():
+        for path in value if isinstance(value, list) else [value]:
+            if isinstance(path, Path):
+                refuse_url(path, f"The argument {name}")

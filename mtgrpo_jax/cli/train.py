@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(find_config(args.config), args.overrides)
+    config = load_config(find_config(args.config), args.overrides, workdir=work_folder(args))
 
     from mtgrpo_jax.run.start import train
 

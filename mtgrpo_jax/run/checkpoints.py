@@ -59,7 +59,7 @@ class CheckpointStore:
             "dtype": spec.dtype.name,
             "parts": {part: _describe(arrays) for part, arrays in parts.items()},
         }
-        parts = jax.tree.map(lambda array: _safe_from_updates(array, spec.layout.on_gpu), parts)
+        parts = jax.tree.map(_safe_from_updates, parts)
         items = {part: ocp.args.PyTreeSave(arrays) for part, arrays in parts.items()}
         self._saving = self._workdir / "checkpoints" / str(progress.number)
         # Asked first, since writes that fail halfway make Orbax's threads print tracebacks.
@@ -117,6 +117,12 @@ class CheckpointStore:
             f"The checkpoint {folder} could not be saved, with {free:.0f} MiB free on its disk: {_brief(error)}. "
             "Earlier checkpoints are untouched, and the same command goes on from the last one."
         )
+
+
+def checkpoint_size(state: TrainState, reference: Weights | None) -> int:
+    """The most bytes that a checkpoint takes on disk: its arrays, and room for its metadata and small files."""
+    arrays = sum(array.nbytes for array in jax.tree.leaves([state.trained, state.optimiser, reference]))
+    return arrays + arrays // 100 + 2**20
 
 
 def read_part(folder: Path, part: str, like: dict[str, Any]) -> Weights:
@@ -195,11 +201,11 @@ def _restore(folder: Path, spec: ModelSpec, config: Config) -> Restored:
     return progress, TrainState(trained, optimiser), reference
 
 
-def _safe_from_updates(array: jax.Array, on_gpu: bool) -> jax.Array:
+def _safe_from_updates(array: jax.Array) -> jax.Array:
     """Of an array in host memory, Orbax's copy may be the very buffer that the next update overwrites."""
     if array.sharding.memory_kind == offload.HOST:
         return offload.to_host(offload.to_device(array)).block_until_ready()
-    return array if on_gpu else jnp.copy(array)
+    return jnp.copy(array) if next(iter(array.devices())).platform == "cpu" else array
 
 
 def _named(tree: Any) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import inspect
 import logging
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,8 @@ import numpy as np
 
 from mtgrpo_jax.concurrency import BackgroundLoop
 from mtgrpo_jax.config import OptimConfig, SftConfig
-from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.episode import Episode, Metrics
+from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.learn.optimiser import learning_rate
 from mtgrpo_jax.learn.passes import finish
 from mtgrpo_jax.learn.samples import note_advantages, sft_samples, to_samples
@@ -23,9 +26,10 @@ from mtgrpo_jax.rollout.collector import Collector, evaluate
 from mtgrpo_jax.rollout.environment_state import saved_state, warn_of_a_missing_hook
 from mtgrpo_jax.rollout.user_calls import blaming
 from mtgrpo_jax.run import results
-from mtgrpo_jax.run.checkpoints import SaveFailed
+from mtgrpo_jax.run.checkpoints import SaveFailed, checkpoint_size
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import Progress
+from mtgrpo_jax.run.reserve import DiskReserve
 from mtgrpo_jax.run.results import is_finished
 from mtgrpo_jax.run.session import Session
 from mtgrpo_jax.run.teacher_scores import TeacherScores
@@ -56,6 +60,8 @@ class Run:
         self.config, self.session = self.inputs.config, Session(self.inputs, self.worker, self.loop, self.signals)
         self.runner, self.wait_for = self.session.runner, self.session.wait_for
         self._saved, self._synced = self.progress.number, -1
+        self._reserve = DiskReserve(self.workdir)
+        self._saved_at = self._step_ended_at = time.monotonic()
         self._speed = Speedometer(self.worker.learner.spec, self.config.algo.passes)
         self._teacher = TeacherScores(self.session) if self.config.teacher.is_set else None
         warn_of_a_missing_hook(self.inputs.environment)
@@ -73,15 +79,14 @@ class Run:
         except _Ended:
             logger.info("A callback ended the run after %s.", self.progress)
             self.save()
-        except UserError as error:
+        except (UserError, OSError) as error:
             if not isinstance(error, SaveFailed):  # an update that has begun to change the weights is never stopped
                 self.save(wait=True)
                 if self._saved:
                     logger.info("Saved after %s. The same command goes on from there.", self.progress)
             raise
-        except OSError:
-            self.worker.finish_saving()  # on a full disk it fails too, and then removes its half
-            raise
+        finally:
+            self._reserve.release()
         self.worker.finish_saving()
         if not (finished and (self.workdir / "export").is_dir()):
             self.export()
@@ -94,14 +99,14 @@ class Run:
         if progress.sft_step < total:
             self.records.forget_evaluations()  # their model is no longer the one that GRPO starts from
         for step in steps_with_bar("SFT", progress.sft_step, total):
+            self.keep_room()
             watch, rate = Stopwatch(), _rate(self.config.sft, step, total)
             episodes = self.inputs.demonstrations(progress.sft_position)
             metrics = finish(self.worker.sft_update(sft_samples(episodes), step, rate))
             metrics |= token_counts(episodes) | {"learning_rate": rate}
             metrics |= {"skipped": self.config.sft.batch_size - len(episodes)} | watch.read()
-            self.records.write("sft", step, metrics | self._speed.read(metrics, episodes))
             progress.sft_step, progress.sft_position = step, progress.sft_position + self.config.sft.batch_size
-            self.end_step("sft")
+            self.end_step("sft", step, metrics | self._speed.read(metrics, episodes))
             self.save_if_due(step, total)
 
     def grpo(self) -> None:
@@ -118,9 +123,9 @@ class Run:
         profiled = self.profile and min(progress.grpo_step + _PROFILED_STEP, total)
         try:
             for step in steps_with_bar("GRPO", progress.grpo_step, total):
+                self.keep_room()
                 with traced(self.workdir / "tensorboard", step) if step == profiled else contextlib.nullcontext():
                     self.grpo_step(collector, step, total)
-                self.end_step("grpo")
                 self.save_if_due(step, total)
                 self.evaluate_if_due(total)
         finally:
@@ -143,8 +148,8 @@ class Run:
         metrics |= batch_metrics(batch, step - 1, self.config.algo) | self.inputs.pool.metrics()
         metrics |= {"learning_rate": rate} | watch.read() | (self._teacher.metrics() if self._teacher else {})
         metrics["time/update"] -= metrics.get("time/teacher", 0.0)
-        self.records.write("grpo", step, metrics | self._speed.read(metrics, episodes), episodes)
         self.progress.grpo_step, self.progress.place = step, batch.place
+        self.end_step("grpo", step, metrics | self._speed.read(metrics, episodes), episodes)
 
     def is_evaluation_due(self, total: int) -> bool:
         step, every = self.progress.grpo_step, self.config.eval.every
@@ -164,9 +169,13 @@ class Run:
             self.records.write("eval", step, metrics | self._speed.read(metrics), episodes)
             self.call_back("eval")
 
-    def end_step(self, phase: str) -> None:
-        """Notes the environment's state now, since a run that is stopped saves in the middle of the next step."""
+    def end_step(self, phase: str, step: int, metrics: Metrics, episodes: Sequence[Episode] = ()) -> None:
+        """Records a step that `progress` counts already, so that it is saved even if the disk is too full for this.
+
+        It notes the environment's state now, since a run that is stopped saves in the middle of the next step.
+        """
         try:
+            self.records.write(phase, step, metrics, episodes)
             self.call_back(phase)
         finally:
             self.progress.environment = saved_state(self.inputs.environment)
@@ -188,17 +197,35 @@ class Run:
         self._synced = self.progress.grpo_step
         return self.worker.sync(self._synced)
 
+    def keep_room(self) -> None:
+        """Before a step: holds the disk space in which it can be saved, or else stops the run."""
+        size = checkpoint_size(self.worker.learner.state, self.worker.learner.reference)
+        if self._reserve.size >= size:
+            return
+        if not self._reserve.has_free(2 * size):  # a save may be under way, and removes the oldest checkpoint when done
+            self.worker.finish_saving()
+        if not self._reserve.hold(size):
+            raise RunStopped(
+                f"No space left for the next checkpoint, of {size / 2**20:,.0f} MiB, on the disk of {self.workdir}. "
+                "Free some, or lower checkpoint.keep."
+            )
+
     def save_if_due(self, step: int, total: int) -> None:
-        every = self.config.checkpoint.every
-        if step == total or (every and step % every == 0):
+        """Only host 0 looks at its clock. The others save when it tells them to."""
+        checkpoint, now = self.config.checkpoint, time.monotonic()
+        next_step_ends = now + (now - self._step_ended_at)
+        is_late = checkpoint.minutes and next_step_ends - self._saved_at >= 60 * checkpoint.minutes
+        self._step_ended_at = now
+        if step == total or (checkpoint.every and step % checkpoint.every == 0) or is_late:
             self.save()
         self.signals.check()
 
     def save(self, *, wait: bool = False) -> None:
+        self._reserve.release()
         if self.progress.number > self._saved:
             self.progress.tools = self.inputs.pool.state()
             self.worker.save(self.progress)
-            self._saved = self.progress.number
+            self._saved, self._saved_at = self.progress.number, time.monotonic()
         if wait:
             self.worker.finish_saving()
 

@@ -37,7 +37,6 @@ _ABOUT_A_NAME = re.compile(
     r"|\d validation errors? for |input validation error",
     re.I,
 )
-_TIMED_OUT = re.compile(r"Server (.+?), tool .*\(tools\.call_timeout\)")
 _SEARCHED = 2000  # characters at the start of an error
 
 
@@ -74,11 +73,6 @@ class SessionLost(ToolFault):
     """The model's calls have ended the episode's own session with a stateful server. The episode has failed."""
 
 
-def timed_out_server(fault: str) -> str | None:
-    """The server whose time-out an episode's `fault` tells of, or None for any other fault."""
-    return found[1] if (found := _TIMED_OUT.search(fault)) else None
-
-
 class FaultPatterns:
     """Finds errors of authentication, quota and rate in what a tool returns."""
 
@@ -109,10 +103,3 @@ class FaultPatterns:
 def _echoes(found: str, call: str) -> bool:
     words, written = (re.findall(r"[^\W_]+", re.sub(r"\\[nrt]", " ", text).lower()) for text in (found, call))
     return bool(words) and (" ".join(words) in " ".join(written) or (words[-1].isdigit() and words[-1] in written))
-
-
-def timeout_advice(fault: str) -> str:
-    """A sentence to append where this fault leaves many episodes unscored, if it is a time-out."""
-    if not (server := timed_out_server(fault)):
-        return ""
-    return f" If the model's own calls make it hang, let that count against them: tools.timeout_is_mistake={server}"

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from dotenv import dotenv_values
 
-from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse
+from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, refuse_url
 from mtgrpo_jax.tools.editor_keys import ToolFilter, is_enabled, names_in, read_entry
 from mtgrpo_jax.tools.masking import is_word, secrets_in, secrets_in_arguments
 
@@ -55,6 +55,7 @@ class ServerSpec:
 
 def read_server_file(path: str | Path, report: Report = refuse) -> tuple[list[ServerSpec], set[str]]:
     """The servers that are not disabled, and the secrets that the file and its .env files hold or refer to."""
+    refuse_url(path, 'The server file, in which a server\'s address goes under "url",')
     path = Path(os.path.abspath(os.path.expanduser(path)))
     return _servers(_parse(path), str(path), path, report)
 
