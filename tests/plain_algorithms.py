@@ -59,12 +59,24 @@ def loss(rows, algo, longest, correct_sampler=False):
             each = -clipped.detach() * advantage * new
         if correct_sampler:
             each = each * (old - row["sampler"]).exp().clamp(max=2)
+            if algo.trust_region:
+                p, q = new.exp(), row["sampler"].exp()
+                too_far = ((advantage > 0) & (p - q > algo.trust_region)) | (
+                    (advantage < 0) & (q - p > algo.trust_region)
+                )
+                each = each * ~too_far
         each = each + algo.kl_coef * ((row["reference"] - new).exp() - (row["reference"] - new) - 1)
         if "returns" in row:
             near = torch.clamp(row["value"], row["old_value"] - algo.value_clip, row["old_value"] + algo.value_clip)
             each = each + algo.value_coef / 2 * torch.max(
                 (row["value"] - row["returns"]) ** 2, (near - row["returns"]) ** 2
             )
-        divisor = {"token": tokens, "episode": len(rows) * len(new), "constant": len(rows) * longest}[algo.denominator]
+        if algo.denominator == "prompt":
+            group = [other for other in rows if other["episode"].group == row["episode"].group]
+            divisor = len({other["episode"].group for other in rows}) * sum(len(other["new"]) for other in group)
+        else:
+            divisor = {"token": tokens, "episode": len(rows) * len(new), "constant": len(rows) * longest}[
+                algo.denominator
+            ]
         sums.append(each.sum() / divisor - algo.entropy_coef * row["entropy"].sum() / tokens)
     return sum(sums)

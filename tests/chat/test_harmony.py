@@ -129,7 +129,7 @@ def test_a_malformed_call_is_not_run_and_the_model_reads_why(bench, turn, sender
     (made,) = episode.calls
     assert (made.name, made.ok, bench.total()) == ("", False, before)
     assert cause in made.result
-    told = f"<|start|>functions.{sender} to=assistant<|channel|>commentary<|message|>{json.dumps(made.result)}{NEXT}"
+    told = f"<|start|>functions.{sender} to=assistant<|channel|>commentary<|message|>{made.result}{NEXT}"
     assert after_turn(episode, 0) == told
     assert episode.rewards == {"exact_match": 1, "format": 0}
     assert [turn.text for turn in bench.chat.demonstration(Conversation(episode.messages)).turns] == [HELLO[:-10]]

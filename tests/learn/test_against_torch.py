@@ -110,7 +110,7 @@ class Twin:
             }
             for on in (True, False)
         ]
-        return torch.optim.AdamW(groups, lr=rate)
+        return torch.optim.AdamW(groups, lr=rate, eps=self.config.optim.epsilon)
 
     def descend(self, optimiser, loss):
         optimiser.zero_grad()
@@ -182,6 +182,9 @@ VARIANTS = {
     "gspo": {"algo.preset": "gspo"},
     "cispo": {"algo.preset": "cispo", "algo.clip_high": 0.2},
     "gae": {"algo.advantage": "gae", "algo.value_clip": 0.05},
+    # A random model's probabilities are near 1 / 320, so only a small bound masks anything.
+    "trust region": {"rollout.max_staleness": 1, "algo.trust_region": 0.002, "algo.denominator": "prompt"}
+    | {"algo.kl_coef": 0.1, "optim.epsilon": 1e-4},
 }
 
 
@@ -209,6 +212,7 @@ def test_so_do_those_on_episodes_with_branches(tiny_model, variant):
 def assert_updates_match(tiny_model, more, groups, devices=1):
     folder, rate = tiny_model("qwen3"), 3e-3
     settings = {"model.lora_rank": 4, "algo.passes": 2, "optim.weight_decay": 0.5, "optim.max_grad_norm": 0.2}
+    settings |= {} if "algo.preset" in more else {"algo.kl_coef": 0.01}
     learner = make_learner(folder, SETTINGS | settings | {"train.micro_batch_tokens": 1024} | more, devices=devices)
     perturb(learner, seed=1).start_grpo()
     reference, twin = Twin(folder, learner), Twin(folder, perturb(learner))
@@ -221,6 +225,8 @@ def assert_updates_match(tiny_model, more, groups, devices=1):
     metrics = grpo_step(learner, groups, 1, rate)
 
     assert metrics["clipped"] > 0
+    assert ("trust_region/masked" in metrics) == ("rollout.max_staleness" in more)
+    assert "algo.trust_region" not in more or 0.05 < metrics["trust_region/masked"] < 0.5
     assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx(np.mean(results, axis=0), rel=1e-3)
     moved = {
         name: weight - before[name]

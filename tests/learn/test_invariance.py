@@ -20,7 +20,8 @@ from mtgrpo_jax.learn.update import grpo_objective
 
 MESH = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2}
 LOSSES = {
-    "clip": {"algo.entropy_coef": 0.1, "rollout.max_staleness": 1},
+    "clip": {"algo.entropy_coef": 0.1, "algo.kl_coef": 0.01, "algo.denominator": "prompt"}
+    | {"rollout.max_staleness": 1, "algo.trust_region": 0.002},
     "gspo": {"algo.preset": "gspo", "algo.clip_low": 0.05, "algo.clip_high": 0.05, "model.lora_rank": 4},
     "cispo": {"algo.preset": "cispo", "algo.clip_high": 0.2, "algo.denominator": "constant", "model.lora_rank": 4},
     "gae": {"algo.advantage": "gae", "algo.denominator": "episode", "model.lora_rank": 4},
@@ -43,6 +44,7 @@ def gradient(folder, loss, seed, split, settings=(), **options):
     objective = grpo_objective(learner.config, 1)
     result, metrics = finish(perturb(learner, seed=3).accumulate(columns, batches, objective, 0.7, 1))
     assert 0 < metrics["clipped"] < 1
+    assert loss != "clip" or 0 < metrics["trust_region/masked"] < 1
     return result
 
 
