@@ -12,7 +12,7 @@ from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, reporting
 from mtgrpo_jax.list_flags import read_literal, split_items
 from mtgrpo_jax.tasks.sources import is_local, looks_like_a_source
 from mtgrpo_jax.user_code import bundled, describe, load_file
-from mtgrpo_jax.workdir import MASK, read_config
+from mtgrpo_jax.workdir import masked_settings, read_config
 
 _FLAG = "--config."
 _UNKNOWN_KEY = re.compile(r"""\w+Error: \W*Key "(\w+)" does not exist""")  # as a locked ConfigDict says it
@@ -47,8 +47,8 @@ def overridden(path: Path, overrides: dict[str, Any], report: Report = refuse, w
     if path.suffix == ".json":  # a saved config has its defaults filled in, and flags may call for others
         filled, wanted = derived_defaults(values), derived_defaults(values | overrides)
         values |= {name: None for name in filled if values.get(name) == filled[name] != wanted.get(name)}
-        for name, value in values.items():
-            if MASK in str(value) and name not in overrides:
+        for name in masked_settings(path):
+            if name not in overrides:
                 report(f"{path} was saved with a secret in {name} masked. Give it again: --config.{name}=...")
     return resolve(with_kept_settings(values | overrides, workdir), report)
 

@@ -24,6 +24,8 @@ def train(workload: Workload, folder: Path, settings: Mapping[str, object], **va
     limits = {
         "env.options": f"workload={workload.name}",
         "tools.servers": folder / "servers.json",
+        "tools.allow": "bench.*",
+        "tools.shared": "bench",
         "train.groups_per_step": workload.groups,
         "train.micro_batch_tokens": workload.micro_batch_tokens,
         "rollout.group_size": workload.group_size,

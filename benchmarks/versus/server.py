@@ -1,4 +1,4 @@
-"""A workload's tools as an MCP server. None is marked read-only, so every call really reaches it."""
+"""A workload's tools as an MCP server."""
 
 import asyncio
 import sys

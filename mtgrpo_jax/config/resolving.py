@@ -11,7 +11,9 @@ from typing import Any
 
 from mtgrpo_jax.config.contradictions import contradictions
 from mtgrpo_jax.config.sections import PRESETS, Config, ModelConfig, default_learning_rate
-from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, reporting
+from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, refuse_url, reporting
+
+_LOCAL_PATHS = ("model.name", "model.init_from", "teacher.name", "vllm.python", "vllm.snapshot_dir")
 
 
 def default_config() -> Any:
@@ -136,6 +138,8 @@ def _checked_item(name: str, value: Any, kind: type, rules: Mapping[str, Any]) -
         raise UserError(f"{name} must be {wanted}, not {value!r}.")
     if isinstance(value, float) and not math.isfinite(value):
         raise UserError(f"{name} must be finite, not {value}.")
+    if name in _LOCAL_PATHS:
+        refuse_url(value, name)
     if name == "model.dtype" and value in ("float16", "fp16", "half"):
         raise UserError("model.dtype=float16 is not supported: it overflows without loss scaling. Use bfloat16.")
     if "choices" in rules and value not in rules["choices"]:

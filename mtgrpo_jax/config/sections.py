@@ -84,11 +84,17 @@ class ToolsConfig:
     servers: str = setting("", "Path of an mcpServers JSON file.")
     include: tuple[str, ...] = setting((), "Offer only these tools (tool, server.tool or a glob); empty offers all.")
     exclude: tuple[str, ...] = setting((), "Tools to leave out, named in the same way.")
-    allow: tuple[str, ...] = setting((), "Destructive or posting tools that the model may call, each by its name.")
-    read_only: tuple[str, ...] = setting((), "Tools whose results may be cached, besides those marked read-only.")
-    stateful: tuple[str, ...] = setting((), "Servers that need a session of their own for each episode.")
+    allow: tuple[str, ...] = setting(
+        (), "Tools that may do harm and that the model may call, each by its name or as server.*."
+    )
+    read_only: tuple[str, ...] = setting(
+        (), "Tools that only read and whose results never change (tool, server.tool or a glob). Only these are cached."
+    )
+    stateful: tuple[str, ...] = setting((), "Servers that get a process or HTTP session of their own for each episode.")
     shared: tuple[str, ...] = setting((), "Servers that may write, and that all episodes may share all the same.")
-    cache_size: int = setting(10_000, "Results of read-only tools to keep; 0 turns the cache off.", least=0)
+    cache_size: int = setting(
+        10_000, "Results of the tools in tools.read_only to keep; 0 turns the cache off.", least=0
+    )
     start_timeout: float = setting(60.0, "Seconds for a server to start and list its tools.", above=0)
     call_timeout: float = setting(60.0, "Seconds for one call.", above=0)
     max_concurrency: int = setting(32, "Calls in flight on one server.", least=1)
@@ -97,7 +103,9 @@ class ToolsConfig:
     rate_limits: tuple[str, ...] = setting((), "Calls a second, as server=number.")
     budgets: tuple[str, ...] = setting((), "Calls for the whole run, resumes included, as server=number.")
     fault_patterns: tuple[str, ...] | None = setting(
-        None, "Regular expressions for errors that are the server's fault; unset covers keys, quota and rate."
+        None,
+        "Regular expressions for errors that are the server's fault if other calls fail too; "
+        "unset covers keys, quota and rate.",
     )
     retries: int = setting(2, "Further tries of a call that met a fault, where repeating it is safe.", least=0)
     fault_patience: float = setting(
@@ -114,8 +122,14 @@ class EnvConfig:
     reward_weights: tuple[float, ...] = setting((), "One for each outcome reward; empty is 1 for all.")
     turn_rewards: tuple[str, ...] = setting((), "Turn rewards: names or file.py:function.")
     turn_reward_weights: tuple[float, ...] = setting((), "One for each turn reward; empty is 1 for all.")
-    success: str = setting("", "A reward whose value above 0 counts as success; unset is the environment's rule.")
-    reward_timeout: float = setting(60.0, "Seconds for one reward; after that the episode is unscored.", above=0)
+    success: str = setting(
+        "",
+        "A reward whose value above 0 counts as success. "
+        "Unset is the environment's rule, else a single outcome reward of at least 1, else the task's answers.",
+    )
+    reward_timeout: float = setting(
+        60.0, "Seconds for one reward; after that the episode ends with an error, and ranks last.", above=0
+    )
     group_rewards: tuple[str, ...] = setting((), "Rewards that see a whole group: judge, names or file.py:function.")
     group_reward_weights: tuple[float, ...] = setting((), "One for each group reward; empty is 1 for all.")
     agent: str = setting("", "Your own agent, as file.py:function. It plays the episodes in place of our loop.")
@@ -164,11 +178,13 @@ class RolloutConfig:
     max_turns: int = setting(4, "Assistant messages in an episode, or your own agent's calls to the model.", least=1)
     max_calls_per_turn: int = setting(8, "Further calls in one message are answered with an error.", least=1)
     max_prompt_tokens: int = setting(
-        2048, "Training tasks with a longer first prompt are skipped, and counted.", least=1
+        2048, "Training tasks with a longer first prompt are skipped and counted. Held-out ones are played.", least=1
     )
     max_turn_tokens: int = setting(512, "Sampled tokens in one message.", least=1)
     max_episode_tokens: int = setting(4096, "All tokens of an episode, prompt and tool results included.", least=2)
-    episode_timeout: float = setting(3600.0, "Seconds for an episode; after that it is unscored.", above=0)
+    episode_timeout: float = setting(
+        3600.0, "Seconds for an episode; after that it ends with an error, and ranks last.", above=0
+    )
     temperature: float = setting(1.0, "For sampling and for the loss alike.", above=0)
     top_p: float = setting(1.0, "Nucleus sampling; below 1 it biases the gradient.", above=0, most=1)
     thinking: bool = setting(False, "Let a model with a thinking switch think; gpt-oss gets medium effort, not low.")
@@ -200,7 +216,6 @@ class VllmConfig:
     share_gpus: bool = setting(False, "Train on vLLM's GPUs too; always so when it takes all of them.")
     memory_share: float | None = setting(None, "Of each of its GPUs; unset is 0.9, or 0.3 if shared.", above=0, below=1)
     args: tuple[str, ...] = setting((), "Further arguments for the server. They come last, so they win.")
-    host: str = setting("127.0.0.1", "Address to listen on. Whoever reaches it can replace the model.")
     snapshot_dir: str = setting("", "Folder for weights on their way to vLLM; unset is inside the work folder.")
     start_timeout: float = setting(900.0, "Seconds for a server to become ready, or to load weights.", above=0)
     max_restarts: int = setting(3, "Restarts of a server in a row, with no step between, before a run stops.", least=0)

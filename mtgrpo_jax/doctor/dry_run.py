@@ -13,9 +13,10 @@ from mtgrpo_jax.concurrency import BackgroundLoop, gather_or_cancel
 from mtgrpo_jax.episode import Conversation, Episode, Message, Task
 from mtgrpo_jax.errors import Report, reporting
 from mtgrpo_jax.rollout import judge
-from mtgrpo_jax.rollout.agents import AgentRunner
+from mtgrpo_jax.rollout.agents import AgentRunner, HiddenColumns
 from mtgrpo_jax.rollout.environment import with_default_rewards
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
+from mtgrpo_jax.rollout.failures import EpisodeError
 from mtgrpo_jax.rollout.scoring import Scorer
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
@@ -47,23 +48,24 @@ async def _try_rewards(inputs: Inputs, report: Report, with_rollouts: bool) -> s
         if not number:
             await _try_each_tool(inputs, scorer, group)
         for episode in group:
-            scored += episode.scored
-            episode.fault = episode.fault.replace(f"rollout.episode_timeout={_AGENT_SECONDS:g} s", "doctor's minute")
-            if _NOT_CALLED in episode.fault:
+            problem = episode.fault or episode.error
+            problem = problem.replace(f"rollout.episode_timeout={_AGENT_SECONDS:g} s", "doctor's minute")
+            scored += not problem
+            if _NOT_CALLED in problem:
                 return "not tried, since the environment itself calls tools; --rollouts tries them"
-            if episode.fault and inputs.agent and episode.turns:
-                agents_faults.append(episode.fault)
-            elif episode.fault and inputs.fits(task):
-                report(f"A scripted episode got no score: {episode.fault}")
+            if problem and inputs.agent and episode.turns:
+                agents_faults.append(problem)
+            elif problem and inputs.fits(task):
+                report(f"A scripted episode {'failed' if episode.error else 'got no score'}: {problem}")
         if inputs.agent and not scored:
             break
     if agents_faults and not (scored or with_rollouts):
         advice = "If it needs real replies, --rollouts tries those."
-        report(f"The agent's episodes got no score with scripted replies. {advice} {agents_faults[0]}")
+        report(f"The agent's episodes all failed with scripted replies. {advice} {agents_faults[0]}")
     found = f"tried on {scored} scripted episodes" + " of your agent" * bool(inputs.agent)
     found += ", but for the judge, which --rollouts asks" * (scorer is not inputs.scorer)
     if agents_faults and (scored or with_rollouts):
-        found += f". {len(agents_faults)} more got no score, so a model would not learn from such: {agents_faults[0]}"
+        found += f". {len(agents_faults)} more failed: {agents_faults[0]}"
     return inputs.pool.mask(found)
 
 
@@ -96,7 +98,7 @@ async def _try_each_tool(inputs: Inputs, scorer: Scorer, group: list[Episode]) -
         renamed.turns = list(map(copy.copy, episode.turns))
         for turn in renamed.turns:
             turn.calls = [dataclasses.replace(call, name=schema["function"]["name"]) for call in turn.calls]
-        with contextlib.suppress(ToolFault):  # the scorer reports a reward's errors
+        with contextlib.suppress(EpisodeError, ToolFault):  # the scorer reports a reward's errors
             await scorer.score(renamed)
 
 
@@ -127,7 +129,8 @@ async def _play(inputs: Inputs, scorer: Scorer, task: Task, number: int, report:
         "scorer": scorer,
     }
     brief = dataclasses.replace(config, episode_timeout=min(config.episode_timeout, _AGENT_SECONDS))
-    runner = AgentRunner(brief, inputs.agent, **parts) if inputs.agent else EpisodeRunner(config, **parts)
+    hidden = HiddenColumns(inputs.config.data)
+    runner = AgentRunner(brief, inputs.agent, hidden, **parts) if inputs.agent else EpisodeRunner(config, **parts)
 
     async def attempt(index: int) -> Episode | None:
         with reporting(report):

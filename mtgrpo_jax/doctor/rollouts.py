@@ -9,6 +9,7 @@ from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import Report, UserError
 from mtgrpo_jax.learn.advantages import has_signal
 from mtgrpo_jax.monitor.health import signal_advice
+from mtgrpo_jax.monitor.metrics import episode_metrics
 from mtgrpo_jax.run.model_names import BASE, usual_model, with_model
 from mtgrpo_jax.run.start import open_session
 
@@ -33,7 +34,7 @@ def sample_groups(config: Config, workdir: Path, scratch: Path, groups: int, rep
     varied = sum(
         has_signal(episodes if config.algo.advantage == "gae" else group, config.algo) for group in batch.groups
     )
-    success = statistics.fmean(episode.success for episode in scored)
+    success = episode_metrics(scored).get("success_rate")  # None without a rule of success
     found = f"rewards vary in {varied} of {groups} groups from {model}: {_described(scored, success)}"
     if varied > _ENOUGH * groups:
         return f"{found}. That is enough to learn from."
@@ -41,13 +42,14 @@ def sample_groups(config: Config, workdir: Path, scratch: Path, groups: int, rep
         return f"{found}. The teacher gives a signal in every group."
     if model == BASE and has_sft:
         return f"{found}. SFT comes first and may change that: run it with train.steps=0, then ask again."
-    advice = signal_advice(success, statistics.fmean(episode.cut_off for episode in scored))
+    advice = signal_advice(success or 0.0, statistics.fmean(episode.cut_off for episode in scored))
     report(f"Rewards vary in {varied} of {groups} groups, and GRPO learns nothing from the others. {advice}")
     return found
 
 
-def _described(episodes: list[Episode], success: float) -> str:
+def _described(episodes: list[Episode], success: float | None) -> str:
     rewards = [episode.reward or 0.0 for episode in episodes]
     ends = collections.Counter(episode.end_reason for episode in episodes).most_common()
     ended = ", ".join(f"{reason} {count}" for reason, count in ends)
-    return f"success {success:.0%}, rewards {min(rewards):.3g} to {max(rewards):.3g}, ended by {ended}"
+    rate = "" if success is None else f"success {success:.0%}, "
+    return f"{rate}rewards {min(rewards):.3g} to {max(rewards):.3g}, ended by {ended}"

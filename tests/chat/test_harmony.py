@@ -35,7 +35,12 @@ def play(bench, *turns, environment=None, **settings):
 
 
 def templated(messages, tools=None, **options):
-    return TOKENIZER.apply_chat_template(messages, tools=tools, tokenize=False, **{"reasoning_effort": "low"} | options)
+    """By the published template, but with tool results unquoted, as vLLM gives them."""
+    options = {
+        "reasoning_effort": "low",
+        "chat_template": TOKENIZER.chat_template.replace("content|tojson", "content"),
+    } | options
+    return TOKENIZER.apply_chat_template(messages, tools=tools, tokenize=False, **options)
 
 
 def spelt(text):
@@ -98,7 +103,7 @@ def test_a_call_is_run_wherever_its_header_names_the_tool(bench, header):
     preamble = f"<|channel|>commentary<|message|>I will look.{NEXT}"
     episode = play(bench, f'{THINK}{preamble}{header}<|message|>{{\n "text":"x"\n}}\n<|call|>', HELLO)
     assert episode.messages[1:3] == [assistant("I will look.", "x", reasoning_content="Hm."), result("x")]
-    assert after_turn(episode, 0) == f'<|start|>functions.echo to=assistant<|channel|>commentary<|message|>"x"{NEXT}'
+    assert after_turn(episode, 0) == f"<|start|>functions.echo to=assistant<|channel|>commentary<|message|>x{NEXT}"
     taught = bench.chat.demonstration(Conversation(episode.messages))
     assert taught.turns[0].text == f'{THINK}{preamble}{ECHO}{{"text": "x"}}'
 

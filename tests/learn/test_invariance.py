@@ -126,7 +126,7 @@ def test_each_device_holds_its_share_and_does_at_most_a_quarter_of_the_work(tmp_
     folder = build_model(tmp_path, "qwen3", hidden_size=256, intermediate_size=512, vocab_size=2048)
     flops = {}
     for devices, mesh in ((1, {}), (8, MESH)):
-        learner = make_learner(folder, mesh, devices=devices)
+        learner = make_learner(folder, mesh | {"algo.kl_coef": 0.01}, devices=devices)
         batch = empty_trees(Shape(256), 4), Targets(np.zeros((4, Shape(256).targets), np.float32))
         arguments = learner.state.trained, learner.state.trained, {}, *learner.spec.layout.put(batch, "trees")
         lowered = step.accumulate.lower(learner.spec, Objective("sft"), *arguments, 1.0, np.zeros(2, np.uint32))

@@ -67,7 +67,6 @@ def test_it_learns_and_its_export_keeps_what_it_learnt(run):
 
     before, exported = success(load(base)), success(load(workdir / "export"))
     adapted = success(peft.PeftModel.from_pretrained(load(base), workdir / "export" / "adapter"))
-    print(before, adapted, exported)
     assert adapted > 1.01 * before
     assert (exported - before) / (adapted - before) == pytest.approx(1, abs=0.1)
 
