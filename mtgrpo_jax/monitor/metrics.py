@@ -53,7 +53,10 @@ def held_out_metrics(episodes: Sequence[Episode]) -> Metrics:
             episode.error = episode.fault or "unscored"
     rank_errors_last(counted)
     unplayed = sum(bool(episode.error) and not episode.turns for episode in episodes)
-    return episode_metrics(counted) | _failure_counts(episodes) | {"unplayed": unplayed}
+    metrics = episode_metrics(counted) | _failure_counts(episodes) | {"unplayed": unplayed}
+    if all(episode.error for episode in counted):  # their 0 would be the best score where rewards are negative
+        return {name: value for name, value in metrics.items() if not name.startswith("reward/")}
+    return metrics
 
 
 def _failure_counts(episodes: Sequence[Episode]) -> Metrics:

@@ -24,7 +24,7 @@ class NoRoom(EpisodeError):
     """The first prompt is too long for the episode to begin."""
 
 
-def lowest_reward(episodes: Sequence[Episode]) -> float:
+def _lowest_reward(episodes: Sequence[Episode]) -> float:
     """The lowest reward among those that had no error, with or without turn rewards, and at most 0."""
     finished = [episode for episode in episodes if episode.scored and not episode.error]
     return min([0.0, *(episode.reward or 0.0 for episode in finished), *(each.total_reward for each in finished)])
@@ -37,10 +37,10 @@ def rank_errors_last(episodes: Sequence[Episode]) -> None:
     """
     for source in {episode.task.source for episode in episodes if episode.error}:
         peers = [episode for episode in episodes if episode.task.source == source]
-        finished = [episode.rewards for episode in peers if not episode.error]
+        finished = [episode.rewards for episode in peers if episode.scored and not episode.error]
         names = dict.fromkeys(name for rewards in finished for name in rewards)
         lowest = {name: min(0.0, *(rewards.get(name, 0.0) for rewards in finished)) for name in names}
-        reward = lowest_reward(peers)
+        reward = _lowest_reward(peers if finished else episodes)
         for episode in peers:
             if episode.error:
                 episode.reward, episode.rewards = reward, dict(lowest)
@@ -63,7 +63,7 @@ def _kind(problem: str) -> str:
 
     An exception's message and an agent's output are left out, since they may quote the model.
     """
-    sentence = re.split(r"(?<=Error): |(?<=Exception): |\.\s", problem, maxsplit=1)[0].removesuffix(".")
+    sentence = re.split(r"(?<=Error): |(?<=Exception): |\.\s| \(", problem, maxsplit=1)[0].removesuffix(".")
     exceptions = re.findall(r"\b\w*(?:Error|Exception)\b", problem)
     return " ".join([re.sub(r"\b\w*\d\w*", "0", sentence), *exceptions[-1:]])
 

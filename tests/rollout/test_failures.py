@@ -8,9 +8,10 @@ import itertools
 
 import numpy as np
 import pytest
-from agent_bench import Scripts, call_text
+from agent_bench import Scripts, ask, call_text, open_runner
 from chat_server import chat_server
 from episode_bench import KEY, QWEN, TASK
+from servers.launch import faulty, server_file
 
 from mtgrpo_jax import ChatClient, Environment, Episode, Task, ToolFault, Turn
 from mtgrpo_jax.chat.chat import Chat
@@ -78,6 +79,13 @@ def test_a_function_tools_hang_and_error_are_scored_and_its_stop_ends_the_run():
         play(call_text("order", number=2))
 
 
+def test_a_call_that_kills_the_episodes_own_server_is_scored(tmp_path):
+    settings = {"tools.servers": server_file(tmp_path, faulty=faulty(tmp_path)), "tools.stateful": ("faulty",)}
+    turns = call_text("note", text="a"), call_text("echo", text="", fault="crash")
+    episode = run(one_episode, *turns, settings=settings)
+    assert (episode.end_reason, episode.reward, len(episode.turns)) == ("error", 0, 2) and "status 11" in episode.error
+
+
 @pytest.mark.parametrize(("then", "end"), [("OK", "error"), ((400, {"error": "No credit."}), "fault")])
 def test_a_text_that_a_chat_model_refuses_is_scored_if_it_answers_others(then, end):
     with chat_server() as server:
@@ -140,6 +148,20 @@ def test_an_error_gets_the_lowest_reward_of_its_batch_and_no_group_reward_sees_i
     assert batch.groups[0][0].rewards == {"cost": -1, "crowd": -2}
 
 
+def test_a_run_whose_agent_always_crashes_stops_at_its_first_step():
+    def agent(task, endpoint):
+        return str(int(ask(endpoint, task.messages)["content"]))
+
+    async def main():
+        config = resolve({"rollout.group_size": 2, "train.groups_per_step": 8})
+        async with open_runner(agent, Scripts("hello")) as runner:
+            asked = {"fits": lambda task: True, "has_signal": lambda group: True}
+            await Collector(config, runner, tasks(99), Cursor(), **asked).batch(0, 1000)
+
+    with pytest.raises(RunStopped, match=r"16 of the last 16 episodes .*test_failures.py:\d+: ValueError"):
+        asyncio.run(main())
+
+
 def batch_of(errors, groups):
     return [[Episode(TASK, error=next(errors)) for _ in range(4)] for _ in range(groups)]
 
@@ -178,6 +200,8 @@ def test_an_unscored_held_out_episode_is_tried_again_and_then_counts_as_failed(c
     assert tries == {"0": 2, "1": 2, "2": 1, "3": 1} and episodes == before
     assert [metrics[name] for name in ("success_rate", "reward/mean", "unscored", "errors")] == [0.5, -0.5, 1, 0]
     assert "1 of 4 held-out episodes got no score in two tries" in caplog.text and "grader is down" in caplog.text
+    of_failed = held_out_metrics(episodes[:1])
+    assert of_failed["success_rate"] == 0 and "reward/mean" not in of_failed
 
 
 def test_a_long_held_out_prompt_is_played_if_the_episode_has_room_and_else_fails():

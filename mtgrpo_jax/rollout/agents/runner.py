@@ -95,7 +95,7 @@ class AgentRunner(Runner):
             episode.notes["agent"] = self._shown(f"After rollout.{transcript.limit}, it {crash}", output)
         elif crash:
             episode.given_answer = ""
-            cause = f" The model's last reply was cut off by rollout.{episode.end_reason}." if episode.cut_off else ""
+            cause = f" (The last reply was cut off by rollout.{episode.end_reason}.)" if episode.cut_off else ""
             raise EpisodeError(f"The agent {crash}{cause}")
         elif not episode.turns:
             raise ToolFault(f"The agent ended without a reply from the model. {self._agent.why_no_call}")
