@@ -23,7 +23,7 @@ from mtgrpo_jax.monitor.metrics import Stopwatch, batch_metrics, episode_metrics
 from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.monitor.speed import Speedometer, traced
 from mtgrpo_jax.rollout.collector import Collector, evaluate
-from mtgrpo_jax.rollout.environment_state import saved_state, warn_of_a_missing_hook
+from mtgrpo_jax.rollout.environment_state import saved_state
 from mtgrpo_jax.rollout.user_calls import blaming
 from mtgrpo_jax.run import results
 from mtgrpo_jax.run.checkpoints import SaveFailed, checkpoint_size
@@ -64,7 +64,6 @@ class Run:
         self._saved_at = self._step_ended_at = time.monotonic()
         self._speed = Speedometer(self.worker.learner.spec, self.config.algo.passes)
         self._teacher = TeacherScores(self.session) if self.config.teacher.is_set else None
-        warn_of_a_missing_hook(self.inputs.environment)
         self.progress.environment = saved_state(self.inputs.environment)  # a faulty state() fails before the first step
 
     def train(self) -> dict[str, Any]:

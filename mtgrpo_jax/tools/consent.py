@@ -34,8 +34,9 @@ def open_question(tools: Sequence[Tool], specs: Sequence[ServerSpec], config: To
                 f"  {spec.name}: {', '.join(tool.remote_name for tool in writers if tool.server == spec.name)}"
             )
         lines.append(
-            "Name each in tools.stateful, which gives every episode its own process or HTTP session (but no files or "
-            "database of its own), or in tools.shared if episodes cannot disturb each other there."
+            "Name each in tools.stateful, which gives every episode its own process or HTTP session, or in "
+            "tools.shared if episodes cannot disturb each other there. Files, a database and whatever else lives "
+            "outside that process or session stay shared either way."
         )
     if not lines:
         return ""

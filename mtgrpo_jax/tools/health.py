@@ -24,21 +24,31 @@ class Caller:
     has_erred: bool = False  # one of its calls failed on a sound server, so further ones prove no outage
 
 
+@dataclass
+class _Control:
+    """A harmless call that has worked, and so shows whether its tool still does."""
+
+    repeat: Callable[[], Awaitable[object]]
+    succeeded_at: float
+    failed_at: float = -math.inf
+
+
 class Health:
-    """The evidence about one server since its last good result."""
+    """The evidence about one server."""
 
     def __init__(self) -> None:
-        self._last_success = self._last_failed_control = -math.inf
+        self._last_success = -math.inf
         self._succeeded = asyncio.Event()
-        self._first_failures: dict[Caller, str] = {}
-        self._control: Callable[[], Awaitable[object]] | None = None
+        self._first_failures: dict[Caller, str] = {}  # since the last success
+        self._controls: dict[str, _Control] = {}  # by tool
         self._controlling = asyncio.Lock()
 
-    def succeeded(self, control: Callable[[], Awaitable[object]] | None) -> None:
-        """Notes a good result. `control` makes the same call again, and is given only if that is harmless."""
+    def succeeded(self, tool: str, repeat: Callable[[], Awaitable[object]] | None) -> None:
+        """Notes a good result. `repeat` makes the same call again, and is given only if that is harmless."""
         self._last_success = time.monotonic()
         self._first_failures.clear()
-        self._control = control or self._control
+        if repeat:
+            self._controls[tool] = _Control(repeat, succeeded_at=self._last_success)
         self._succeeded.set()
         self._succeeded = asyncio.Event()
 
@@ -50,32 +60,36 @@ class Health:
         """Whether many episodes have failed in a row, even if all made the same call."""
         return len(self._first_failures) >= _MANY_EPISODES
 
-    async def is_down(self, caller: Caller, failure: Doubtful) -> bool:
-        """Whether the server is to blame for the failure of a call. In doubt it is not."""
-        started = failure.sent_at
-        if self._last_success <= started:
-            await self._gather_evidence(started)
-        if self._last_success > started:
+    async def is_down(self, tool: str, caller: Caller, failure: Doubtful) -> bool:
+        """Whether the server is to blame for the failure of a call to this tool. In doubt it is not."""
+        sent_at = failure.sent_at
+        if tool in self._controls:  # one tool's service may be down while the server's other tools work
+            if await self._control_fails(tool, sent_at):
+                return True
+        elif self._last_success <= sent_at and self._controls:
+            newest = max(self._controls, key=lambda name: self._controls[name].succeeded_at)
+            if await self._control_fails(newest, sent_at):
+                return True
+        elif self._last_success <= sent_at:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._succeeded.wait(), _WAIT_FOR_OTHERS)
+
+        if self._last_success > sent_at:
             caller.has_erred = True
             self._first_failures.pop(caller, None)
             return False
-        if self._last_failed_control > started:
-            return True
         different_calls = len(set(self._first_failures.values()))
         if self._last_success > -math.inf:
             return different_calls >= _MANY_EPISODES
         return different_calls >= _MANY_EPISODES_AT_FIRST or not isinstance(failure, NoAnswer)
 
-    async def _gather_evidence(self, started: float) -> None:
-        """Repeats a call that has worked before. Without one, it gives other episodes' calls a moment to end."""
-        if not self._control:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._succeeded.wait(), _WAIT_FOR_OTHERS)
-            return
-        async with self._controlling:  # one control serves all the calls that failed together
-            if max(self._last_success, self._last_failed_control) > started:
-                return
-            try:
-                await self._control()
-            except ToolFault:
-                self._last_failed_control = time.monotonic()
+    async def _control_fails(self, tool: str, since: float) -> bool:
+        """Repeats the tool's control, unless there has been news of it. So one serves all calls that fail together."""
+        async with self._controlling:
+            control = self._controls[tool]
+            if max(control.succeeded_at, control.failed_at) <= since:
+                try:
+                    await control.repeat()
+                except ToolFault:
+                    control.failed_at = time.monotonic()
+            return self._controls[tool].succeeded_at <= since < control.failed_at

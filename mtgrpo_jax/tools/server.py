@@ -138,7 +138,7 @@ class Server:
         message = f"Server {self.name}, tool {tool.remote_name}: {cause}"
         is_mistake = line.ended_by_model
         if isinstance(failure, Doubtful) and caller.has_called and not is_mistake:
-            is_mistake = not await self._health.is_down(caller, failure)
+            is_mistake = not await self._health.is_down(tool.remote_name, caller, failure)
         if self._pace.out_of_patience() and (not is_mistake or self._health.fails_for_many()):
             raise RunStopped(
                 f"Server {self.name} gave nothing but faults for {self._config.fault_patience:g} s "
@@ -148,8 +148,7 @@ class Server:
             line.ended_by_model = True
             raise SessionLost(message)
         if is_mistake and isinstance(failure, Doubtful):
-            if isinstance(failure, NoAnswer):
-                self._notice(message, "The model reads that as an error, and its episode is scored")
+            self._notice(message, "The model reads that as an error, and its episode is scored")
             return ToolResult(cut(self._mask(failure.as_result), self._config.max_result_chars), ok=False)
         self._notice(message, "Episodes that meet a fault get no score; tools/faults counts them")
         raise ToolFault(message)
@@ -183,7 +182,7 @@ class Server:
         if result.ok:
             is_harmless = tool.read_only and line is self.shared
             again = functools.partial(self._try_alone, tool, arguments, line, state)
-            self._health.succeeded(again if is_harmless else None)
+            self._health.succeeded(tool.remote_name, again if is_harmless else None)
         return replace(result, text=cut(text, self._config.max_result_chars))
 
     async def _ready(self, line: Line) -> Connection:

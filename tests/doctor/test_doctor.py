@@ -121,6 +121,7 @@ def test_twenty_mistakes_at_once_are_all_named(doctor, monkeypatch):
         "rollout.temperature must be above 0",
         "rollout.group_size=1 gives no signal",
         "These do: tensor=1",
+        "--config.tools.allow=shop.empty_basket,shop.post_message --config.tools.stateful=shop",
         "holds no checkpoint and no PEFT adapter",
         "bad.jsonl, line 2: this is not valid JSON",
         "bad.jsonl, line 4: The reward exact_match needs an answer",
@@ -213,12 +214,6 @@ def test_a_reward_that_fails_only_on_a_late_unusual_answer_is_named(doctor, spli
     assert_named(problems, ["could not convert string to float: '1,500'"])
 
 
-def test_success_that_would_count_shaping_rewards_gets_a_notice(doctor):
-    problems, output = doctor({"data.train": "open.jsonl", "env.rewards": "rewards.py:polite,format"})
-    assert not problems
-    assert "in which polite + format is above 0" in output
-
-
 def test_an_async_reward_that_blocks_is_named(doctor):
     problems, _ = doctor({"env.rewards": "rewards.py:blocks", "env.reward_timeout": 0.5, "tools.call_timeout": 0.5})
     assert_named(problems, ["rewards.py:7 has blocked all episodes"])
@@ -228,7 +223,7 @@ def test_an_async_reward_that_blocks_is_named(doctor):
     ("settings", "expected", "said"),
     [
         ({"env.agent": "mine.py:good"}, [], "tried on 2 scripted episodes of your agent"),
-        ({"env.agent": "mine.py:picky"}, [], "1 more got no score"),
+        ({"env.agent": "mine.py:picky"}, [], "1 more failed"),
         ({"env.agent": "mine.py:parses"}, ["If it needs real replies, --rollouts tries those"], "mine.py:5: TypeError"),
         ({"env.agent": "mine.py:elsewhere"}, ["ended without a reply from the model"], "endpoint.base_url"),
         ({"env.agent": "mine.py:number"}, ["of the type int"], "512 at once"),

@@ -4,6 +4,9 @@ import asyncio
 import json
 
 import pytest
+from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
 from servers.launch import faulty, free_port, listening, server_file
 
 from mtgrpo_jax.config import ToolsConfig
@@ -84,6 +87,22 @@ async def test_a_server_that_fails_a_call_which_once_worked_is_at_fault(folder):
         await episodes(pool, GOOD_READ)
         (folder / "faulty.jsonl.down").touch()
         assert are_faults(await episodes(pool, bad("crash")))
+
+
+async def test_a_tool_whose_quota_is_spent_is_at_fault_though_the_servers_other_tools_work():
+    server, quota = MCPServer("web", log_level="WARNING"), [None]
+
+    def search(query: str) -> str:
+        if not quota:
+            raise ToolError("Quota exceeded")
+        return str(quota.pop())
+
+    for name, function in {"search": search, "clock": lambda: "noon"}.items():
+        server.add_tool(function, name=name, annotations=ToolAnnotations(read_only_hint=True))
+    async with ToolPool(ToolsConfig(retries=0), given=[server]) as pool:
+        await episodes(pool, ("search", {"query": "tea"}))
+        spent, other = await episodes(pool, ("search", {"query": "coffee"}), ("clock", {}))
+    assert are_faults([spent]) and other.ok
 
 
 async def test_the_same_time_out_in_every_episode_stops_the_run(folder):
