@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mtgrpo_jax.api import TrainedModel, Trainer
     from mtgrpo_jax.rollout.chat_client import ChatClient
     from mtgrpo_jax.rollout.environment import Environment
+    from mtgrpo_jax.rollout.failures import EpisodeError
     from mtgrpo_jax.tools import ToolFault
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Conversation",
     "Environment",
     "Episode",
+    "EpisodeError",
     "Task",
     "ToolCall",
     "ToolFault",
@@ -32,6 +34,7 @@ __all__ = [
 _ON_FIRST_USE = {
     "ChatClient": "rollout.chat_client",
     "Environment": "rollout.environment",
+    "EpisodeError": "rollout.failures",
     "ToolFault": "tools",
     "TrainedModel": "api",
     "Trainer": "api",

@@ -15,8 +15,7 @@ from openenv_seeds import check_seeding
 from openenv_text import Actions, observation_text, result_text
 from openenv_wire import Rejected, Server, Session
 
-from mtgrpo_jax import Environment, Episode, Task, ToolFault, Turn, UserError
-from mtgrpo_jax.rollout.failures import EpisodeError
+from mtgrpo_jax import Environment, Episode, EpisodeError, Task, ToolFault, Turn, UserError
 from mtgrpo_jax.tools import ToolSession
 
 SERVER = "openenv"  # what settings such as tools.exclude call the server of its tools

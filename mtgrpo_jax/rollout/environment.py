@@ -27,7 +27,7 @@ class Environment:
 
     One instance serves all episodes at once. What belongs to one episode goes in `episode.task.extra`, which is that
     episode's own copy. Only `start` may change its messages. A hook or reward that raises `ToolFault` leaves its
-    episode unscored.
+    episode unscored, and one that raises `EpisodeError` ranks it last.
     """
 
     system_prompt: str = ""  # for tasks that have none

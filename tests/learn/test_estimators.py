@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 from branched_episodes import branched_groups, in_turn_order
-from mtgrpo_jax.learn.updates import sampled_counts
 from tiny_models import awkward_groups, flat
 
 from mtgrpo_jax.config import resolve
@@ -14,7 +13,9 @@ from mtgrpo_jax.learn.advantages import has_signal, normalised
 from mtgrpo_jax.learn.gae import advantages_and_returns, explained_variance
 from mtgrpo_jax.learn.losses import Predictions
 from mtgrpo_jax.learn.optimiser import learning_rate
-from mtgrpo_jax.learn.samples import minibatches, note_advantages, target_columns, to_samples
+from mtgrpo_jax.learn.samples import minibatches, note_advantages, sampled_counts, target_columns, to_samples
+
+KEEPING_ALL = {"algo.kl_coef": 0.01}  # without a KL term, episodes whose advantages are all 0 are left out
 
 
 def planned(groups, settings):
@@ -26,7 +27,8 @@ def planned(groups, settings):
 def test_group_advantages_match_their_formulas(kind, scale, alpha):
     for seed in range(20):
         groups = awkward_groups(seed)
-        (update,) = planned(groups, {"algo.advantage": kind, "algo.scale_rewards": scale, "algo.turn_discount": alpha})
+        settings = {"algo.advantage": kind, "algo.scale_rewards": scale, "algo.turn_discount": alpha}
+        (update,) = planned(groups, settings | KEEPING_ALL)
         wanted = flat(flat(plain.advantages(group, kind, scale, alpha) for group in groups))
         np.testing.assert_allclose(update["advantage"], wanted, atol=1e-9)
 
@@ -77,7 +79,9 @@ def test_credit_follows_the_turns_across_sequences_and_each_token_is_trained_onc
 
     for seed in range(5):
         groups = branched_groups(seed)
-        samples = to_samples(groups, resolve({"algo.advantage": kind, "algo.turn_discount": 0.7}), predict)
+        samples = to_samples(
+            groups, resolve({"algo.advantage": kind, "algo.turn_discount": 0.7} | KEEPING_ALL), predict
+        )
         note_advantages(flat(groups), samples)
         scored = [episode for episode in flat(groups) if episode.scored]
         if kind == "gae":
