@@ -99,9 +99,9 @@ def _table_rows(text: TextIO, delimiters: str) -> _Rows:
     csv.field_size_limit(_MAX_CELL_CHARS)
     above, first = next(((number, line) for number, line in enumerate(text, 1) if line.strip()), (0, ""))
     delimiter = max(delimiters, key=first.count)
-    header = next(csv.reader([first], delimiter=delimiter), [])
     reader = csv.reader(text, delimiter=delimiter, strict=True)
     try:
+        header = next(csv.reader([first], delimiter=delimiter), [])
         for cells in reader:
             if any(cells):
                 if len(cells) != len(header):

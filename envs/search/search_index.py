@@ -83,7 +83,7 @@ def build(passages: Iterable[str], folder: Path) -> int:
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.partial-", dir=folder.parent) as name:
         buckets, index = Path(name, "buckets"), Path(name, "index")
         buckets.mkdir()
-        index.mkdir()
+        index.mkdir(mode=0o700)
         count, words = _write_passages(iter(passages), index, buckets)
         if not words:
             raise NoIndex("The corpus has no word to search for.")

@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config, workdir = load_config(find_config(args.config), args.overrides), trained_folder(args)
+    workdir = trained_folder(args)
+    config = load_config(find_config(args.config), args.overrides, workdir=workdir)
     if not config.train.runs:
         raise UserError(
             "collect samples what the GRPO steps would, and there are none. Set train.steps or train.epochs."
@@ -36,9 +37,9 @@ def run(args: argparse.Namespace) -> None:
     every_task = {"algo.replace_rounds": 0, "data.retire_after": 0, "data.revisit": DataConfig.revisit}
     config = changed(model_names.with_model(config, name), every_task | {"eval.enabled": False})
     folder = new_folder(workdir / "collected", args.output)
-    folder.mkdir(parents=True, exist_ok=True)
     written = {folder / "episodes.jsonl": 0, folder / "successful.jsonl": 0}
     with open_session(config, folder) as session:
+        session.inputs.scorer.require_success(session.inputs.tasks, "mtgrpo collect")
         write_config(folder, config, mask := session.inputs.pool.mask)
         logger.info("Collecting from %s into %s.", name, folder)
         total = session.inputs.steps

@@ -25,8 +25,11 @@ _ROWS = {  # a name that ends in / or @ stands for all that start with it
     "tools/error_share": "{:.1%}",
     "end/": "{:.1%}",
     "tasks": "{}",
+    "held_out_tasks": "{}",
     "episodes": "{}",
     "unscored": "{}",
+    "errors": "{}",
+    "unplayed": "{}",
 }
 _SOURCE_ROWS = {name: _ROWS[name] for name in ("success_rate", "success_interval", "gain", "gain_interval")}
 _SOURCE_ROWS |= {"reward": _ROWS["reward/mean"], "episodes": _ROWS["episodes"]}
@@ -44,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from mtgrpo_jax.run.evaluation import evaluate_models, usual_samples
 
-    config, workdir = load_config(find_config(args.config), args.overrides), trained_folder(args)
+    workdir = trained_folder(args)
+    config = load_config(find_config(args.config), args.overrides, workdir=workdir)
     samples, names = usual_samples(config, args.samples), args.model or [model_names.usual_model(config, workdir)]
     folder = new_folder(workdir / "evaluations", args.output)
     summary = evaluate_models(config, names, folder, samples)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -10,9 +11,12 @@ from mtgrpo_jax.config import DataConfig, resolve, spec_of
 from mtgrpo_jax.episode import Task
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.recipes import parse_overrides
+from mtgrpo_jax.tasks.choices import unseen_choices
 from mtgrpo_jax.tasks.loading import open_conversations, open_tasks
 from mtgrpo_jax.tasks.mix import Mix
 from mtgrpo_jax.tasks.source_names import by_name, source_names
+
+logger = logging.getLogger(__name__)
 
 _COLUMNS = ("prompt_column", "answer_column", "id_column")
 
@@ -26,17 +30,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in _COLUMNS:
         flags = f"--{name.replace('_', '-')}", f"--config.data.{name}"
         parser.add_argument(*flags, default="", metavar="NAME", help=spec_of(f"data.{name}").metadata["help"])
+    parser.add_argument(
+        "--hidden-columns", "--config.data.hidden_columns", default="", metavar="NAME,...",
+        help=spec_of("data.hidden_columns").metadata["help"],
+    )  # fmt: skip
     parser.add_argument("--sft", action="store_true", help="Show the conversations that sft.data would read instead.")
 
 
 def run(args: argparse.Namespace) -> None:
-    columns = DataConfig(**{name: getattr(args, name) for name in _COLUMNS})
+    hidden = tuple(filter(None, args.hidden_columns.split(",")))
+    columns = DataConfig(**{name: getattr(args, name) for name in _COLUMNS}, hidden_columns=hidden)
     if args.mix is not None and args.sft:
         raise UserError("--mix is for tasks, and --sft for the conversations of one source. Keep one of them.")
     read = open_conversations if args.sft else open_tasks
     items = read(args.file, columns) if args.mix is None else _epoch(args.mix, columns)
+    has_warned = False
     try:
         for item in items:
+            # A run refuses this, unless its environment or agent shows the choices, which is not known here.
+            if isinstance(item, Task) and (problem := unseen_choices(item.extra, item.messages, item.answers, hidden)):
+                if not has_warned:
+                    logger.warning("A run may refuse task %s: %s", item.id, problem)
+                has_warned = True
             # Only a mix names sources, so that the same tasks in two files give the same lines.
             fields = {name: value for name, value in vars(item).items() if args.mix or name != "source"}
             line = json.dumps(fields, ensure_ascii=False) + "\n"

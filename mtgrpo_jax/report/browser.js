@@ -96,12 +96,13 @@ function episodeBrowser(selection, hasTrained, turnRewardNames) {
 
   function row(group, n) {
     const successes = group.results.filter(([outcome]) => outcome === "success").length;
+    const hasRule = group.results.every(([outcome]) => outcome !== "scored");
     const marks = group.results.slice(0, CARDS_AT_ONCE).map(([outcome]) => el(`i.${outcome}`));
     const element = el(
       "div",
       el("span.task", el("b", group.task), " ", group.question),
       el("span.quiet", origin(group)),
-      el("span.marks", marks, el("span.quiet", `${successes}/${group.results.length}`)),
+      el("span.marks", marks, hasRule && el("span.quiet", `${successes}/${group.results.length}`)),
     );
     element.addEventListener("click", () => choose(n));
     return withAttributes(element, { role: "option", id: `group-${n}` });

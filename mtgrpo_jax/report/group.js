@@ -1,6 +1,6 @@
 // The episodes of one group, side by side under the prompt that they share.
 
-const MARKS = { success: "✓", failure: "✕", unscored: "–" };
+const MARKS = { success: "✓", failure: "✕", scored: "•", unscored: "–" };
 const CARDS_AT_ONCE = 32;
 const FIELDS_UNFOLDED = 6;
 

@@ -114,7 +114,9 @@ def question_of(record: Line) -> str:
 
 
 def _outcome(record: Line) -> str:
-    return "unscored" if record["reward"] is None else "success" if record["success"] else "failure"
+    if record["reward"] is None:
+        return "unscored"
+    return "scored" if record["success"] is None else "success" if record["success"] else "failure"
 
 
 def _episode(record: Line, tokens: TokenText | None) -> dict[str, Any]:
@@ -130,7 +132,7 @@ def _episode(record: Line, tokens: TokenText | None) -> dict[str, Any]:
         "namedTurnRewards": [list(turn["rewards"].items()) for turn in record.get("turns", ())],
         "extra": _fields(record.get("extra")),
         "notes": [[name, _fields(note)] for name, note in _items(record.get("notes"))],
-        "fault": record.get("fault"),
+        "fault": record.get("fault") or record.get("error"),
         "version": record["policy_version"],
     }
 

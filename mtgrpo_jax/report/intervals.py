@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
-Outcomes = Mapping[Any, Sequence[bool]]  # of each task's scored episodes
+Outcomes = Mapping[Any, Sequence[bool]]  # whether each episode of each task succeeded
 
 
 class Estimate(NamedTuple):

@@ -43,6 +43,7 @@ _LAYOUT = [
     ("tokens/sampled_per_episode", "behaviour", "Sampled tokens per episode"),
     ("tools/error_share", "behaviour", "Tool calls that failed"),
     ("unscored", "behaviour", "Unscored episodes"),
+    ("errors", "behaviour", "Episodes that ended with an error"),
     ("end/*", "behaviour", "How episodes ended"),
     ("time/sync", "time", "Seconds per step"),
     ("time/rollout", "time", "Seconds per step"),
@@ -52,7 +53,7 @@ _LAYOUT = [
 ]
 _SHARES = ("success_rate*", "groups/no_signal", "tools/error_share", "end/*", "clipped", "speed/utilisation")
 _OF_A_SOURCE = re.compile(r"sources/(?P<source>.+)/(?P<metric>success_rate|reward|episodes)", re.DOTALL)
-_HIDDEN_IF_ZERO = ("end/", "branches/mean", "tasks/retired")
+_HIDDEN_IF_ZERO = ("errors", "unplayed", "end/", "branches/mean", "tasks/retired")
 _SFT_SHOWN = ("loss", "entropy", "grad_norm")
 _LABELS = {"sft": "SFT", "grpo": "training", "eval": "held-out"}
 _STEP_PARTS = {
@@ -91,12 +92,14 @@ def read_metrics(workdir: Path) -> Phases:
 def headlines(phases: Phases, outcomes: Callable[[int], Outcomes] = lambda step: {}) -> list[dict[str, Any]]:
     """Each has a `value`, and `before` if there is an earlier one to compare it with, and `labels` that say when.
 
-    `outcomes` gives those of the evaluation at a step.
+    `phases` has only lines that may be compared, and `outcomes` gives those of the evaluation at a step.
     """
     trained = phases["grpo"] or phases["sft"]
     reward = "reward/with_turns" if turn_reward_names(phases) else "reward/mean"
     wanted = [("Held-out success" if trained else "Success", "eval", "success_rate")]
     if phases["grpo"]:
+        if not any("success_rate" in line for line in phases["eval"]):
+            wanted += [("Held-out reward", "eval", "reward/mean")]
         wanted += [("Training success", "grpo", "success_rate"), ("Training reward", "grpo", reward)]
     else:
         wanted += [("Held-out reward" if trained else "Reward", "eval", reward), ("SFT loss", "sft", "loss")]
@@ -119,15 +122,16 @@ def turn_reward_names(phases: Phases) -> list[str]:
     return [name.removeprefix("turn_rewards/") for name in names if name.startswith("turn_rewards/")]
 
 
-def _scored(line: Line) -> int:
-    return max(0, round(line.get("episodes", 0) - line.get("unscored", 0)))
-
-
 def _evaluated(lines: list[Line], name: str, start: str) -> dict[str, Any]:
     """`start` says what the model is at step 0."""
     ends = lines[:-1][:1] + lines[-1:]
     labels = [f"after step {line['step']:,}" if line["step"] else start for line in ends]
-    note = f"{count:,} scored episode{'s' * (count > 1)}" if (count := _scored(ends[-1])) else ""
+    count, unscored = (round(ends[-1].get(part, 0)) for part in ("episodes", "unscored"))
+    note = f"{count:,} episode{'s' * (count > 1)}" if count else ""
+    if unscored:
+        note += f", of which {unscored:,} stayed unscored and count as failed"
+    if (tasks := ends[-1].get("tasks", 0)) < ends[-1].get("held_out", 0):
+        note += f", on a sample of {tasks:,} of the {ends[-1]['held_out']:,} held-out tasks"
     return _ends([line[name] for line in ends]) | {"labels": labels, "note": note}
 
 
@@ -136,7 +140,9 @@ def _intervals(lines: list[Line], outcomes: Callable[[int], Outcomes], *, is_onc
     ends = lines[:-1][:1] + lines[-1:]
     sides = [outcomes(line["step"]) for line in ends]
     for n, line in enumerate(ends):
-        if sum(map(len, sides[n].values())) != (count := _scored(line)):  # the file is gone, or is not whole
+        count = round(line.get("episodes", 0))
+        has_some_without_rule = "digest" in line and sides[n]  # earlier releases gave each episode a verdict
+        if sum(map(len, sides[n].values())) != count and not has_some_without_rule:  # the file is gone or not whole
             successes = round(count * line["success_rate"])
             sides[n] = {(n, task): [task < successes] for task in range(count if is_once_each else 0)}
     if not all(sides):
@@ -164,8 +170,11 @@ def _ends(values: list[float]) -> dict[str, Any]:
     return {"value": values[-1]} | ({"before": values[0]} if values[1:] else {})
 
 
-def source_rows(phases: Phases) -> list[dict[str, Any]]:
-    """For each source of each phase: its episodes, and its success and reward in the form of the headlines."""
+def source_rows(phases: Phases, compared: Phases) -> list[dict[str, Any]]:
+    """For each source of each phase: its episodes, and its success and reward in the form of the headlines.
+
+    `compared` has those lines of `phases` that may be compared.
+    """
     rows = []
     for phase in ("grpo", "eval"):
         names = dict.fromkeys(name for line in phases[phase] for name in line)
@@ -174,7 +183,7 @@ def source_rows(phases: Phases) -> list[dict[str, Any]]:
             row = {"phase": phase, "source": source, "episodes": _total(phases[phase], count)}
             for metric in ("success_rate", "reward"):
                 name = f"sources/{source}/{metric}"
-                if lines := [line for line in phases[phase] if name in line]:
+                if lines := [line for line in compared[phase] if name in line]:
                     row[metric] = _trend(lines, name, count) if phase == "grpo" else _evaluated(lines, name, "step 0")
             rows.append(row)
     return rows

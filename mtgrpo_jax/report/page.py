@@ -22,6 +22,7 @@ from mtgrpo_jax.report.metrics import (
     time_spent,
     turn_reward_names,
 )
+from mtgrpo_jax.report.scoring_log import ScoringLog
 from mtgrpo_jax.report.selection import as_json, select_episodes
 from mtgrpo_jax.report.tasks import held_out_outcomes, unsolved_tasks
 from mtgrpo_jax.workdir import read_config
@@ -46,7 +47,7 @@ def write_report(workdir: Path, output: Path | None = None) -> Path:
     page = _page(_gather(workdir))
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        write_text(output, page)
+        write_text(output, page, private=output.parent != workdir)
     except OSError as error:
         raise UserError(f"{output} cannot be written: {error.strerror}. Choose another place with --output.") from error
     return output
@@ -61,6 +62,7 @@ def _gather(workdir: Path) -> dict[str, Any]:
     sources = {phase: tasks["onlySource"] for phase, tasks in unsolved["phases"].items()}
     if not _measures_success(settings, phases):
         unsolved["phases"] = {}
+    compared = _compared(phases, ScoringLog(workdir))
     has_teacher = settings.get("teacher.name") or settings.get("teacher.url")
     data = {
         "format": REPORT_FORMAT,
@@ -69,10 +71,10 @@ def _gather(workdir: Path) -> dict[str, Any]:
         "written": time.time(),
         "finished": (workdir / "summary.json").is_file(),
         "counts": totals,
-        "headlines": headlines(phases, functools.partial(held_out_outcomes, workdir)),
+        "headlines": headlines(compared, functools.partial(held_out_outcomes, workdir)),
         "time": time_spent(phases),
         "charts": make_charts(phases),
-        "sources": source_rows(phases),
+        "sources": source_rows(phases, compared),
         "unsolved": unsolved,
         "replacesGroups": bool(settings.get("algo.replace_rounds")) and not has_teacher,
         "turnRewardNames": turn_reward_names(phases),
@@ -82,8 +84,17 @@ def _gather(workdir: Path) -> dict[str, Any]:
     return data | {"episodes": select_episodes(workdir, model, MAX_DATA_BYTES - len(as_json(data)), sources)}
 
 
+def _compared(phases: Phases, log: ScoringLog) -> Phases:
+    """The lines that the page may show as before and after: those that were scored as the last one was."""
+    since = max((step for step in log.changes("rollout.temperature") if step < counts(phases)["grpo"]), default=0)
+    return phases | {
+        "grpo": [line for line in phases["grpo"] if line["step"] > since],
+        "eval": [line | log.at(line["step"]) for line in log.compared(phases["eval"])],
+    }
+
+
 def _measures_success(settings: dict[str, Any], phases: Phases) -> bool:
-    """Without outcome rewards, as with a teacher alone, only answers or the environment can make a success."""
+    """Earlier releases stored a failure for each episode of a run with no rule of success, such as a teacher alone."""
     has_rewards = settings.get("env.rewards", True) or settings.get("env.group_rewards") or settings.get("env.success")
     return bool(has_rewards) or any(line.get("success_rate") for lines in phases.values() for line in lines)
 

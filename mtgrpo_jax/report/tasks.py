@@ -15,17 +15,19 @@ from mtgrpo_jax.report.selection import files_by_phase
 MAX_READ_BYTES = 10_000_000_000  # of episode files, from the newest step backwards
 MAX_LISTED = 500  # unsolved tasks of each phase
 
+_TaskKey = tuple[str | None, str, str | None]  # the source, the id and the digest
+
 _IDS = b', "token_ids": ['
 
 
 class _Attempt(NamedTuple):
-    """A scored episode."""
-
     source: str | None  # format 1 has none
     task: str
+    digest: str | None  # tells tasks with one id apart; formats 1 and 2 have none
     group: int
     question: str
-    success: bool
+    is_scored: bool
+    success: bool | None  # None without a rule of success
 
 
 @dataclasses.dataclass(slots=True)
@@ -37,14 +39,22 @@ class _Tally:
 
 
 def held_out_outcomes(workdir: Path, step: int) -> Outcomes:
-    """By keys that are the same in every evaluation and format: the source's place, the id and the question."""
+    """By the task's place in the held-out set, since ids may repeat. An episode that stayed unscored has failed."""
     by_task = collections.defaultdict(list)
-    sources: dict[str | None, int] = {}
-    keys: dict[int, tuple[int, str, str]] = {}  # by group, since an agent may word each episode's question anew
-    for attempt in filter(None, map(_attempt, _lines(workdir / "eval" / f"step_{step:06d}.jsonl"))):
-        key = sources.setdefault(attempt.source, len(sources)), attempt.task, attempt.question
-        by_task[keys.setdefault(attempt.group, key)].append(attempt.success)
+    for attempt in _held_out_attempts(workdir, step):
+        if attempt.success is not None:
+            by_task[attempt.group].append(attempt.success)
     return by_task
+
+
+def held_out_questions(workdir: Path, step: int) -> dict[int, tuple[str, str]]:
+    """The id and the question of each task that has a scored episode, by its place in the held-out set."""
+    attempts = _held_out_attempts(workdir, step)
+    return {attempt.group: (attempt.task, attempt.question) for attempt in attempts if attempt.is_scored}
+
+
+def _held_out_attempts(workdir: Path, step: int) -> Iterator[_Attempt]:
+    return filter(None, map(_attempt, _lines(workdir / "eval" / f"step_{step:06d}.jsonl")))
 
 
 def unsolved_tasks(workdir: Path) -> dict[str, Any]:
@@ -54,15 +64,15 @@ def unsolved_tasks(workdir: Path) -> dict[str, Any]:
     """
     files = [(step, phase, path) for phase, found in files_by_phase(workdir).items() for step, path in found]
     lines = ((step, phase, line) for step, phase, path in sorted(files, reverse=True) for line in _lines(path))
-    tallies: dict[str, dict[tuple[str | None, str], _Tally]] = {"grpo": {}, "eval": {}}
+    tallies: dict[str, dict[_TaskKey, _Tally]] = {"grpo": {}, "eval": {}}
     left, since = MAX_READ_BYTES, None
     for step, phase, line in lines:
         if (left := left - len(line)) < 0:
             since = step
             break
-        if attempt := _attempt(line):
+        if (attempt := _attempt(line)) and attempt.is_scored and attempt.success is not None:
             first = _Tally(step, attempt.question[:QUESTION_LENGTH])
-            tally = tallies[phase].setdefault((attempt.source, attempt.task), first)
+            tally = tallies[phase].setdefault((attempt.source, attempt.task, attempt.digest), first)
             tally.episodes += 1
             if attempt.success:
                 tally.solved, tally.question = True, ""
@@ -70,13 +80,20 @@ def unsolved_tasks(workdir: Path) -> dict[str, Any]:
     return {"phases": phases, "since": since, "limit": MAX_READ_BYTES}
 
 
-def _unsolved(tallies: dict[tuple[str | None, str], _Tally]) -> dict[str, Any]:
-    """Lines of format 1 name no source. If the later lines of their phase all name the same, they came from that."""
-    sources = {source for source, _ in tallies if source is not None}
+def _unsolved(tallies: dict[_TaskKey, _Tally]) -> dict[str, Any]:
+    """Older formats have no source or no digest. Their lines get those of later lines, where there is only one."""
+    sources = {source for source, _, _ in tallies if source is not None}
     only = sources.pop() if len(sources) == 1 else ""
-    tasks: dict[tuple[str, str], _Tally] = {}
-    for (source, task), tally in tallies.items():
-        if (newer := tasks.setdefault((only if source is None else source, task), tally)) is not tally:
+    digests = collections.defaultdict(list)
+    for source, task, digest in tallies:
+        if digest:
+            digests[source, task].append(digest)
+    tasks: dict[_TaskKey, _Tally] = {}
+    for (source, task, digest), tally in tallies.items():
+        source = only if source is None else source
+        if not digest and len(digests[source, task]) == 1:
+            (digest,) = digests[source, task]
+        if (newer := tasks.setdefault((source, task, digest), tally)) is not tally:
             newer.episodes, newer.solved = newer.episodes + tally.episodes, newer.solved or tally.solved
     unsolved = sorted((key for key in tasks if not tasks[key].solved), key=lambda key: -tasks[key].episodes)
     listed = [{"source": key[0], "task": key[1]} | dataclasses.asdict(tasks[key]) for key in unsolved[:MAX_LISTED]]
@@ -96,7 +113,13 @@ def _attempt(line: bytes) -> _Attempt | None:
     record = parsed(line[:end] + b"}") if (end := line.find(_IDS)) > 0 else {}
     record = record if "success" in record else parsed(line)
     with contextlib.suppress(LookupError, TypeError, AttributeError):  # half written, or not an episode
-        if record["reward"] is not None:
-            task, source = str(record["task_id"]), record.get("source")
-            return _Attempt(source, task, record["group"], question_of(record), bool(record["success"]))
+        return _Attempt(
+            source=record.get("source"),
+            task=str(record["task_id"]),
+            digest=record.get("task_digest") or None,
+            group=record["group"],
+            question=question_of(record),
+            is_scored=record["reward"] is not None,
+            success=None if record["success"] is None else bool(record["success"]),
+        )
     return None

@@ -1,33 +1,42 @@
 """What is asked of every task before training: by the rewards, by the environment, and of the tools that it names."""
 
+import copy
 import logging
 import re
 from collections.abc import Sequence
 
+from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Task
 from mtgrpo_jax.errors import UserError, did_you_mean
 from mtgrpo_jax.rollout.environment import Environment, chosen_tools, ignore_tools_column, overrides
+from mtgrpo_jax.rollout.episodes import with_system_prompt
 from mtgrpo_jax.rollout.rewards import expected_names
+from mtgrpo_jax.rollout.runner import prompt_of
 from mtgrpo_jax.rollout.scoring import Scorer
 from mtgrpo_jax.rollout.task_tools import matching, names_in_column, offered
 from mtgrpo_jax.rollout.user_calls import blaming
+from mtgrpo_jax.tasks.choices import choice_columns, unseen_choices
 from mtgrpo_jax.tools.catalog import Tool
 
 logger = logging.getLogger(__name__)
 
+_USUAL = Config()
 _IDENTIFIER = re.compile(r"[a-z][\w-]*[_.*][\w.*-]*", re.I)  # as get_price and shop.* are, and hammer is not
 
 
 class TaskChecks:
     """For the tasks of one source. `problem` runs for each of up to millions of rows, so it does little."""
 
-    def __init__(self, source: str, scorer: Scorer, environment: Environment) -> None:
+    def __init__(self, source: str, scorer: Scorer, environment: Environment, config: Config = _USUAL) -> None:
         self._source, self._scorer, self._hook = source, scorer, environment.check_task
         self._expected: dict[str, str] = {}  # each tool, and the first task that names it
         self._environment, self._by_hook = environment, overrides(environment, "choose_tools")
         self._chosen: dict[str, str] = {}  # the same for the names that choose a task's tools
         self._choosing: set[str] = set()  # the `source` of those tasks
         self._both: dict[tuple[Sequence[str], Sequence[str]], str] = {}  # and for the two kinds of names together
+        self._hidden = config.data.hidden_columns
+        # These get the task's columns, and what they show the model is known only once an episode runs.
+        self._may_show_choices = config.env.has_agent or overrides(environment, "start")
 
     def problem(self, task: Task) -> str | None:
         chosen = chosen_tools(self._environment, task) if self._by_hook else names_in_column(task)
@@ -46,7 +55,7 @@ class TaskChecks:
             with blaming(self._hook, f"The environment's check_task() failed on task {task.id}"):
                 raise
         if problem is None:
-            return self._scorer.check(task)
+            return self._unseen_choices(task) or self._scorer.check(task)
         if not (problem and isinstance(problem, str)):
             raise UserError(f"The environment's check_task() gave {problem!r:.80} on task {task.id}, not text or None.")
         return problem
@@ -66,6 +75,12 @@ class TaskChecks:
             if self._scorer.pays_for_tools:
                 raise UserError(finding)
             logger.warning("%s", finding)
+
+    def _unseen_choices(self, task: Task) -> str | None:
+        if self._may_show_choices or not choice_columns(tuple(task.extra), self._hidden):
+            return None
+        shown = with_system_prompt(self._environment, prompt_of(self._environment, copy.deepcopy(task)))
+        return unseen_choices(task.extra, shown, task.answers, self._hidden)
 
     def _check_chosen(self, tools: Sequence[Tool]) -> None:
         for name, task in self._chosen.items():

@@ -16,15 +16,14 @@ from mtgrpo_jax.report.intervals import success as success
 
 
 def outcomes(episodes: Sequence[Episode]) -> Outcomes:
+    """By the task's place in the held-out set, since ids may repeat. An episode that stayed unscored has failed."""
     by_task = collections.defaultdict(list)
     for episode in episodes:
-        if episode.scored:  # another tokenizer may skip other prompts as too long, so a task's place is no key
-            by_task[episode.task.source, episode.task.id, repr(episode.task.messages)].append(episode.success)
+        if episode.success is not None:
+            by_task[episode.group].append(episode.success)
     return by_task
 
 
-def pass_at(k: int, tasks: Outcomes) -> float | None:
-    """The unbiased estimate that one of k episodes succeeds, over the tasks that have k scored ones."""
-    enough = [task for task in tasks.values() if len(task) >= k]
-    chances = [1 - math.comb(task.count(False), k) / math.comb(len(task), k) for task in enough]
-    return statistics.fmean(chances) if chances else None
+def pass_at(k: int, tasks: Outcomes) -> float:
+    """The unbiased estimate that one of k episodes succeeds. Each task has at least k."""
+    return statistics.fmean(1 - math.comb(task.count(False), k) / math.comb(len(task), k) for task in tasks.values())

@@ -11,13 +11,15 @@ from mtgrpo_jax.config import Config, changed
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.files import write_text
-from mtgrpo_jax.monitor.metrics import Stopwatch, episode_metrics
+from mtgrpo_jax.monitor.metrics import Stopwatch, held_out_metrics
 from mtgrpo_jax.monitor.records import Records
+from mtgrpo_jax.report.scoring_log import MOST_UNSCORED, ScoringLog, is_complete
 from mtgrpo_jax.rollout.collector import evaluate
 from mtgrpo_jax.run import estimates
 from mtgrpo_jax.run.inputs import NOTHING, Given
 from mtgrpo_jax.run.model_names import with_model
 from mtgrpo_jax.run.progress import Progress
+from mtgrpo_jax.run.results import note_scoring
 from mtgrpo_jax.run.start import open_session
 from mtgrpo_jax.workdir import write_config
 
@@ -38,15 +40,22 @@ def evaluate_models(
         place = folder / f"model_{number}" if len(models) > 1 else folder
         episodes, metrics = _play(own, place, samples, given, model)
         tasks = estimates.outcomes(episodes)
-        result = {"model": model, "folder": str(place), "tasks": len(episodes) // samples} | metrics
-        result |= _estimated(tasks, first)
+        sizes = {"tasks": len(episodes) // samples, "held_out_tasks": ScoringLog(place).at(0)["held_out"]}
+        result = {"model": model, "folder": str(place)} | sizes | metrics
+        baseline = first if is_complete(metrics) else {}
+        if len(models) > 1 and not is_complete(metrics):
+            logger.warning(
+                "%d of the %d episodes of %s stayed unscored, which is over %s, so no gain is shown for it.",
+                metrics["unscored"], len(episodes), model, f"{MOST_UNSCORED:.0%}",
+            )  # fmt: skip
+        result |= _estimated(tasks, baseline)
         if tasks:
             result |= {f"pass@{k}": estimates.pass_at(k, tasks) for k in range(1, samples + 1) if _is_shown(k, samples)}
         for source in dict.fromkeys(episode.task.source for episode in episodes):
             if f"sources/{source}/episodes" in metrics:
                 of_source = estimates.outcomes([episode for episode in episodes if episode.task.source == source])
-                result |= {f"sources/{source}/{name}": value for name, value in _estimated(of_source, first).items()}
-        if number == 1:
+                result |= {f"sources/{source}/{name}": value for name, value in _estimated(of_source, baseline).items()}
+        if number == 1 and is_complete(metrics):
             first = tasks
         summary["models"].append(result)
         write_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
@@ -72,7 +81,8 @@ def _play(config: Config, folder: Path, samples: int, given: Given, name: str) -
         write_config(folder, config, mask)
         watch = Stopwatch()
         episodes = session.wait_for(evaluate(config, session.runner, tasks, 0, samples))
-        metrics = episode_metrics(episodes) | watch.read()
+        metrics = held_out_metrics(episodes) | watch.read()
+        note_scoring(session.inputs, folder, 0)
         with contextlib.closing(
             Records(folder, Progress({}), mask=mask, tokenizer=session.inputs.tokenizer)
         ) as records:

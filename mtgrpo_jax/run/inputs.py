@@ -1,6 +1,7 @@
 """All that a run reads, opened and checked before the model loads."""
 
 import dataclasses
+import functools
 import logging
 import math
 import os
@@ -17,13 +18,14 @@ from mtgrpo_jax.files import writing_to
 from mtgrpo_jax.model import random_model
 from mtgrpo_jax.model.source import ModelSource, find_model
 from mtgrpo_jax.rollout.agents import find_agent
-from mtgrpo_jax.rollout.environment import Environment, load_environment, own_tools
+from mtgrpo_jax.rollout.environment import Environment, load_environment, load_named, own_tools
 from mtgrpo_jax.rollout.episodes import prompt_length, with_system_prompt
 from mtgrpo_jax.rollout.lengths import excessive_sft_length
 from mtgrpo_jax.rollout.scoring import Scorer
-from mtgrpo_jax.rollout.user_calls import blaming
-from mtgrpo_jax.run.task_sources import TaskSources, own_items
-from mtgrpo_jax.tasks import Mix, TaskStream, open_conversations
+from mtgrpo_jax.run.code_digest import code_digest
+from mtgrpo_jax.run.held_out import held_out_rows, scored_tasks, without_held_out
+from mtgrpo_jax.run.task_sources import TaskSources
+from mtgrpo_jax.tasks import Mix, TaskStream
 from mtgrpo_jax.tools import ToolPool
 
 logger = logging.getLogger(__name__)
@@ -77,15 +79,7 @@ class Inputs:
             plain.system_prompt, plain.prefill = environment.system_prompt, environment.prefill
         scoring = EnvConfig(rewards=()) if for_chat else config.env
         mixed = bool(config.data.mix) or len(config.data.held_out) > 1
-        self.scorer = Scorer(
-            scoring,
-            self.environment,
-            given.rewards,
-            report,
-            config.judge,
-            mixed=mixed,
-            retires=bool(config.data.retire_after),
-        )
+        self.scorer = Scorer(scoring, self.environment, given.rewards, report, config.judge, mixed=mixed)
         self.agent = find_agent(config.env, given.agent, report)
         self.callbacks = given.callbacks
         self.pool = ToolPool(
@@ -98,36 +92,64 @@ class Inputs:
             environment_tools=own_tools(environment),
         )
 
-        self._sources = TaskSources(config, given.rows, self.environment, self.scorer, report)
-        self.tasks = Mix({})
-        self.eval_tasks: list[Task] = []
-        self.conversations: Sequence[Conversation] = []
+        self.code = self._code_digests(given)  # now, before the user's code has run and changed its own variables
+        self.sources = TaskSources(config, given.rows, self.environment, self.scorer, report)
+        self.tasks = self.held_out = Mix({})
+        self.eval_tasks: list[Task] = []  # those of `held_out` that are scored
+        self.all_conversations: Sequence[Conversation] = []
+        self.conversations: Sequence[Conversation] = []  # without those that solve a held-out task
         self.steps = self.sft_steps = 0
         if not for_chat:
             self._read_data(config, report)
 
+    def _code_digests(self, given: Given) -> dict[str, str]:
+        """By the name that a message gives to each piece of the user's code."""
+        rewards, spec = self.scorer.rewards, self.config.env.agent
+        agent = given.agent or (self.agent and spec and load_named(spec, "env.agent"))
+        digests = {"environment": code_digest(self.environment), "agent": code_digest(agent or None)}
+        digests["tools"] = "".join(sorted(code_digest(tool) for tool in given.tools if callable(tool)))
+        digests["success"] = "".join(code_digest(reward.function) for reward in rewards.success)
+        for reward in (*rewards.outcome, *rewards.turn, *rewards.group):
+            name = f"reward {reward.name.rpartition(':')[2]}"
+            digests[name] = digests.get(name, "") + code_digest(reward.function)
+        return digests
+
     def _read_data(self, config: Config, report: Report) -> None:
         train, sft = config.train, config.sft
+        sft_data = self.sources.given_or("sft.data", sft.data)
+        has_sft = sft.steps != 0 and (sft.steps or sft.epochs or (sft_data and sft.epochs is None))
         with reporting(report):
-            self.tasks = self._sources.training() if train.runs else Mix({})
+            self.tasks = self.sources.training() if train.runs else Mix({})
+            if config.data.retire_after and self.tasks:
+                self.scorer.require_success(self.tasks, "data.retire_after")
+        if config.eval.enabled:
+            with reporting(report):
+                self.held_out = self.sources.held_out()
+                self.eval_tasks = scored_tasks(self.held_out, config.eval.max_tasks)
+        elif train.runs or (has_sft and sft_data):  # `mtgrpo eval` may score the model later
+            with reporting(functools.partial(logger.warning, "The held-out tasks cannot be kept out of training: %s")):
+                self.held_out = self.sources.held_out()
         with reporting(report):
-            self.eval_tasks = self._sources.held_out() if config.eval.enabled else []
+            if self.tasks:
+                # An environment may draw each episode's problem itself, and then its tasks are mere placeholders.
+                are_placeholders = self.sources.are_all_own and not any(task.answers for task in self.eval_tasks)
+                may_be_all = are_placeholders or not config.eval.enabled
+                self.tasks.held_out = held_out_rows(self.tasks, self.held_out, may_be_all=may_be_all)
         with reporting(report):
-            has_data = self._sources.given_or("sft.data", sft.data) and sft.epochs is None
-            self.conversations = (
-                self._conversations() if sft.steps != 0 and (sft.steps or sft.epochs or has_data) else []
-            )
-        self.steps = _steps("train", train, 1, len(self.tasks) / train.groups_per_step, report)
+            self.conversations = self.all_conversations = self.sources.conversations() if has_sft else []
+            if has_sft and sft_data:
+                self.conversations = without_held_out(self.all_conversations, self.held_out)
+        trained_on = len(self.tasks) - len(self.tasks.held_out)
+        self.steps = _steps("train", train, 1, trained_on / train.groups_per_step, report)
         self.sft_steps = _steps("sft", sft, 2, len(self.conversations) / sft.batch_size, report)
 
     def open_chat(self, source: ModelSource, today: date) -> None:
         self.make_chat(source, today)
-        self.check_lengths()
-        self.eval_tasks = [task for task in self.eval_tasks if self.fits(task)]
+        self.check_lengths(tolerated_held_out=1)
 
     def make_chat(self, source: ModelSource, today: date) -> None:
         self.pool.check_offer()
-        for checks in self._sources.checks if self.pool.is_whole else ():
+        for checks in self.sources.checks if self.pool.is_whole else ():
             with reporting(self._report):
                 checks.check_tools(self.pool.tools)
         self.tokenizer = source.tokenizer()
@@ -144,31 +166,27 @@ class Inputs:
             expects_tools=self.config.env.has_agent or not self.pool.is_whole,
         )
 
-    def check_lengths(self, rows: int = _CHECKED_ROWS, tolerated: float = 0.5) -> list[int]:
+    def check_lengths(
+        self, rows: int = _CHECKED_ROWS, tolerated: float = 0.5, tolerated_held_out: float | None = None
+    ) -> list[int]:
         """Of up to so many `rows` of each kind, the share `tolerated` may be too long. Returns the prompts' lengths."""
-
-        def check(lengths: list[int], limit: int, what: str, setting: str) -> None:
-            if too_long := sum(length > limit for length in lengths):
-                finding = f"{too_long} of {len(lengths)} {what} that were checked are longer than {limit} tokens"
-                if too_long > tolerated * len(lengths):
-                    raise UserError(f"{finding} (up to {max(lengths)}, with the tools' schemas). Raise {setting}.")
-                logger.warning("%s. Such ones are skipped.", finding)
-
-        prompts, setting = [], "rollout.max_prompt_tokens, and rollout.max_episode_tokens beyond it"
-        training = {name: _spread(part, rows) for name, part in self.tasks.parts.items()}
-        held_out: dict[str, list[Task]] = {}
-        for task in self.eval_tasks:
-            held_out.setdefault(task.source if self.config.data.eval else "", []).append(task)
-        for kind, sources in (("training", training), ("held-out", held_out)):
-            for name, tasks in sources.items():
-                with reporting(self._report):
-                    prompts += (lengths := [self._prompt_length(task) for task in tasks])
-                    what = f"{kind} prompts of {name}" if len(sources) > 1 else f"{kind} prompts"
-                    check(lengths, self.config.rollout.longest_prompt, what, setting)
+        rollout, prompts = self.config.rollout, list[int]()
+        for name, part in self.tasks.parts.items():
+            with reporting(self._report):
+                prompts += (lengths := [self._prompt_length(task) for task in _spread(part, rows)])
+                what = f"training prompts of {name}" if len(self.tasks.parts) > 1 else "training prompts"
+                setting = "rollout.max_prompt_tokens, and rollout.max_episode_tokens beyond it"
+                _check_lengths(lengths, rollout.longest_prompt, tolerated, what, setting, "are skipped")
+        with reporting(self._report):
+            room = rollout.max_episode_tokens - 1
+            prompts += (lengths := [self._prompt_length(task, room) for task in self.eval_tasks])
+            share = tolerated_held_out or tolerated
+            _check_lengths(lengths, room, share, "held-out prompts", "rollout.max_episode_tokens", "count as failed")
         with reporting(self._report):
             checked = _spread(self.conversations, rows)
             lengths = [self._excessive_length(each) or len(self._demonstration(each).token_ids) for each in checked]
-            check(lengths, self.config.rollout.max_episode_tokens, "SFT conversations", "rollout.max_episode_tokens")
+            limit, setting = rollout.max_episode_tokens, "rollout.max_episode_tokens"
+            _check_lengths(lengths, limit, tolerated, "SFT conversations", setting, "are skipped")
         return prompts
 
     def fits(self, task: Task) -> bool:
@@ -181,8 +199,9 @@ class Inputs:
         episodes = (self._demonstration(each) for each in batch if not self._excessive_length(each))
         return [episode for episode in episodes if len(episode.token_ids) <= self.config.rollout.max_episode_tokens]
 
-    def _prompt_length(self, task: Task) -> int:
-        return prompt_length(self.environment, self.chat, task, self.config.rollout.longest_prompt, self.pool.tools)
+    def _prompt_length(self, task: Task, limit: int = 0) -> int:
+        limit = limit or self.config.rollout.longest_prompt
+        return prompt_length(self.environment, self.chat, task, limit, self.pool.tools)
 
     def _excessive_length(self, conversation: Conversation) -> int | None:
         limit, thinking = self.config.rollout.max_episode_tokens, self.config.rollout.thinking
@@ -192,27 +211,21 @@ class Inputs:
         messages = with_system_prompt(self.environment, conversation.messages)
         return self.chat.demonstration(dataclasses.replace(conversation, messages=messages), self.environment.prefill)
 
-    def _conversations(self) -> Sequence[Conversation]:
-        if source := self._sources.given_or("sft.data", self.config.sft.data):
-            return open_conversations(source, self.config.data, self._rewritten, self._report)
-        if conversations := own_items(Conversation, self.environment.demonstrations):
-            return conversations
-        raise UserError("SFT is asked for, but has no conversations. Set sft.data, or sft.steps=0.")
 
-    def _rewritten(self, conversation: Conversation) -> Conversation | str:
-        hook, what = self.environment.rewrite_demonstration, "The environment's rewrite_demonstration()"
-        with blaming(hook, f"{what} failed on {conversation.place}"):
-            kept = hook(conversation)
-        if not isinstance(kept, Conversation | str):
-            raise UserError(f"{what} gave {kept!r:.80} for {conversation.place}, not a Conversation or a reason.")
-        return kept
+def _check_lengths(lengths: list[int], limit: int, tolerated: float, what: str, setting: str, effect: str) -> None:
+    if too_long := sum(length > limit for length in lengths):
+        finding = f"{too_long} of {len(lengths)} {what} that were checked are longer than {limit} tokens"
+        if too_long > tolerated * len(lengths):
+            raise UserError(f"{finding} (up to {max(lengths)}, with the tools' schemas). Raise {setting}.")
+        logger.warning("%s. Such ones %s.", finding, effect)
 
 
 def _arguments(config: Config) -> list[str]:
     """Those that may hold secrets, for the pool to mask."""
     judge, urls = config.judge, (f"url={url}" for url in (config.judge.url, config.teacher.url))
     key = f"api_key={os.environ.get(judge.key_variable, '')}"
-    return [*config.vllm.args, *config.env.options, *config.env.agent_command.split(), *urls, key]
+    variables = (f"{name}={os.environ.get(name, '')}" for name in config.env.agent_variables)
+    return [*config.vllm.args, *config.env.options, *config.env.agent_command.split(), *urls, key, *variables]
 
 
 def _steps(name: str, phase: TrainConfig | SftConfig, default_epochs: int, per_epoch: float, report: Report) -> int:

@@ -19,7 +19,7 @@ from mtgrpo_jax.learn.optimiser import learning_rate
 from mtgrpo_jax.learn.passes import finish
 from mtgrpo_jax.learn.samples import note_advantages, sft_samples, to_samples
 from mtgrpo_jax.monitor.console import steps_with_bar
-from mtgrpo_jax.monitor.metrics import Stopwatch, batch_metrics, episode_metrics, token_counts
+from mtgrpo_jax.monitor.metrics import Stopwatch, batch_metrics, held_out_metrics, token_counts
 from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.monitor.speed import Speedometer, traced
 from mtgrpo_jax.rollout.collector import Collector, evaluate
@@ -68,10 +68,7 @@ class Run:
 
     def train(self) -> dict[str, Any]:
         if finished := is_finished(self.inputs, self.workdir, self.progress):
-            logger.warning(
-                "This work folder has taken all its steps, so its config.json and export stay as they are. "
-                "Other settings need more steps or another --workdir."
-            )
+            logger.info("This work folder has taken all its steps, so its config.json and export stay as they are.")
         try:
             self.sft()
             self.grpo()
@@ -112,6 +109,8 @@ class Run:
         progress, total = self.progress, self.inputs.steps
         if not progress.grpo_step:
             self.worker.start_grpo()
+            if results.was_scored_otherwise(self.inputs, self.workdir, 0):
+                self.records.forget_evaluations()  # the model is still the same, so it is scored again
         if progress.environment is not None and progress.grpo_step < total and self.is_evaluation_due(total):
             # A checkpoint has the environment's state from before its step's evaluation, which may have changed it.
             self.records.forget_evaluations(since=progress.grpo_step)
@@ -160,7 +159,8 @@ class Run:
         if self.is_evaluation_due(total) and not done:
             watch, metrics = Stopwatch(), self.sync()
             episodes = self.wait_for(evaluate(self.config, self.runner, tasks, step))
-            metrics |= episode_metrics(episodes) | self.inputs.pool.metrics() | watch.read()
+            metrics |= held_out_metrics(episodes) | self.inputs.pool.metrics() | watch.read()
+            results.note_scoring(self.inputs, self.workdir, step, self.records.lines["eval"])
             if self.config.eval.export_best:
                 results.keep_if_best(
                     self.worker, self.inputs, self.workdir, {"step": step} | metrics, self.records.lines["eval"]

@@ -15,11 +15,13 @@ from mtgrpo_jax.model.source import ModelSource
 from mtgrpo_jax.rollout.collector import Cursor
 from mtgrpo_jax.rollout.curriculum import packed, unpacked
 from mtgrpo_jax.run.inputs import Inputs, model_source
+from mtgrpo_jax.run.provenance import training_digests
 from mtgrpo_jax.tasks import fingerprint
 from mtgrpo_jax.tasks.mix import MIX_PREFIX
 
 CHECKPOINT_FORMAT = 2  # 2 added "environment" to the progress, and "streaks" to its place
 WEIGHTS = "model.weights"  # in an identity: the fingerprint of the base model's files
+TRAINING = "training"  # in an identity: `training_digests`, which a run with steps left may change
 _TARGETS = "model.lora_targets"
 _UNRECORDED = {"model.quantise": "none", "optim.name": "adamw"}  # in checkpoints from before these settings
 
@@ -140,7 +142,8 @@ def identity(inputs: Inputs) -> dict[str, Any]:
         "algo.advantage": "gae" if config.algo.advantage == "gae" else "without a value head",
         "algo.kl_coef": "above 0" if config.algo.kl_coef else "0",
         "data.train": inputs.tasks.fingerprint() if inputs.tasks else None,
-        "sft.data": fingerprint(inputs.conversations) if inputs.conversations else None,
+        "sft.data": fingerprint(inputs.all_conversations) if inputs.all_conversations else None,
+        TRAINING: training_digests(inputs),
     }
 
 
@@ -163,7 +166,7 @@ def resolved_targets(identity: dict[str, Any]) -> list[str]:
 
 def check_resumable(saved: Progress, wanted: dict[str, Any], sft_steps: int) -> None:
     wanted = _UNRECORDED | wanted
-    free = set() if saved.grpo_step else {"data.train", "algo.kl_coef"}
+    free = {TRAINING} if saved.grpo_step else {TRAINING, "data.train", "algo.kl_coef"}
     free |= {name for name in ("data.train", "sft.data") if wanted[name] is None}  # that phase is skipped now
     if wanted["algo.kl_coef"] == "0":
         free.add("algo.kl_coef")  # a reference can be dropped, but not made up later

@@ -1,24 +1,25 @@
 """What a run leaves behind: its exports and its summary."""
 
 import contextlib
-import hashlib
 import json
 import logging
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.files import new_folder, write_text
 from mtgrpo_jax.model.source import read_json
-from mtgrpo_jax.monitor.episode_text import each_text
-from mtgrpo_jax.report.metrics import read_lines
-from mtgrpo_jax.report.tasks import held_out_outcomes
+from mtgrpo_jax.report.scoring_log import MOST_UNSCORED, ScoringLog, is_complete
+from mtgrpo_jax.run.earlier_evaluations import is_like_todays
 from mtgrpo_jax.run.exports import export_folder
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import Progress
-from mtgrpo_jax.run.worker import HostWorker
-from mtgrpo_jax.tasks import fingerprint
+from mtgrpo_jax.run.provenance import scoring_digest
+
+if TYPE_CHECKING:  # it imports JAX, and a run that is refused need not wait for that
+    from mtgrpo_jax.run.worker import HostWorker
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def is_finished(inputs: Inputs, workdir: Path, progress: Progress) -> bool:
     return False
 
 
-def export(worker: HostWorker, inputs: Inputs, folder: Path, evaluation: dict[str, Any] | None = None) -> None:
+def export(worker: "HostWorker", inputs: Inputs, folder: Path, evaluation: dict[str, Any] | None = None) -> None:
     folder = folder.resolve()  # it may be a link to a larger disk
     with export_folder(folder, inputs.tokenizer, inputs.chat, partial := folder.with_name(".export.partial")):
         worker.export(partial, sorted(inputs.chat.stop_ids))
@@ -43,25 +44,48 @@ def export(worker: HostWorker, inputs: Inputs, folder: Path, evaluation: dict[st
             note = (
                 {"format": SUMMARY_FORMAT, "step": evaluation["step"]}
                 | _merit(evaluation)
-                | {"held_out": _held_out(inputs)}
+                | {"scoring": scoring_digest(inputs)}
             )
             write_text(partial / "evaluation.json", json.dumps(note, indent=2) + "\n")
 
 
+def note_scoring(inputs: Inputs, folder: Path, step: int, earlier: Sequence[dict[str, Any]] = ()) -> None:
+    """Records how the evaluation at this step was scored, and which of an earlier release's were scored alike."""
+    log, digest = ScoringLog(folder), scoring_digest(inputs)
+    unrecorded = [line["step"] for line in earlier if not log.at(line["step"])]
+    for each in [*(old for old in unrecorded if is_like_todays(inputs, folder, old)), step]:
+        log.note(each, digest=digest, tasks=len(inputs.eval_tasks), held_out=len(inputs.held_out))
+
+
+def was_scored_otherwise(inputs: Inputs, workdir: Path, step: int) -> bool:
+    """Whether the evaluation at this step is known to have had other tasks or another scoring than `inputs` has."""
+    digest = ScoringLog(workdir).at(step).get("digest")
+    return bool(digest and inputs.eval_tasks) and digest != scoring_digest(inputs)
+
+
 def summarise(workdir: Path, progress: Progress, lines: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
-    evaluations = lines["eval"]
-    is_current = evaluations and evaluations[-1]["step"] == progress.grpo_step  # not so if a callback ended the run
-    has_start = evaluations and _had_the_same_tasks(workdir, evaluations[0], evaluations[-1])
-    if evaluations and not has_start:
-        logger.warning("The held-out tasks changed during the run, so the summary has no success_before.")
+    log, evaluations = ScoringLog(workdir), lines["eval"]
+    first, last = (evaluations[0], evaluations[-1]) if evaluations else ({}, {})
+    after = last if last.get("step") == progress.grpo_step else {}  # not so if a callback ended the run
+    before = first
+    if first is not last and evaluations and (obstacle := _why_not_compared(first, last, log)):
+        logger.warning("%s, so the summary has no score from before training.", obstacle)
+        before = {}
     if (steps := lines.get("grpo")) and all(line.get("grad_norm") == 0 for line in steps):
         logger.warning("No GRPO step had a gradient, so GRPO taught nothing. `mtgrpo report` shows the rewards.")
+    sizes = log.at(last["step"]) if last else {}
     summary = {
         "format": SUMMARY_FORMAT,
         "sft_steps": progress.sft_step,
         "grpo_steps": progress.grpo_step,
-        "success_before": evaluations[0].get("success_rate") if has_start else None,
-        "success_after": evaluations[-1].get("success_rate") if is_current else None,
+        "success_before": before.get("success_rate"),
+        "success_after": after.get("success_rate"),
+        "reward_before": before.get("reward/mean"),
+        "reward_after": after.get("reward/mean"),
+        "unscored_before": first.get("unscored"),
+        "unscored_after": after.get("unscored"),
+        "scored_tasks": sizes.get("tasks"),
+        "held_out_tasks": sizes.get("held_out"),
         "step_seconds": sum(line["time/step"] for phase in lines.values() for line in phase),
         "export": str(workdir / "export"),
     }
@@ -70,42 +94,29 @@ def summarise(workdir: Path, progress: Progress, lines: dict[str, list[dict[str,
     return summary
 
 
-def _had_the_same_tasks(workdir: Path, first: dict[str, Any], last: dict[str, Any]) -> bool:
-    """One task in common is enough, since unscored episodes leave gaps. So is a lack of episodes to compare."""
-    before, after = (held_out_outcomes(workdir, line["step"]).keys() for line in (first, last))
-    return first.get("episodes") == last.get("episodes") and bool(before & after or not (before and after))
+def _why_not_compared(first: dict[str, Any], last: dict[str, Any], log: ScoringLog) -> str:
+    for line in first, last:
+        if not is_complete(line):
+            count = f"{line['unscored']} of {line['episodes']} held-out episodes"
+            return f"At step {line['step']}, {count} stayed unscored, which is over {MOST_UNSCORED:.0%}"
+    return "" if log.alike(first, last) else "The held-out tasks or their scoring changed during the run"
 
 
 def _merit(evaluation: dict[str, Any]) -> dict[str, float]:
-    """Success first, and the reward between equals. Nothing if no episode was scored."""
+    """Success first, and the reward between equals or where there is no success. Nothing if no episode was scored."""
+    if evaluation.get("unscored", 0) >= evaluation.get("episodes", 1):
+        return {}
     return {name: evaluation[name] for name in ("success_rate", "reward/mean") if evaluation.get(name) is not None}
 
 
-def _held_out(inputs: Inputs) -> str:
-    """A digest of all that an evaluation's score depends on, apart from the model."""
-    env, temperature = inputs.config.env, inputs.config.eval.temperature
-    scoring = [fingerprint(inputs.eval_tasks), env.rewards, env.reward_weights, env.success, temperature]
-    if env.group_rewards:
-        scoring += [env.group_rewards, env.group_reward_weights, inputs.config.judge.model, inputs.scorer.rubric]
-    return hashlib.sha256(json.dumps(scoring).encode()).hexdigest()[:16]
-
-
 def _is_comparable(best: dict[str, Any], inputs: Inputs, workdir: Path) -> bool:
-    """An older export has no digest, but the episodes of its evaluation show which tasks it was given."""
-    if "held_out" in best:
-        return best["held_out"] == _held_out(inputs)
-    episodes = list(read_lines(workdir / "eval" / f"step_{best['step']:06d}.jsonl"))
-    return not episodes or (
-        len(episodes) == len(inputs.eval_tasks)
-        and all(
-            each_text(task.messages[-1], inputs.pool.mask) in episode["messages"]
-            for task, episode in zip(inputs.eval_tasks, episodes, strict=True)
-        )
-    )
+    """The note in an earlier release's export has another kind of digest, or none."""
+    digest = best.get("scoring") or ScoringLog(workdir).at(best["step"]).get("digest")
+    return digest == scoring_digest(inputs)
 
 
 def keep_if_best(
-    worker: HostWorker, inputs: Inputs, workdir: Path, evaluation: dict[str, Any], earlier: list[dict[str, Any]]
+    worker: "HostWorker", inputs: Inputs, workdir: Path, evaluation: dict[str, Any], earlier: list[dict[str, Any]]
 ) -> None:
     folder, best = workdir / "export_best", dict[str, Any]()
     if earlier:  # else the folder holds a model from before more SFT

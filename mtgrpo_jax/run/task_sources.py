@@ -1,18 +1,17 @@
-"""Opens a run's tasks from its files, the program's lists or the environment, and names and checks each source."""
+"""Opens a run's tasks and conversations from its files, the program's lists or the environment, and checks them."""
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from mtgrpo_jax.config import Config
-from mtgrpo_jax.episode import Task
+from mtgrpo_jax.episode import Conversation, Task
 from mtgrpo_jax.errors import Report, UserError, reporting
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.rollout.scoring import Scorer
 from mtgrpo_jax.rollout.task_checks import TaskChecks
 from mtgrpo_jax.rollout.user_calls import blaming
-from mtgrpo_jax.tasks import Listed, Mix, open_tasks
-from mtgrpo_jax.tasks.mix import first_of_each
+from mtgrpo_jax.tasks import Listed, Mix, fingerprint, open_conversations, open_tasks
+from mtgrpo_jax.tasks.earlier_reading import EARLIER_READINGS
 from mtgrpo_jax.tasks.source_names import by_name, source_names
 
 T = TypeVar("T")
@@ -37,32 +36,66 @@ class TaskSources:
         rows = self._rows.get(setting)
         return named if rows is None else Listed(f"The list for {setting}", rows)
 
+    @property
+    def are_all_own(self) -> bool:
+        """Whether the environment makes both the training tasks and the held-out ones."""
+        data = self._config.data
+        return not (data.weights or data.held_out or self._rows.keys() & {"data.train", "data.eval"})
+
     def training(self) -> Mix:
         return self._tasks("train", self._config.data.weights)
 
-    def held_out(self) -> list[Task]:
-        mix, most = self._tasks("eval", dict.fromkeys(self._config.data.held_out, 1.0)), self._config.eval.max_tasks
-        enough = most if len(mix.sources) <= len(mix.parts) else None  # else a part has several, in any order
-        return first_of_each((task for part in mix.parts.values() for task in itertools.islice(part, enough)), most)
+    def held_out(self) -> Mix:
+        """All of them. While nothing is evaluated they are only kept out of training, so nothing is asked of them."""
+        weights = dict.fromkeys(self._config.data.held_out, 1.0)
+        if self._config.eval.enabled:
+            return self._tasks("eval", weights)
+        return Mix(
+            {name: self._opened("eval", name, source) for name, source in self._sources("eval", weights).items()}
+        )
 
-    def _tasks(self, split: str, weights: Mapping[str, float]) -> Mix:
-        """Those that the program gave, or else those of the sources in `weights`, or else the environment's."""
+    def conversations(self) -> Sequence[Conversation]:
+        if source := self.given_or("sft.data", self._config.sft.data):
+            return open_conversations(source, self._config.data, self._rewritten, self._report)
+        if conversations := own_items(Conversation, self._environment.demonstrations):
+            return conversations
+        raise UserError("SFT is asked for, but has no conversations. Set sft.data, or sft.steps=0.")
+
+    def earlier_fingerprints(self, setting: str) -> Iterator[str]:
+        """Of `data.train` or `sft.data`, as each earlier release read it. There are none if an environment makes it."""
+        data, chats = self._config.data, self.given_or("sft.data", self._config.sft.data)
+        for reading in EARLIER_READINGS:
+            if setting == "sft.data" and chats:
+                yield fingerprint(open_conversations(chats, data, self._rewritten, reading=reading))
+            elif setting == "data.train" and all((sources := self._sources("train", data.weights)).values()):
+                parts = {name: open_tasks(source, data, reading=reading) for name, source in sources.items()}
+                yield Mix(parts, list(data.weights.values())).fingerprint()
+
+    def _sources(self, split: str, weights: Mapping[str, float]) -> Mapping[str, str | Listed]:
+        """By name: the program's list, or else the sources in `weights`, or else "" for the environment's tasks."""
         names, listed = self._source_names(), self.given_or(f"data.{split}", "")
         if listed and split == "train" and self._config.data.mix:
             raise UserError("data.mix takes the place of a list of tasks, and both are given. Keep one of them.")
-        sources: Mapping[str, str | Listed] = by_name("data.mix" if split == "train" else "data.eval", weights, names)
-        if listed or not sources:
-            sources, weights = {split if listed else names[self._environment_name]: listed}, {}
+        sources = by_name("data.mix" if split == "train" else "data.eval", weights, names)
+        return sources if sources and not listed else {split if listed else names[self._environment_name]: listed}
+
+    def _tasks(self, split: str, weights: Mapping[str, float]) -> Mix:
         parts, found = dict[str, Sequence[Task]](), dict[str, None]()
-        for name, source in sources.items():
+        for name, source in self._sources(split, weights).items():
             with reporting(self._report):
                 parts[name] = self._checked_tasks(split, name, source, found)
         return Mix(parts, list(weights.values()) if len(parts) == len(weights) else (), found)
 
+    def _opened(self, split: str, name: str, source: str | Listed) -> Sequence[Task]:
+        if source:
+            return open_tasks(source, self._config.data, name=name)
+        return own_items(Task, self._environment.tasks, split)
+
     def _checked_tasks(self, split: str, name: str, source: str | Listed, found: dict[str, None]) -> Sequence[Task]:
         """Adds each task's `source` to `found`."""
         own = f"the environment {self._config.env.name}"
-        self.checks.append(checks := TaskChecks(str(source) or own, self._scorer, self._environment))
+        checks = TaskChecks(str(source) or own, self._scorer, self._environment, self._config)
+        self.checks.append(checks)
 
         def check(task: Task) -> str | None:
             found[task.source] = None
@@ -77,6 +110,14 @@ class TaskSources:
             if problem := check(task):
                 raise UserError(f"Task {task.id} of {own}: {problem}")
         return tasks
+
+    def _rewritten(self, conversation: Conversation) -> Conversation | str:
+        hook, what = self._environment.rewrite_demonstration, "The environment's rewrite_demonstration()"
+        with blaming(hook, f"{what} failed on {conversation.place}"):
+            kept = hook(conversation)
+        if not isinstance(kept, Conversation | str):
+            raise UserError(f"{what} gave {kept!r:.80} for {conversation.place}, not a Conversation or a reason.")
+        return kept
 
     def _source_names(self) -> dict[str, str]:
         """From all that the config names, read or not, so that each command gives a source the same name."""

@@ -12,7 +12,6 @@ from mtgrpo_jax.tasks.literals import parsed
 # TriviaQA has value and aliases, SQuAD text, verl target, SkyRL ground_truth.
 _ANSWER_KEYS = ("value", "aliases", "text", "target", "answer", "answers", "ground_truth")
 _TOOL_KEYS = ("expected_tools", "success_criteria")
-_FLOAT = re.compile(r"-?\d+(\.0|(\.\d+)?e[+-]\d+)")
 _GROUPED_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
 
@@ -27,7 +26,7 @@ def as_text(value: Any) -> str:
 
 def answers_in(value: Any) -> list[str]:
     if type(value) is str:
-        if value.startswith("{") and _is_ground_truth(cell := decoded(value)):
+        if value.startswith("{") and is_ground_truth(cell := decoded(value)):
             return answers_in(cell)
         text = _after_hashes(value.strip())
         return [text] if text else []
@@ -58,12 +57,7 @@ def is_list_of_texts(value: Any) -> bool:
     return type(value) is list and bool(value) and all(type(item) is str for item in value)
 
 
-def float_written_by_pandas(cell: Any) -> float | None:
-    """`12.0` or `1e-07`, which is how pandas writes 12 among fractions, and a small number. `1.10` is not one."""
-    return float(cell) if type(cell) is str and _FLOAT.fullmatch(cell) and repr(float(cell)) == cell else None
-
-
-def _is_ground_truth(cell: Any) -> bool:
+def is_ground_truth(cell: Any) -> bool:
     """Other JSON text is itself the answer."""
     return type(cell) is dict and any(key in cell for key in ("target", "aliases", *_TOOL_KEYS))
 

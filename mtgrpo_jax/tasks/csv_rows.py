@@ -36,8 +36,12 @@ def csv_rows(
     head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
     if not "".join(head).strip():
         return
-    start, end, delimiter, header = _find_header(head, name, prompt_names, "\t,;|" if tabs else ",;\t|")
     unit = f"{name}, line"
+    try:
+        start, end, delimiter, header = _find_header(head, name, prompt_names, "\t,;|" if tabs else ",;\t|")
+    except csv.Error as error:
+        longest = max(range(len(head)), key=lambda at: len(head[at]))
+        raise UserError(f"{unit} {longest + 1}: {_cause(error)}") from None
     keys = [cell or f"column_{number}" for number, cell in enumerate(header, 1)]
     if repeated := [key for key in keys if keys.count(key) > 1]:
         raise UserError(f"{unit} {start + 1}: two columns are named {repeated[0]}. Rename one.")
@@ -73,9 +77,13 @@ def csv_rows(
                 report(f"{unit} {line}: {problem}")
             line = end + 1 + reader.line_num
     except csv.Error as error:
-        raise UserError(
-            f'{unit} {line}: its quotes do not pair up ({error}). Inside a quoted cell, write " as "".'
-        ) from None
+        raise UserError(f"{unit} {line}: {_cause(error)}") from None
+
+
+def _cause(error: csv.Error) -> str:
+    if "field limit" in str(error):  # the csv module has one class for all its errors
+        return f"a cell is over {csv.field_size_limit():,} characters. Is a closing quote missing?"
+    return f'its quotes do not pair up ({error}). Inside a quoted cell, write " as "".'
 
 
 def _records(lines: list[str], delimiter: str) -> Iterator[_Record]:

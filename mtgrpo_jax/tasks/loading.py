@@ -18,12 +18,13 @@ from mtgrpo_jax.tasks.recorded import sequence_rows
 from mtgrpo_jax.tasks.row_formats import RowReader
 from mtgrpo_jax.tasks.source_names import source_names
 from mtgrpo_jax.tasks.sources import source_files, without_limit
-from mtgrpo_jax.tasks.store import Store
+from mtgrpo_jax.tasks.store import Store, Without
 
 _log = logging.getLogger(__name__)
 
 _Record = tuple[Any, ...]
 _USUAL_COLUMNS = DataConfig()
+MAX_DEPTH = 100  # of lists and objects in a row; a run copies and saves rows by recursion
 _MOST_REPORTED = 20  # faults of one source; a wrong column is a fault in every row
 
 
@@ -43,12 +44,13 @@ def open_tasks(
     check: Callable[[Task], str | None] | None = None,
     report: Report = refuse,
     name: str = "",
+    reading: type[RowReader] = RowReader,
 ) -> Sequence[Task]:
     """The tasks of a file, folder, pattern or hub data set. `check` returns what is wrong with a task, or None.
 
     `name` is the `source` of the tasks that bring none. By default it is a file's stem.
     """
-    reader = RowReader(columns, for_sft=False)
+    reader = reading(columns, for_sft=False)
     numbers, listed = itertools.count(1), isinstance(source, Listed)
     name = name or ("" if listed else source_names([str(source)])[str(source)])
 
@@ -59,6 +61,7 @@ def open_tasks(
             fields = (*task_fields(row), str(row.source or name))
         else:
             fields = (*reader.task(as_row(row) if listed else row, number), name)
+        _check_depth(fields)
         if check and (problem := check(Task(*fields))):
             raise BadRow(problem)
         return fields
@@ -71,24 +74,34 @@ def open_conversations(
     columns: DataConfig = _USUAL_COLUMNS,
     rewrite: Callable[[Conversation], Conversation | str] | None = None,
     report: Report = refuse,
+    reading: type[RowReader] = RowReader,
 ) -> Sequence[Conversation]:
     """The finished conversations of a source, for SFT. Each ends with a message of the assistant.
 
     `rewrite` returns what to keep in a conversation's place, or the reason for leaving it out.
     """
-    reader = RowReader(columns, for_sft=True)
+    reader, positions = reading(columns, for_sft=True), itertools.count()
 
     def read(row: Row, unit: str, line: int) -> _Record | None:
-        if not (fields := reader.conversation(as_row(row) if isinstance(source, Listed) else row)):
+        row = as_row(row) if isinstance(source, Listed) else row
+        if not (fields := reader.conversation(row)):
             return None
+        _check_depth(fields)
         found = Conversation(*fields, f"{unit} {line}")
         kept = rewrite(found) if rewrite else found
         if isinstance(kept, str):
             reader.notices.append(f"left out, because {kept.removesuffix('.')}")
             return None
+        reader.note_label(next(positions), row, found.messages)
         return kept.messages, kept.tools, found.place
 
-    return Store(_records(source, columns, read, reader.notices, report, sequence_rows), Conversation)
+    stored = Store(_records(source, columns, read, reader.notices, report, sequence_rows), Conversation)
+    if not (bad := reader.labels.bad_rows()):
+        return stored
+    if len(bad) == len(stored):
+        raise UserError(f"{source} has no rows that can be used: column label marks each as bad.")
+    _log_notice(stored[bad[0]].place, len(bad), "a row that column label marks as bad is left out")
+    return Without(stored, bad)
 
 
 def _records(
@@ -122,7 +135,7 @@ def _records(
         except BadRow as problem:
             fault(f"{unit} {line}: {problem}")
         except RecursionError:
-            fault(f"{unit} {line}: the row is nested too deeply.")
+            fault(f"{unit} {line}: the row is nested too deeply. The limit is {MAX_DEPTH} levels.")
         for notice in notices and dict.fromkeys(notices):
             place, count = counts.get(notice) or (f"{unit} {line}", 0)
             counts[notice] = place, count + 1
@@ -131,18 +144,31 @@ def _records(
             is_empty = False
             yield record
     for notice, (place, count) in counts.items():
-        _log.warning("%s%s: %s.", place, f" and {count - 1:,} more" if count > 1 else "", notice)
+        _log_notice(place, count, notice)
     if faults > _MOST_REPORTED:
         report(f"{source} has {faults - _MOST_REPORTED:,} more faulty rows.")
     if is_empty and not faults:
         raise UserError(f"{source} has no rows{' that can be used' if counts else ''}.")
 
 
+def _log_notice(first_place: str, count: int, notice: str) -> None:
+    _log.warning("%s%s: %s.", first_place, f" and {count - 1:,} more" if count > 1 else "", notice)
+
+
+def _check_depth(fields: _Record) -> None:
+    level: list[Any] = [fields]
+    for _ in range(MAX_DEPTH + 1):
+        cells = (cell for each in level for cell in (each.values() if type(each) is dict else each))
+        if not (level := [cell for cell in cells if type(cell) in (dict, list)]):
+            return
+    raise RecursionError
+
+
 def _marshalled(fields: _Record) -> bytes:
     try:
         return marshal.dumps(fields)
-    except ValueError:  # from Python 3.12 on, json goes deeper than marshal
-        raise RecursionError from None
+    except ValueError:  # only an environment's hook can put anything else there
+        raise BadRow("it may hold only text, numbers, lists, dicts and None.") from None
 
 
 def _rows(source: str | Listed, columns: DataConfig, report: Report) -> Iterator[tuple[str, int, Any]]:

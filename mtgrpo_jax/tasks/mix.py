@@ -4,7 +4,8 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
 
 from mtgrpo_jax.episode import Task
@@ -13,6 +14,7 @@ from mtgrpo_jax.tasks.stream import TaskStream, fingerprint
 
 MIX_PREFIX = "mix-"  # of the fingerprint of more than one source
 _SEEDS = 2**32
+_SAMPLE_SEED = 0
 
 
 class Mix(ReadOnDemand[Task]):
@@ -89,11 +91,16 @@ class _Named(ReadOnDemand[Task]):
         return task if task.source else dataclasses.replace(task, source=self._name)
 
 
-def first_of_each(tasks: Iterable[Task], most: int) -> list[Task]:
-    """Up to `most` tasks in their order: equally many of each source, as far as it has them."""
-    counts, ranked = collections.Counter[str](), []
-    for place, task in enumerate(tasks):
-        if (rank := counts[task.source]) < most:
-            ranked.append((rank, place, task))
-        counts[task.source] += 1
-    return [task for _, _, task in sorted(sorted(ranked)[:most], key=lambda each: each[1])]
+def sample_of_each(tasks: Sequence[Task], most: int) -> list[Task]:
+    """Up to `most` tasks in their order: equally many of each source as far as it has them, drawn at random.
+
+    The seed is fixed, so that runs and models with different seeds are scored on the same tasks.
+    """
+    if len(tasks) <= most:
+        return list(tasks)
+    rows: dict[str, array[int]] = collections.defaultdict(lambda: array("q"))
+    for row, task in enumerate(tasks):
+        rows[task.source].append(row)
+    streams = [TaskStream(own, _SAMPLE_SEED, shuffle=True) for own in rows.values()]
+    drawn = (stream[draw] for draw in range(most) for stream in streams if draw < len(stream.items))
+    return [tasks[row] for row in sorted(itertools.islice(drawn, most))]

@@ -11,13 +11,15 @@ from mtgrpo_jax.tasks.answers import (
     answers_in_reply,
     as_text,
     decoded_answers,
-    float_written_by_pandas,
+    is_ground_truth,
     is_list_of_texts,
     tool_names,
     tools_in_ground_truth,
 )
+from mtgrpo_jax.tasks.choices import choice_columns, unseen_choices
 from mtgrpo_jax.tasks.columns import BadRow, Column, CsvRow, Row, candidates, chosen, kind_of, listing, pick
 from mtgrpo_jax.tasks.literals import parsed
+from mtgrpo_jax.tasks.marks import NumberedLabels, mark_columns, marks_as_bad
 from mtgrpo_jax.tasks.messages import history_in, messages_in, tool_schemas
 from mtgrpo_jax.tasks.padding import is_padded, unpadded_row
 from mtgrpo_jax.tasks.sft_keys import add_sft_keys
@@ -25,9 +27,10 @@ from mtgrpo_jax.tasks.tool_results import check_results
 from mtgrpo_jax.tasks.unread import suspect_columns, unread_notices
 
 _PROMPT, _ANSWER, _ID = "data.prompt_column", "data.answer_column", "data.id_column"
+_UNFINISHED = ("fault", "error", "max_turn_tokens", "max_episode_tokens")  # an episode's end reasons
 
 
-class _Layout:
+class Layout:
     """Where things are in rows with these keys. Worked out once, because a file may have millions of them."""
 
     def __init__(self, config: DataConfig, for_sft: bool, keys: tuple[str, ...]) -> None:
@@ -51,8 +54,10 @@ class _Layout:
         self.input = candidates(keys, ["input"])
         self.system = candidates(keys, ["system_prompt", "system"])
         self.history = candidates(keys, ["history"])
-        self.suspects = suspect_columns(keys, for_sft=for_sft)
-        self.tools = candidates(keys, ["tools"])
+        self.suspects = suspect_columns(keys, config.hidden_columns, for_sft=for_sft)
+        self.has_choices = bool(choice_columns(keys, config.hidden_columns))
+        self.marks = mark_columns(keys, [*config.hidden_columns, config.answer_column])
+        self.tools = candidates(keys, ["tools", "functions"])
         self.expected_tools = candidates(keys, ["expected_tools"])
         self.ground_truth = candidates(keys, ["reward_spec.ground_truth", "reward_model.ground_truth", "ground_truth"])
 
@@ -64,7 +69,11 @@ class RowReader:
         self.notices: list[str] = []
         self._config, self._for_sft = config, for_sft
         self._add_keys = functools.partial(add_sft_keys, self.notices) if for_sft else None
-        self._layout = functools.lru_cache(maxsize=256)(functools.partial(_Layout, config, for_sft))
+        self._layout = functools.lru_cache(maxsize=256)(self.layout)
+        self.labels = NumberedLabels()
+
+    def layout(self, keys: tuple[str, ...]) -> Layout:
+        return Layout(self._config, self._for_sft, keys)
 
     def task(self, row: Row, number: int) -> tuple[str, list[Message], list[str], Row]:
         """The fields of a `Task`."""
@@ -83,12 +92,13 @@ class RowReader:
 
     def conversation(self, row: Row) -> tuple[list[Message], list[dict[str, Any]] | None] | None:
         """The messages and tools of a `Conversation`, or None for a row that is left out."""
-        if row.get("end_reason") in ("fault", "max_turn_tokens", "max_episode_tokens") and "token_ids" in row:
+        if row.get("end_reason") in _UNFINISHED and "token_ids" in row:
             self.notices.append("an episode that was cut off or met a fault is left out")
             return None
-        if row.get("success") is False and "token_ids" in row:
-            self.notices.append("an episode that did not succeed is learnt from like any other")
         layout = self._layout(tuple(row))
+        if key := next((key for key in layout.marks if marks_as_bad(key, row[key])), None):
+            self.notices.append(f"a row that column {key} marks as bad is left out")
+            return None
         if any(map(is_padded, row.values())):
             row = unpadded_row(row)
         # Where there are both, `prompt` is a copy of the first message.
@@ -107,10 +117,18 @@ class RowReader:
             self.notices.append("a conversation whose replies all have weight 0 or loss false is left out")
             return None
         self._check(messages, layout, {} if "token_ids" in row else unused)
-        tools = row[layout.tools[0].key] if layout.tools else None
-        return messages, None if tools in (None, "") else tool_schemas(tools)
+        if layout.has_choices:
+            answers = answers_in(pick(row, layout.answer, _ANSWER)[1]) or _answers_of(messages)
+            if problem := unseen_choices(row, messages[:-1], answers, self._config.hidden_columns):
+                raise BadRow(problem)
+        tools = next((row[column.key] for column in layout.tools if row[column.key] not in (None, "")), None)
+        return messages, None if tools is None else tool_schemas(tools)
 
-    def _check(self, messages: list[Message], layout: _Layout, unused: Row) -> None:
+    def note_label(self, position: int, row: Row, messages: list[Message]) -> None:
+        """Of a row that was kept as the conversation at this position."""
+        self.labels.note(position, row, self._layout(tuple(row)).marks, messages[-1]["content"])
+
+    def _check(self, messages: list[Message], layout: Layout, unused: Row) -> None:
         if len(messages) > 2:
             check_results(messages, self.notices)
         if layout.suspects:
@@ -123,7 +141,7 @@ class RowReader:
         elif any(message["role"] == "assistant" and "weight" not in message for message in prompt):
             self.notices.append('the replies in column prompt are learnt too, unless they have "weight": 0')
 
-    def _prompt(self, row: Row, layout: _Layout, columns: list[Column], extra: Row) -> tuple[Column, list[Message]]:
+    def _prompt(self, row: Row, layout: Layout, columns: list[Column], extra: Row) -> tuple[Column, list[Message]]:
         column, cell = pick(row, columns, _PROMPT)
         if column is None:
             raise BadRow(f"the prompt, in column {columns[0].name}, is empty.")
@@ -170,8 +188,10 @@ class RowReader:
             del messages[end:]
         return recording
 
-    def _answers(self, row: Row, layout: _Layout, extra: Row) -> list[str] | None:
+    def _answers(self, row: Row, layout: Layout, extra: Row) -> list[str] | None:
         """None where no column speaks of an answer."""
+        if type(row) is CsvRow:
+            row = self._as_written(row, layout.answer + layout.reply)
         column, cell = pick(row, layout.answer, _ANSWER)
         if column:
             self._mention_rivals(row, column, layout.answer, _ANSWER)
@@ -190,29 +210,30 @@ class RowReader:
             _use(column, extra)
         return answers
 
+    def _as_written(self, row: Row, columns: list[Column]) -> Row:
+        """Undoes a table's decoding of these cells, so that `['fig', 'pear']` is one answer, as it is in JSON text."""
+        texts = {
+            column.key: row.texts[column.key]
+            for column in columns
+            if type(row) is CsvRow and column.key in row.texts and not column.inside
+            if not (column.name.endswith("answers") or _is_chat(row[column.key]) or is_ground_truth(row[column.key]))
+        }
+        return row | texts if texts else row
+
     def _answer_cell(self, row: Row, column: Column, cell: Any) -> Any:
         """The value that an answer was before its file made it text. A notice is given where that is in doubt."""
         value = decoded_answers(cell, column.name)
         if value is not cell and not column.name.endswith("answers"):
             self.notices.append(f"the text in {column.name} is decoded, and each text in it is a right answer")
-        if type(row) is CsvRow and not column.inside:
-            if (number := float_written_by_pandas(cell)) is not None:
-                self.notices.append(f"column {column.key} has numbers as pandas writes them, so 12.0 is read as 12")
-                return number
-            if type(cell) in (list, dict) and not column.name.endswith("answers") and not _is_chat(cell):
-                self.notices.append(
-                    f"the list or object in column {column.key} is decoded, and the answers are taken from inside it. "
-                    "In a .jsonl file, JSON text would stay one answer"
-                )
         return value
 
-    def _target(self, row: Row, layout: _Layout, unused: Row) -> list[Message]:
+    def _target(self, row: Row, layout: Layout, unused: Row) -> list[Message]:
         """What the assistant should say to a prompt: a worked reply where there is one, else the answer."""
         column, cell = pick(row, layout.reply, _ANSWER)
         if column and type(row) is CsvRow and not _is_chat(cell):
             cell = row.texts.get(column.key, cell)  # a reply in JSON is learnt as it is written
         if column is None:
-            column, cell = pick(row, layout.answer, _ANSWER)
+            column, cell = pick(self._as_written(row, layout.answer), layout.answer, _ANSWER)
         if column is None:
             return []
         _use(column, unused)
@@ -224,7 +245,7 @@ class RowReader:
             cell = next(iter(answers_in(cell)), None)
         return [] if cell is None else messages_in(cell, column.key, "assistant", self._add_keys)
 
-    def _id(self, row: Row, layout: _Layout, extra: Row) -> str:
+    def _id(self, row: Row, layout: Layout, extra: Row) -> str:
         column, cell = pick(row, layout.id, _ID)
         if column is None:
             return ""
@@ -248,7 +269,7 @@ def _answers_of(recording: list[Message]) -> list[str]:
     return answers_in_reply(recording[-1]["content"])
 
 
-def _add_expected_tools(row: Row, layout: _Layout, extra: Row) -> None:
+def _add_expected_tools(row: Row, layout: Layout, extra: Row) -> None:
     column, names = pick(row, layout.expected_tools, _ANSWER)
     if column:
         _use(column, extra)

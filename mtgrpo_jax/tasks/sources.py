@@ -70,14 +70,15 @@ def hub_files(
     repo: str, revision: str | None, pattern: str | None, choice: list[str], *, held_out: bool
 ) -> Iterator[tuple[Path, str]]:
     """Files of one commit, through the hub's cache. Each is downloaded only when it is about to be read."""
-    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download  # slow to import
+    from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snapshot_download  # slow to import
 
+    card = [] if pattern else ["README.md"]  # which says what the splits are
     with _hub_errors(repo):
-        folder = Path(snapshot_download(repo, repo_type="dataset", revision=revision, allow_patterns="README.md"))
+        folder = Path(snapshot_download(repo, repo_type="dataset", revision=revision, allow_patterns=card))
     commit = folder.name
     try:
-        files = list_repo_files(repo, repo_type="dataset", revision=commit)
-    except Exception:  # the errors of a lost connection belong to whichever HTTP library huggingface_hub uses
+        files = [file.path for file in get_cached_repo_tree(repo, repo_type="dataset", revision=commit)]
+    except errors.CachedRepoTreeNotFoundError:
         _log.warning("The hub cannot be reached, so only the files of %s that are in its cache are read.", repo)
         files = files_under(folder)
     if not pattern:
@@ -87,13 +88,13 @@ def hub_files(
     else:
         mention_mixed_splits(f"{repo}/{pattern}", files)
     for file in files:
-        with _hub_errors(repo):
+        with _hub_errors(repo, file):
             path = hf_hub_download(repo, file, repo_type="dataset", revision=commit)
         yield Path(path), f"{repo}/{file}"
 
 
 @contextlib.contextmanager
-def _hub_errors(repo: str) -> Iterator[None]:
+def _hub_errors(repo: str, file: str = "") -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -105,6 +106,8 @@ def _hub_errors(repo: str) -> Iterator[None]:
     except errors.RevisionNotFoundError:
         raise UserError(f"The data set {repo} has no such revision.") from None
     except errors.LocalEntryNotFoundError:
+        if file:
+            raise UserError(f"The hub cannot be reached, and its cache lacks {file} of {repo}.") from None
         raise UserError(f"There is no file {repo}, the hub cannot be reached, and its cache lacks that data.") from None
     except Exception as error:  # a lost connection or a full disk
         cause = str(error).strip().partition("\n")[0]

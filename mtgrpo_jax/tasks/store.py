@@ -30,6 +30,20 @@ class ReadOnDemand(Sequence[T]):
         return list(map(self._at, position)) if isinstance(position, range) else self._at(position)
 
 
+class Without(ReadOnDemand[T]):
+    """A view of `items` that lacks those at some positions."""
+
+    def __init__(self, items: Sequence[T], positions: Iterable[int]) -> None:
+        dropped = set(positions)
+        self._items, self._kept = items, array("q", (at for at in range(len(items)) if at not in dropped))
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def _at(self, position: int) -> T:
+        return self._items[self._kept[position]]
+
+
 class Store(ReadOnDemand[T]):
     """Copies marshalled tuples to a nameless temporary file, and gives each back as `build(*fields)` to any thread.
 

@@ -1,27 +1,23 @@
 """Notices about columns that look as if they were meant for the model or for training, but are not read."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from mtgrpo_jax.episode import Message
 from mtgrpo_jax.tasks.answers import as_text
 from mtgrpo_jax.tasks.columns import Row, decoded, member, snake_case
 
-_FOR_THE_MODEL = re.compile(
-    r"(answer_|candidate_)?(choices|options)|(choice|option|ending)_?[a-j0-9]|op[a-d]|endings|mc[12]_targets"
-    r"|contexts?|passages?|(chat_|conversation_)?history"
-)
-_FOR_TRAINING = re.compile(r"(sample_|loss_)?weights?|loss(_mask|_scale)?|label|kto_tag|reasoning(_content)?|thinking")
+_FOR_THE_MODEL = re.compile(r"contexts?|passages?|(chat_|conversation_)?history")
+_FOR_TRAINING = re.compile(r"(sample_|loss_)?weights?|loss(_mask|_scale)?|reasoning(_content)?|thinking")
 
 
-def suspect_columns(keys: tuple[str, ...], *, for_sft: bool) -> list[str]:
-    names = {key: snake_case(key) for key in keys}
-    letters = {*"abcde"} if {*"ABC"} <= {*keys} else set()  # a column for each choice
+def suspect_columns(keys: tuple[str, ...], hidden: Collection[str], *, for_sft: bool) -> list[str]:
+    names = {key: snake_case(key) for key in keys if snake_case(key) not in map(snake_case, hidden)}
     return [
         key
         for key, name in names.items()
-        if name in letters or _FOR_THE_MODEL.fullmatch(name) or (for_sft and _FOR_TRAINING.fullmatch(name))
+        if _FOR_THE_MODEL.fullmatch(name) or (for_sft and _FOR_TRAINING.fullmatch(name))
     ]
 
 
@@ -31,14 +27,14 @@ def unread_notices(row: Row, keys: list[str], messages: list[Message]) -> Iterat
     for key in keys:
         cell = decoded(row.get(key))
         if _FOR_TRAINING.fullmatch(snake_case(key)):
-            if cell not in (None, "", 1) and not (type(cell) is str and len(cell) > 20 and cell in shown):
-                yield f"column {key} is not used: SFT reads weights and thinking only from the assistant's messages"
+            if cell not in (None, "", 1, "1", "1.0") and not (type(cell) is str and len(cell) > 20 and cell in shown):
+                yield f"column {key} is not used: SFT learns each row alike, and reads thinking only from messages"
         elif not all(text in shown for text in _texts(cell)):
             yield f"the model does not see column {key}. If it should, add that text to the prompt"
 
 
 def _texts(cell: Any) -> list[str]:
-    if type(cell) is dict:  # ARC has {"text": [...], "label": [...]}, and MedQA {"A": ..., "B": ...}
+    if type(cell) is dict:
         cell = member(cell, "text") or list(cell.values())
     if type(cell) is list:
         return [text for item in cell for text in _texts(item)]

@@ -41,8 +41,9 @@ def test_functions_train_and_chat_inside_a_running_loop(drawers, tmp_path):
             "model.lora_rank": 4,
         }
         tasks = ["aaaa", {"question": "bbbb"}, Task("own", [{"role": "user", "content": "aaaa"}])]
+        held_out = [{"prompt": word * 4, "split": "test"} for word in "aba"]
         trainer = Trainer(
-            drawers["model.name"], tasks, eval_tasks=tasks, tools=[x, y], rewards=says_three,
+            drawers["model.name"], tasks, eval_tasks=held_out, tools=[x, y], rewards=says_three,
             turn_rewards=[lambda episode, turn: len(turn.calls)], config=TWO_TURNS, settings=settings, workdir=tmp_path,
         )  # fmt: skip
         with trainer.train() as model:

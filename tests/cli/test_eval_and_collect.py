@@ -10,10 +10,7 @@ from running import TWO_TURNS, metrics, read_lines
 from safetensors.numpy import load_file
 from task_files import write_rows
 
-from mtgrpo_jax import Episode, Task
 from mtgrpo_jax.cli import main
-from mtgrpo_jax.config import resolve
-from mtgrpo_jax.files import write_text
 from mtgrpo_jax.run import results
 
 SETTINGS = {"model.lora_rank": 4, "eval.max_tasks": 16, "mesh.data": -1}
@@ -59,6 +56,7 @@ def test_eval_takes_the_work_folders_checkpoint_and_prints_a_table(spoilt, tmp_p
     table = {name: " ".join(cells) for name, *cells in rows}
     assert header == [str(workdir)]
     assert (table["success_rate"], table["success_interval"]) == ("0.0%", "0.0% to 19.4%")
+    assert (table["tasks"], table["held_out_tasks"]) == ("16", "64")
     assert (table["rewards/solved"], table["unscored"], table["episodes"]) == ("0.000", "0", "16")
 
 
@@ -89,63 +87,12 @@ def test_the_best_adapter_can_be_merged_again(spoilt, tmp_path):
     assert not all(np.allclose(merged[name], last[name], atol=1e-2) for name in best)
 
 
-def held_out(*questions):
-    tasks = [Task(str(number), [{"role": "user", "content": text}]) for number, text in enumerate(questions)]
-    return SimpleNamespace(config=resolve(), eval_tasks=tasks, pool=SimpleNamespace(mask=str))
-
-
-@pytest.mark.parametrize("has_digest", [True, False], ids=["this release", "an older one"])
-def test_a_score_on_other_held_out_tasks_is_no_rival_and_its_model_is_kept(tmp_path, monkeypatch, has_digest):
-    exported, easy = [], held_out("easy")
-    monkeypatch.setattr(results, "export", lambda *arguments: exported.append(arguments[-1]["step"]))
-    best = {"step": 1, "success_rate": 0.9} | ({"held_out": results._held_out(easy)} if has_digest else {})
-    write_text(tmp_path / "export_best" / "evaluation.json", json.dumps(best))
-    write_text(tmp_path / "eval" / "step_000001.jsonl", json.dumps({"messages": easy.eval_tasks[0].messages}) + "\n")
-    results.keep_if_best(None, easy, tmp_path, {"step": 2, "success_rate": 0.5}, [best])
-    results.keep_if_best(None, held_out("hard"), tmp_path, {"step": 3, "success_rate": 0.5}, [best])
-    assert exported == [3]
-    assert json.loads((tmp_path / "earlier_best" / "1" / "evaluation.json").read_text()) == best
-
-
-@pytest.mark.parametrize(
-    ("questions", "before"),
-    [(["easy"], 0.9), (["hard"], None), (["easy", "hard"], None)],
-    ids=["same", "other", "more"],
-)
-def test_the_summary_compares_only_evaluations_of_the_same_tasks(tmp_path, questions, before):
-    lines = []
-    for step, asked, rate in ((0, ["easy"], 0.9), (5, questions, 0.5)):
-        episodes = [
-            Episode(task, n, 0, task.messages, reward=1.0) for n, task in enumerate(held_out(*asked).eval_tasks)
-        ]
-        write_text(tmp_path / f"eval/step_{step:06d}.jsonl", "".join(json.dumps(e.record()) + "\n" for e in episodes))
-        lines.append({"step": step, "episodes": len(asked), "success_rate": rate, "time/step": 1})
-    summary = results.summarise(tmp_path, SimpleNamespace(sft_step=0, grpo_step=5), {"eval": lines})
-    assert (summary["success_before"], summary["success_after"]) == (before, 0.5)
-
-
 @pytest.mark.parametrize(("norms", "warns"), [([0, 0], True), ([0, 0.1], False), ([], False)])
 def test_a_run_without_any_gradient_says_so(tmp_path, monkeypatch, norms, warns):
     monkeypatch.setattr(results.logger, "warning", (said := []).append)
     lines = {"eval": [], "grpo": [{"grad_norm": norm, "time/step": 1} for norm in norms]}
     results.summarise(tmp_path, SimpleNamespace(sft_step=0, grpo_step=len(norms)), lines)
     assert ["GRPO taught nothing" in text for text in said] == [True] * warns
-
-
-def test_the_best_export_outlives_a_resume_and_a_full_disk(tmp_path, monkeypatch):
-    def export(worker, inputs, folder, evaluation):
-        tried.append(evaluation["step"])
-        raise OSError("No space left")
-
-    tried, first = [], {"step": 0, "success_rate": 0.1, "reward/mean": 0.1}
-    monkeypatch.setattr(results, "export", export)
-    (tmp_path / "export_best").mkdir()
-    (tmp_path / "export_best" / "evaluation.json").write_text('{"step": 90, "success_rate": 0.8, "reward/mean": 0.8}')
-    for step, rate, reward in ((60, 0.6, 2.0), (70, 0.8, 0.8), (80, 0.8, 0.9)):
-        results.keep_if_best(
-            None, held_out("a"), tmp_path, {"step": step, "success_rate": rate, "reward/mean": reward}, [first]
-        )
-    assert tried == [80]
 
 
 def test_collected_successes_serve_as_sft_data(drawers, tmp_path):
@@ -177,13 +124,3 @@ def test_a_mistake_is_named(arguments, message, tmp_path, monkeypatch, capsys):
     command, *flags = arguments.split()
     assert mtgrpo(command, tmp_path / "run", {}, *flags) == 1
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("teacher", "steps"), [("", []), ("large", [2])])
-def test_of_equal_evaluations_the_later_is_best_only_with_a_teacher(tmp_path, monkeypatch, teacher, steps):
-    exported, inputs, tie = [], held_out("a"), {"success_rate": 0.0, "reward/mean": 0.0}
-    inputs.config = resolve({"teacher.name": teacher})
-    monkeypatch.setattr(results, "export", lambda *arguments: exported.append(arguments[-1]["step"]))
-    write_text(tmp_path / "export_best" / "evaluation.json", json.dumps({"step": 0} | tie))
-    results.keep_if_best(None, inputs, tmp_path, {"step": 2} | tie, [tie])
-    assert exported == steps

@@ -9,7 +9,7 @@ from mtgrpo_jax.cli import main
 
 SCRIPT = """
 import argparse, sys
-from mtgrpo_jax.tasks import command
+from mtgrpo_jax.cli import tasks as command
 parser = argparse.ArgumentParser()
 command.add_arguments(parser)
 command.run(parser.parse_args())

@@ -53,12 +53,13 @@ def test_headlines_and_times_follow_the_metrics(tmp_path):
     metrics = [{"step": 1, "phase": "sft", "time/step": 7, "timestamp": 1007}]
     metrics += [{"step": n, "phase": "grpo", "success_rate": n / 20, **times} for n in range(1, 21)]
     metrics += [
-        {"step": 0, "phase": "eval", "success_rate": 0.25, "time/step": 2},
-        {"step": 20, "phase": "eval", "success_rate": 0.5, "episodes": 9, "unscored": 1, "timestamp": 1300},
+        {"step": 0, "phase": "eval", "success_rate": 0.25, "episodes": 20, "time/step": 2},
+        {"step": 20, "phase": "eval", "success_rate": 0.5, "episodes": 20, "unscored": 1, "timestamp": 1300},
     ]
     data = page_data(write_report(write_run(tmp_path, metrics)))
     held_out, training = data["headlines"]
-    assert (held_out["before"], held_out["value"], held_out["note"]) == (0.25, 0.5, "8 scored episodes")
+    note = "20 episodes, of which 1 stayed unscored and count as failed"
+    assert (held_out["before"], held_out["value"], held_out["note"]) == (0.25, 0.5, note)
     assert (held_out["labels"], training["labels"]) == (
         ["after SFT", "after step 20"],
         ["steps 1 to 2", "steps 19 to 20"],
@@ -71,18 +72,18 @@ def test_headlines_and_times_follow_the_metrics(tmp_path):
 
 def test_the_intervals_are_those_of_mtgrpo_eval(tmp_path):
     def played(wins):
-        """Three episodes for each task of two sources that number and word their rows alike. One is unscored."""
+        """Four episodes for each task of two sources that number and word their rows alike. One is unscored."""
         made = [Task(f"row-{n % 3}", [said("user", "?")], source="ab"[n // 3]) for n in range(6)]
         episodes = [
             Episode(task, n, index, task.messages, reward=1.0, success=index < won)
             for n, (task, won) in enumerate(zip(made, wins, strict=True))
-            for index in range(3)
+            for index in range(4)
         ]
         episodes[-1].reward, episodes[-1].success = None, False
         return episodes
 
     sides = {0: played([0, 0, 1, 3, 0, 1]), 9: played([3, 1, 2, 3, 0, 2])}
-    metrics = [{"step": step, "phase": "eval", "success_rate": 0.1, "episodes": 18, "unscored": 1} for step in sides]
+    metrics = [{"step": step, "phase": "eval", "success_rate": 0.1, "episodes": 24, "unscored": 1} for step in sides]
     write_run(tmp_path, metrics, held_out={step: map(Episode.record, side) for step, side in sides.items()})
     (tile,) = page_data(write_report(tmp_path))["headlines"]
     before, after = map(estimates.outcomes, sides.values())

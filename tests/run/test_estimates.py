@@ -20,11 +20,10 @@ def test_repeating_a_certain_outcome_makes_nothing_surer():
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_success():
-    tasks = {0: [True, False, False, False, True], 1: [False] * 5, 2: [True] * 4 + [False], 3: [True]}
+    tasks = {0: [True, False, False, False, True], 1: [False] * 5, 2: [True] * 4 + [False]}
     for k in (2, 3, 5):
         shares = [statistics.fmean(map(any, itertools.combinations(tasks[n], k))) for n in range(3)]
         assert pass_at(k, tasks) == pytest.approx(statistics.fmean(shares))
-    assert pass_at(6, tasks) is None
 
 
 @pytest.mark.parametrize(("tasks", "samples", "lift"), [(12, 1, 0.0), (40, 4, 0.0), (40, 4, 0.3), (100, 1, 0.2)])
@@ -41,12 +40,10 @@ def test_intervals_hold_the_truth_about_95_times_in_100(tasks, samples, lift):
     assert all(0.92 <= share <= 0.995 for share in np.mean(held, axis=0)), np.mean(held, axis=0)
 
 
-def test_tasks_are_paired_by_content_and_unscored_episodes_do_not_count():
-    def episode(name, group, right, reward=0.0):
-        return Episode(Task(name, [{"role": "user", "content": name}]), group, reward=reward, success=right)
+def test_tasks_with_one_id_stay_apart_and_an_unscored_episode_has_failed():
+    def episode(place, right, reward=0.0):
+        return Episode(Task("same", [{"role": "user", "content": "Same?"}]), place, reward=reward, success=right)
 
-    before = outcomes([episode("a", 0, False), episode("b", 1, True), episode("b", 1, False, None)])
-    after = outcomes([episode("b", 0, True), episode("c", 1, False)])
-    assert success(before).value == 0.5
-    assert gain(before, after).value == 0
-    assert gain(before, outcomes([episode("c", 0, True)])) is None
+    before = outcomes([episode(0, False), episode(1, True), episode(1, False, None), episode(2, None)])
+    assert before == {0: [False], 1: [True, False]}
+    assert gain(before, outcomes([episode(0, True), episode(1, True)])).value == 0.75

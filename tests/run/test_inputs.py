@@ -14,11 +14,11 @@ from mtgrpo_jax import Environment, Task, UserError
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.recipes import overridden, parse_overrides
 from mtgrpo_jax.rollout.environment_state import restore_state, saved_state
-from mtgrpo_jax.run import results
 from mtgrpo_jax.run.hosts import HostPlace
 from mtgrpo_jax.run.hosts_group import Follower
 from mtgrpo_jax.run.inputs import Given, Inputs, model_source
 from mtgrpo_jax.run.progress import Progress, check_resumable, identity
+from mtgrpo_jax.run.provenance import scoring_digest
 from mtgrpo_jax.workdir import write_config
 
 CARELESS = """\
@@ -232,7 +232,7 @@ def test_a_mix_takes_every_form_of_source_and_no_held_out_source_is_starved(sour
 def test_tasks_of_an_environment_keep_their_source_or_get_its_name(sources, tmp_path):
     class Levels(Environment):
         def tasks(self, split):
-            prompt = [{"role": "user", "content": "Q"}]
+            prompt = [{"role": "user", "content": split}]
             return [Task(str(n), prompt, ["A"], source="easy" * (n < 9)) for n in range(12)]
 
         def check_task(self, task):
@@ -257,7 +257,7 @@ def test_tasks_of_an_environment_keep_their_source_or_get_its_name(sources, tmp_
         ({"data.mix": ["a.jsonl=1", "./a.jsonl[:2]=2"]}, "data.mix names one source twice"),
         ({"data.mix": ["a.jsonl=1", "c.csv=2"]}, "There is no file c.csv"),
         ({"data.mix": ["a.jsonl=9", "long.jsonl=1"]}, "1 of 1 training prompts of long that"),
-        ({"data.train": "a.jsonl", "data.eval": ["b.csv", "long.jsonl"]}, "1 of 1 held-out prompts of long that"),
+        ({"data.train": "a.jsonl", "data.eval": ["b.csv", "a.jsonl"]}, "Every training task is also a held-out task"),
         ({"data.train": "a.jsonl", "data.eval": ["b.csv", "set"]}, "set has several splits"),
         ({"data.eval": ["a.jsonl", ""]}, "data.eval holds an empty source"),
         ({"data.eval": ["a.jsonl", 3]}, "data.eval must be text, not 3"),
@@ -343,22 +343,17 @@ PROMPTS = Given({"data.train": ["Write a poem."], "data.eval": ["Write a song."]
 def test_scores_under_an_edited_rubric_are_not_compared(tmp_path):
     def digest(name, text):
         (tmp_path / name).write_text(text)
-        return results._held_out(Inputs(resolve(JUDGED | {"judge.rubric": tmp_path / name}), tmp_path, PROMPTS))
+        return scoring_digest(Inputs(resolve(JUDGED | {"judge.rubric": tmp_path / name}), tmp_path, PROMPTS))
 
     assert digest("moved.md", "Be kind.") == digest("rubric.md", "Be kind.") != digest("rubric.md", "Be brief.")
 
 
 @pytest.mark.parametrize(
-    ("settings", "notices"),
-    [
-        (JUDGED | {"judge.rubric": "Be kind."}, ["will retire tasks that are not solved."]),
-        (JUDGED | {"judge.rubric": "Fail with 0.", "env.success": "judge"}, []),
-        ({"env.rewards": [], "teacher.name": "large"}, ["will retire no task."]),
-    ],
+    "settings", [JUDGED | {"judge.rubric": "Be kind."}, {"env.rewards": [], "teacher.name": "large"}]
 )
-def test_a_curriculum_without_a_real_success_gets_a_warning(tmp_path, caplog, settings, notices):
-    Inputs(resolve(settings | {"data.retire_after": 1}), tmp_path, PROMPTS)
-    assert [said.partition("so it ")[2] for said in caplog.messages if "data.retire_after" in said] == notices
+def test_a_curriculum_without_a_rule_of_success_is_refused(tmp_path, settings):
+    with pytest.raises(UserError, match=r"data\.retire_after goes by success"):
+        Inputs(resolve(settings | {"data.retire_after": 1}), tmp_path, PROMPTS)
 
 
 def test_hosts_neither_send_nor_compare_the_urls_of_the_judge_and_the_teacher(tmp_path):

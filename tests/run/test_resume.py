@@ -56,7 +56,9 @@ def mixed(drawers, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
     (folder / "counting.py").write_text(COUNTING.format(servers=str(TWO_TURNS.with_name("servers.json"))))
     easy, hard, a, b = (
-        write_rows(folder / f"{name}.jsonl", [{"id": f"{name}-{n}", "prompt": word * 4} for n in range(size)])
+        write_rows(
+            folder / f"{name}.jsonl", [{"id": f"{name}-{n}", "prompt": word * 4, "set": name} for n in range(size)]
+        )
         for name, word, size in (("easy", "a", 5), ("hard", "b", 7), ("a", "a", 9), ("b", "b", 9))
     )
     data = {"data.mix": f"{easy}=2,{hard}=1", "data.eval": f"{a},{b}", "data.retire_after": 2, "data.revisit": 0.4}

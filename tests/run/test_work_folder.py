@@ -22,15 +22,17 @@ def test_a_finished_folder_keeps_its_config_and_export_until_it_takes_more_steps
     workdir = tmp_path / "run"
     usual = ["model.name=random:llama", f"sft.data={tmp_path}/rows.jsonl", "train.steps=0", "eval.enabled=false"]
 
-    def train(*settings):
+    def train(*settings, status=0):
         flags = [f"--config.{setting}" for setting in (*usual, *settings)]
-        assert main(["train", "--config", str(tmp_path / "plain.py"), "--workdir", str(workdir), *flags]) == 0
+        assert main(["train", "--config", str(tmp_path / "plain.py"), "--workdir", str(workdir), *flags]) == status
         names = ("config.json", "summary.json", "metrics.jsonl", "export/model.safetensors")
         return {name: (workdir / name).read_bytes() for name in names}
 
     first = train("sft.steps=1")
-    assert train("sft.steps=1", "sft.learning_rate=0.5", "model.dtype=bfloat16") == first
+    assert train("sft.steps=1", "checkpoint.keep=3", "model.dtype=bfloat16") == first
     assert "has taken all its steps" in capsys.readouterr().err
+    assert train("sft.steps=1", "sft.learning_rate=0.5", status=1) == first
+    assert "before the change of sft.learning_rate" in capsys.readouterr().err
     longer = train("sft.steps=2")
     assert len(metrics(workdir, "sft")) == 2 and all(longer[name] != first[name] for name in first)
     assert (workdir / "config_until_1.json").read_bytes() == first["config.json"]

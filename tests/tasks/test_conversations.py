@@ -104,18 +104,20 @@ def test_thinking_is_kept_under_the_name_that_gpt_oss_gives_it(read):
     assert found.messages[1]["reasoning_content"] == "Hm."
 
 
-def test_a_runs_episodes_are_conversations_unless_cut_off(read, caplog):
+def test_a_runs_episodes_are_conversations_unless_cut_off_or_failed(read, caplog):
     chat = [say("user", "Q"), say("assistant", "", CALL) | {"reasoning_content": "Hm."}, say("tool", "1200")]
     episodes = [
-        Episode(Task("t", chat[:1]), messages=chat, end_reason="max_turns"),
+        Episode(Task("t", chat[:1]), messages=chat, end_reason="max_turns", success=None),
+        Episode(Task("t", chat[:1]), messages=chat, end_reason="error", success=None),
         Episode(Task("t", chat[:1]), messages=chat[:1], end_reason="fault"),
         Episode(Task("t", chat[:1]), messages=[chat[0], say("assistant", "It i")], end_reason="max_turn_tokens"),
         Episode(Task("t", chat[:1]), messages=[*chat, say("assistant", "1200")], success=True),
+        Episode(Task("t", chat[:1]), messages=[*chat, say("assistant", "12")], success=False),
     ]
     conversations = read(*(episode.record() for episode in episodes))
-    assert [each.messages for each in conversations] == [chat[:2], episodes[3].messages]
-    assert "line 2 and 1 more: an episode that was cut off" in caplog.text
-    assert "line 1: an episode that did not succeed" in caplog.text
+    assert [each.messages for each in conversations] == [chat[:2], episodes[4].messages]
+    assert "line 2 and 2 more: an episode that was cut off" in caplog.text
+    assert "line 6: a row that column success marks as bad" in caplog.text
 
 
 def test_each_sequence_of_an_episode_is_a_conversation_that_learns_only_its_own_replies(read):
@@ -124,7 +126,7 @@ def test_each_sequence_of_an_episode_is_a_conversation_that_learns_only_its_own_
     aside = [say("user", "Sum it up."), say("assistant", "B")]
     turns = [Turn(0, 0, sequence=sequence) for sequence in (0, 1, 2, 1)]
     episode = Episode(Task("t", first[:1]), messages=first, turns=turns, branches=[Branch(fork), Branch(aside)])
-    episode.given_answer = "from the agent's code"
+    episode.success, episode.given_answer = True, "from the agent's code"
     record = episode.record()
     record["tools"] = tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
     record["branches"][1]["tools"] = []
@@ -200,10 +202,9 @@ def test_the_context_of_a_task_has_no_use_for_weights():
     [
         ({"messages": [Q | {"weight": 1}, RIGHT]}, "only the assistant's messages are learnt, whatever weight says"),
         ({"messages": [Q, RIGHT | {"reasoning_details": [{"text": "Hm."}]}]}, "key reasoning_details of an assistant"),
-        ({"messages": [Q, RIGHT], "weight": 0}, "column weight is not used"),
-        ({"prompt": "Q", "completion": "A", "label": False}, "column label is not used"),
+        ({"messages": [Q, RIGHT], "weight": 0.5}, "column weight is not used"),
         ({"prompt": "Q", "completion": "A", "reasoning": "Hm."}, "column reasoning is not used"),
-        ({"prompt": "Q", "completion": "A", "choices": ["x", "y"]}, "does not see column choices"),
+        ({"prompt": "Q", "completion": "A", "context": "x y"}, "does not see column context"),
         ({"prompt": [Q, WRONG, AGAIN], "completion": [RIGHT]}, "replies in column prompt are learnt too"),
         ({"prompt": [Q, WRONG], "completion": [RIGHT]}, "column completion is not"),
     ],
@@ -328,3 +329,35 @@ def test_a_dataset_gives_what_its_rows_give():
     for given in dataset, dataset.to_iterable_dataset():
         assert list(open_conversations(Listed("rows", given))) == list(open_conversations(Listed("rows", rows)))
         assert list(open_tasks(Listed("rows", given))) == list(open_tasks(Listed("rows", rows)))
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize(
+    ("column", "good", "bad"),
+    [("label", True, False), ("label", 1, 0), ("Label", 1, -1), ("weight", 1.0, 0.0), ("success", True, False)],
+)
+def test_a_row_that_is_marked_as_bad_is_left_out(read, caplog, suffix, column, good, bad):
+    marks = {"right": good, "wrong": bad, "unmarked": None}
+    rows = [{"prompt": "Q", "completion": reply, column: mark} for reply, mark in marks.items()]
+    assert [each.messages[-1]["content"] for each in read(*rows, suffix=suffix)] == ["right", "unmarked"]
+    assert "marks as bad is left out" in caplog.text
+    assert len(read(*rows, suffix=suffix, hidden_columns=(column,))) == 3
+
+
+@pytest.mark.parametrize("replies", [["negative", "positive"] * 10, ["0", "1"], ["sport", "trade", "arts"]])
+def test_a_label_that_numbers_classes_is_no_mark(read, replies):
+    rows = [{"prompt": f"Q{n}", "completion": reply, "label": replies.index(reply)} for n, reply in enumerate(replies)]
+    assert len(read(*rows)) == len(rows)
+
+
+def test_functions_is_the_older_name_of_tools(read):
+    schema = {"name": "bus_times", "parameters": {"type": "object"}}
+    [found] = read({"messages": [Q, RIGHT], "tools": None, "functions": [schema]})
+    assert found.tools == [{"type": "function", "function": schema}]
+
+
+def test_a_reply_that_picks_from_unseen_choices_is_refused(read):
+    row = {"question": "Which?", "choices": ["Oslo", "Lima"], "answer": "B"}
+    with pytest.raises(UserError, match="line 1: the model never sees the choices"):
+        read(row)
+    assert len(read(row | {"question": "Oslo or Lima?"})) == 1

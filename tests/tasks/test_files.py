@@ -1,7 +1,10 @@
 """Files as people and programs save them."""
 
+import copy
+import csv
 import datetime
 import decimal
+import functools
 import gzip
 import json
 import re
@@ -14,6 +17,8 @@ import pytest
 from task_files import write_rows
 
 from mtgrpo_jax import Task, UserError
+from mtgrpo_jax.episode import Episode
+from mtgrpo_jax.monitor.episode_text import masked_record
 from mtgrpo_jax.tasks import json_rows, open_conversations, open_tasks
 
 ROWS = [{"question": "Café, or tea?", "answer": "1,200"}, {"question": 'Say\n"no"', "answer": "007"}]
@@ -151,15 +156,36 @@ def test_what_pandas_writes_of_a_parquet_file_gives_the_same_tasks(tmp_path):
         assert list(open_tasks(write_rows(tmp_path / "a.csv", [cells]))) == list(open_tasks(source))
 
 
-def test_numbers_and_json_in_a_tables_answers_are_decoded_with_a_notice(tmp_path, caplog):
-    cells = ["12.0", "-3.0", "1e-07", "2.5", "1.10", "12.00", "007.0", '["a", "b"]', '{"name": "Bob", "value": 3}']
-    tasks = open_tasks(write_rows(tmp_path / "a.csv", [{"prompt": "Q", "answer": cell, "v": "1.0"} for cell in cells]))
-    wanted = [["12"], ["-3"], ["0.0000001"], ["2.5"], ["1.10"], ["12.00"], ["007.0"], ["a", "b"], ["3"]]
-    assert [task.answers for task in tasks] == wanted
-    assert tasks[0].extra == {"v": "1.0"}
-    assert "line 2 and 2 more: column answer has numbers as pandas writes them" in caplog.text
-    assert "line 9 and 1 more: the list or object in column answer is decoded" in caplog.text
-    assert open_tasks(write_rows(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": "12.0"}]))[0].answers == ["12.0"]
+@pytest.mark.parametrize("column", ["answer", "target", "output"])
+def test_a_tables_answer_stays_as_it_is_written(tmp_path, column):
+    cells = ["12.0", "1e-07", "1.10", "007", '["a", "b"]', "['fig', 'pear']", "[]", '{"name": "Bob", "value": 3}']
+    tasks = open_tasks(write_rows(tmp_path / "a.csv", [{"prompt": "Q", column: cell} for cell in cells]))
+    assert [task.answers for task in tasks] == [[cell] for cell in cells]
+
+
+def test_a_table_gives_several_answers_under_answers(tmp_path):
+    [task] = open_tasks(write_rows(tmp_path / "a.csv", [{"prompt": "Q", "answers": "['fig', 'pear']"}]))
+    assert task.answers == ["fig", "pear"]
+
+
+@pytest.mark.parametrize("rows_before", [0, 60])
+def test_an_oversized_cell_is_named(tmp_path, monkeypatch, request, rows_before):
+    request.addfinalizer(functools.partial(csv.field_size_limit, csv.field_size_limit(1000)))
+    monkeypatch.setattr("mtgrpo_jax.tasks.csv_rows.MAX_ROW_CHARS", 1000)
+    (tmp_path / "a.csv").write_text("prompt,answer\n" + "Q,A\n" * rows_before + "Q" * 1001 + ",A\n")
+    with pytest.raises(UserError, match=f"line {rows_before + 2}: a cell is over 1,000 characters"):
+        open_tasks(str(tmp_path / "a.csv"))
+
+
+@pytest.mark.parametrize("depth", [100, 101, 499])
+def test_a_row_is_refused_unless_a_run_can_copy_and_save_it(tmp_path, depth):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "Q", "tree": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}")
+    if depth > 100:
+        with pytest.raises(UserError, match=r"line 1: the row is nested too deeply. The limit is 100"):
+            open_tasks(str(tmp_path / "a.jsonl"))
+    else:
+        [task] = open_tasks(str(tmp_path / "a.jsonl"))
+        assert masked_record(Episode(copy.deepcopy(task)), str, None)["task_id"] == "row-1"
 
 
 def test_squad_questions_are_rows(tmp_path):

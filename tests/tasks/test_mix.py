@@ -1,6 +1,5 @@
 """The order of a mix, and the names of sources."""
 
-import collections
 import itertools
 from fractions import Fraction
 
@@ -8,7 +7,7 @@ import pytest
 
 from mtgrpo_jax import Task
 from mtgrpo_jax.tasks import Listed, Mix, TaskStream, fingerprint, open_tasks
-from mtgrpo_jax.tasks.mix import first_of_each
+from mtgrpo_jax.tasks.mix import sample_of_each
 from mtgrpo_jax.tasks.source_names import source_names
 
 
@@ -64,10 +63,11 @@ def test_the_fingerprint_follows_rows_and_shares_and_not_the_weights_scale():
 
 @pytest.mark.parametrize(("most", "wanted"), [(3, "abc"), (6, "aaabcc"), (9, "aaaaabccc"), (99, "aaaaaaaabccc")])
 def test_a_limit_is_shared_evenly_and_what_a_small_source_leaves_goes_to_the_others(most, wanted):
-    tasks = first_of_each(mix_of([8, 1, 3]), most)
+    tasks = sample_of_each(mix_of([8, 1, 3]), most)
     assert "".join(task.source for task in tasks) == wanted
-    counts = collections.Counter(wanted)
-    assert [task.id for task in tasks] == [str(n) for count in counts.values() for n in range(count)]
+    assert tasks == sample_of_each(mix_of([8, 1, 3]), most) and len({(task.source, task.id) for task in tasks}) == len(
+        wanted
+    )
 
 
 @pytest.mark.parametrize(

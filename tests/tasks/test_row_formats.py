@@ -106,16 +106,11 @@ def test_a_list_as_text_is_mentioned_whether_it_is_decoded_or_not(read, caplog):
 @pytest.mark.parametrize(
     "columns",
     [
-        {"choices": ["Oslo", "Lima"]},
-        {"choices": {"text": ["Oslo", "Lima"], "label": ["X", "Y"]}},
-        {"Options": {"A": "Oslo", "B": "Lima"}},
-        {"option_a": "Oslo", "option_b": "Lima"},
-        {"A": "Oslo", "B": "Lima", "C": "Oslo"},
         {"context": "Lima"},
         {"history": "Lima"},
     ],
 )
-def test_choices_that_the_model_would_not_see_are_mentioned(read, caplog, suffix, columns):
+def test_context_that_the_model_would_not_see_is_mentioned(read, caplog, suffix, columns):
     read({"question": "Oslo or Lima?", "answer": "B"} | columns, suffix=suffix)
     assert not caplog.messages
     [task] = read({"question": "Which?", "answer": "B"} | columns, suffix=suffix)

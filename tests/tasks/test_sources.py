@@ -249,6 +249,10 @@ def test_hub_data_sets_are_fetched_as_needed_and_then_work_offline(hub, tmp_path
     assert hub.fetched == {"README.md", f"{SHARDS[0]}.parquet", f"{SHARDS[2]}.parquet"}
     assert "no file or hub data set acme/missing" in missing and "is gated" in gated and "no such revision" in revision
 
-    (test, other, uncached), notices = load("acme/sums:main:test", "acme/sums:other", "acme/new", HF_HUB_OFFLINE="1")
-    assert test == [SHARDS[2]] and "in its cache are read" in notices
-    assert "are missing" in other and "the hub cannot be reached" in uncached
+    wanted = "acme/sums:main:test", "acme/sums:main[:1]", "acme/sums:main:train", "acme/new"
+    (test, first, partly_cached, uncached), _ = load(*wanted, HF_HUB_OFFLINE="1")
+    assert (test, first) == ([SHARDS[2]], [SHARDS[0]])
+    assert f"its cache lacks {SHARDS[1]}.parquet" in partly_cached and "the hub cannot be reached" in uncached
+
+    next((tmp_path / "cache").rglob("README.md")).unlink()  # a pattern needs no card
+    assert load("hf://datasets/acme/sums/main/test-*.parquet", HF_HUB_OFFLINE="1")[0] == [[SHARDS[2]]]
