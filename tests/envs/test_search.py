@@ -108,31 +108,41 @@ def test_turn_rewards_are_paid_once_and_for_whole_words_of_the_corpus(play, sear
 
 @pytest.mark.parametrize(
     ("reply", "reward"),
-    [("Au", 1.9), ("The aurum.", 1.9), ("It is Au.", 0.9), ("Australia", 0.4), ("Au</tool_call>", 0.5), ("", 0)],
+    [("Au", 1.4), ("The aurum.", 1.4), ("It is Au.", 0.4), ("Australia", 0.4), ("Au</tool_call>", 0), ("", 0)],
 )
 def test_outcome_rewards(play, reply, reward):
     episode = play("hit", reply=reply)
-    assert (episode.reward, episode.success) == (pytest.approx(reward), reward == 1.9)
+    assert (episode.reward, episode.success) == (pytest.approx(reward), reward == 1.4)
 
 
 def test_stalling_repeating_and_listing_pay_less_than_solving(play):
     others = {
         "searches until the turns run out": (play("hit", "miss 1", "miss 2", "miss 3"), 0.7),
         "repeats until the turns run out": (play("hit", "hit", "hit", "hit"), 0.7),
-        "puts the good search off": (play("miss", "hit", reply="Au"), 2.1),
-        "repeats, then solves": (play("hit", "hit again", reply="Au"), 2.5),
-        "repeats in one turn": (play("hit+hit", reply="Au"), 2.5),
-        "lists a few": (play("hit", reply="Ag, Au, Sn"), 1.6),
-        "lists many": (play("hit", reply="H He Li Be B C N O F Ne Ag Au Sn"), 1.5),
+        "puts the good search off": (play("miss", "hit", reply="Au"), 1.6),
+        "repeats, then solves": (play("hit", "hit again", reply="Au"), 2.0),
+        "repeats in one turn": (play("hit+hit", reply="Au"), 2.0),
+        "lists a few": (play("hit", reply="Ag, Au, Sn"), 1.1),
+        "lists many": (play("hit", reply="H He Li Be B C N O F Ne Ag Au Sn"), 1.0),
         "gives up": (play(reply="I don't know."), 0.4),
     }
     solved = play("hit", reply="Au")
-    assert solved.total_reward == pytest.approx(2.6)
+    assert solved.total_reward == pytest.approx(2.1)
     for name, (episode, total) in others.items():
         assert episode.total_reward == pytest.approx(total), name
         for estimator in ("grpo", "turn"):
             better, worse = first_turns([solved, episode], estimator)
             assert better > 0 > worse, (name, estimator)
+
+
+@pytest.mark.parametrize("name", ["search", "qwen2_5_7b_search"])
+def test_a_list_of_guesses_pays_no_more_than_one_wrong_answer(index, name):
+    env = load_config(find_config(name), [f"--config.env.options=index={index}"]).env
+    scorer = Scorer(env, load_environment(env))
+    listed, wrong = (Episode(TASK, turns=[Turn(0, 0, content=reply)]) for reply in ("Ag, Au or Sn", "Ag"))
+    for episode in listed, wrong:
+        asyncio.run(scorer.score(episode))
+    assert listed.reward <= wrong.reward
 
 
 def first_turns(group, estimator):
