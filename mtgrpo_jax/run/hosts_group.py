@@ -23,6 +23,7 @@ from mtgrpo_jax import coordination
 from mtgrpo_jax.cipher import NotAuthentic
 from mtgrpo_jax.config import Config, flatten
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.files import make_private_folder
 from mtgrpo_jax.run.hosts import HostGroup, HostPlace
 from mtgrpo_jax.run.hosts_link import Link, accept, connect, listen
 from mtgrpo_jax.signals import Interrupted
@@ -48,7 +49,7 @@ class _Member(HostGroup):
         self._stopping = threading.Lock()  # taken once, by the first way out
         self._bug: BaseException | None = None
         self._defers_signals = False
-        workdir.mkdir(parents=True, exist_ok=True)
+        make_private_folder(workdir)
 
     def command(self, name: str, /, **data: Any) -> contextlib.AbstractContextManager[None]:
         assert coordination.store, "start() comes first"

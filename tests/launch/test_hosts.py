@@ -60,6 +60,7 @@ def test_all_hosts_get_each_command_and_leave_no_key_behind(group):
     assert all(output.count("step on t1") == 1 for output in printed)
     assert all("gathered [{'host': 0}, {'host': 1}, {'host': 2}]" in output for output in printed)
     assert not list((group.folder / "run").iterdir())
+    assert (group.folder / "run").stat().st_mode & 0o777 == 0o700
     assert_only_the_last_rounds_are_stored(printed[0], hosts=3)
 
 

@@ -41,5 +41,5 @@ LoRAConfig.compute_hash = lambda config: f"{_stock_hash(config)}-rounds-once"
 # Otherwise cuBLAS may round the parts of a split product before it sums them.
 torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-# On a CPU, vLLM would repack each matrix for a kernel of its own, and drop `weight`.
-LinearBase._cpu_skip_gemm_dispatch = True
+# On a CPU, vLLM would repack each matrix for a kernel of its own, and drop `weight`. A convolution must be repacked.
+LinearBase._cpu_skip_gemm_dispatch = property(lambda layer: layer.weight.ndim == 2)
