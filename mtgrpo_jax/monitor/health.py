@@ -13,6 +13,7 @@ import numpy as np
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.source import read_json
+from mtgrpo_jax.report.scoring_log import ScoringLog, is_complete
 from mtgrpo_jax.rollout.failures import commonest
 
 logger = logging.getLogger(__name__)
@@ -98,12 +99,13 @@ class Health:
                 logger.warning(message)
 
     def check_held_out(self, evaluations: Sequence[dict[str, Any]]) -> None:
-        """Compares with the kept model where there is one, since that is known to have had the same tasks."""
-        last = evaluations[-1]
-        best = max(self._kept() or evaluations, key=lambda line: line.get("success_rate") or 0)
-        before, now = best.get("success_rate") or 0, last.get("success_rate")
-        if last.get("unscored", 0) > _MANY_ERRORS * last.get("episodes", 0):
+        """Compares with the kept model, or else with the best evaluation that was scored alike."""
+        last, log = evaluations[-1], ScoringLog(self._best.parent)
+        if not is_complete(last):
             return  # an outage would look like a collapse
+        rivals = self._kept() or [line for line in evaluations[:-1] if log.alike(line, last)]
+        best = max(rivals or [last], key=lambda line: line.get("success_rate") or 0)
+        before, now = best.get("success_rate") or 0, last.get("success_rate")
         if now is not None and has_collapsed(before, now, last.get("episodes", 0)):
             fall = f"Held-out success has fallen from {before:.0%} at step {best['step']} to {now:.0%}."
             logger.warning("%s %s", fall, self._remedy())

@@ -2,14 +2,11 @@
 
 import inspect
 import json
-import logging
 from typing import Any
 
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.environment import Environment, overrides
 from mtgrpo_jax.rollout.user_calls import blaming
-
-logger = logging.getLogger(__name__)
 
 LARGEST_STATE = 64 * 2**20  # characters of JSON
 
@@ -21,11 +18,6 @@ def _has_hook(environment: Environment, name: str, *arguments: Any) -> bool:
     except TypeError:
         return False
     return overrides(environment, name)
-
-
-def warn_of_a_missing_hook(environment: Environment) -> None:
-    if _has_hook(environment, "state") != _has_hook(environment, "restore", None):
-        logger.warning("The environment has only one of state() and restore(), so checkpoints keep nothing for it.")
 
 
 def saved_state(environment: Environment) -> Any:

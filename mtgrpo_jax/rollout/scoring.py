@@ -40,7 +40,6 @@ class Scorer:
         judge: JudgeConfig | None = None,
         *,
         mixed: bool = False,
-        retires: bool = False,
     ) -> None:
         config = with_default_rewards(config, environment)
         self.rewards = find_rewards(config, environment, given or {}, judge or JudgeConfig(), report)

@@ -4,6 +4,7 @@ import pytest
 
 from mtgrpo_jax import Episode, Task
 from mtgrpo_jax.monitor.health import Health, findings
+from mtgrpo_jax.report.scoring_log import ScoringLog
 
 HEALTHY = {
     "episodes": 32,
@@ -56,6 +57,17 @@ def test_held_out_success_far_below_its_best_names_the_best_export(tmp_path, cap
     Health(best).check_held_out([{"step": 100, "success_rate": now, "episodes": episodes, "unscored": 0}])
     assert bool(caplog.text) == warns
     assert not warns or ("from 90% at step 50 to 30%" in caplog.text and f"{best}/" in caplog.text)
+
+
+@pytest.mark.parametrize(("digest", "unscored", "warns"), [("old", 0, True), ("new", 0, False), ("old", 40, False)])
+def test_other_scoring_or_an_outage_is_no_collapse(tmp_path, caplog, digest, unscored, warns):
+    log = ScoringLog(tmp_path)
+    log.note(0, digest="old", tasks=64, held_out=64)
+    log.note(9, digest=digest, tasks=64, held_out=64)
+    first = {"step": 0, "success_rate": 0.9, "episodes": 64}
+    last = first | {"step": 9, "success_rate": 0.3, "unscored": unscored}
+    Health(tmp_path / "export_best").check_held_out([first, last])
+    assert bool(caplog.text) == warns
 
 
 @pytest.mark.parametrize(("late", "warns"), [({}, True), ({"tasks/retired": 5}, False), ({"success_rate": 0.8}, False)])

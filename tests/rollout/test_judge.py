@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 import json
 import re
 import socket
@@ -333,11 +334,12 @@ def test_a_judges_score_is_a_success_only_if_the_setting_says_so(chat, success, 
 @pytest.mark.slow
 def test_a_run_learns_from_the_judge_and_writes_none_of_its_secrets(chat, tmp_path):
     key, in_url = "sk-judge-9f8e7d6c5b4a3210", "q1w2e3r4t5y6u7i8o9p0"
+    training_groups = itertools.count()
 
     def leaky(request):
         echo = f"{request['key']} {request['path']}"
-        if len(chat.requests) == 2:
-            return 400, {"error": echo}
+        if len(shown(request)) > 1 and next(training_groups) == 0:  # a held-out one would be tried again
+            return 402, {"error": echo}
         return json.dumps([{"id": n + 1, "reason": echo, "score": n + 1} for n in range(len(shown(request)))])
 
     chat.replies = [leaky]
