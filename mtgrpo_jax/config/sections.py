@@ -162,7 +162,7 @@ class TeacherConfig:
     """For on-policy distillation."""
 
     name: str = setting("", "Hub name or folder of a teacher that the trainer holds.")
-    url: str = setting("", "A running vLLM server as the teacher instead.")
+    url: str = setting("", "A running vLLM server as the teacher instead: unix:/path or an HTTP URL.")
     coef: float = setting(1.0, "Weight of the teacher's log-prob minus the policy's in each advantage.", above=0)
     quantise: str = setting("none", "How the matrices of teacher.name are stored.", choices=("none", "nf4", "int8"))
 
@@ -209,7 +209,7 @@ class RolloutConfig:
 @dataclass(frozen=True)
 class VllmConfig:
     python: str = setting("", "Python of vLLM's environment; unset takes that of mtgrpo install-vllm.")
-    urls: tuple[str, ...] = setting((), "Running servers to use instead of starting any.")
+    urls: tuple[str, ...] = setting((), "Running servers to use instead of starting any: unix:/path or an HTTP URL.")
     gpus: tuple[int, ...] = setting((), "This host's GPUs for vLLM; empty takes the last ones.", least=0)
     tensor_parallel: int = setting(1, "GPUs for each replica.", least=1)
     replicas: int = setting(1, "Servers on each host.", least=1)

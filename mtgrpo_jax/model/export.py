@@ -5,7 +5,6 @@ With several processes all call these together, since gathering a weight takes t
 
 import functools
 import json
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from mtgrpo_jax.model.hf_names import EXPERT_PARAMETERS, Tensors, as_stored, is_
 from mtgrpo_jax.model.kernels.products import jit_with_cublas, product
 from mtgrpo_jax.model.load import Reader
 from mtgrpo_jax.model.quantised import unpack
+from mtgrpo_jax.model.rounding import seed_of, stochastic_bfloat16
 from mtgrpo_jax.model.spec import KEPT_IN_FLOAT32, ModelSpec, Weights, is_adapter, is_expert, is_stacked, is_value_head
 from mtgrpo_jax.model.tensor_files import TensorFiles, plain_name
 
@@ -50,7 +50,7 @@ def _policy(spec: ModelSpec, names: Iterable[str], adapters: Weights, base: Call
                 sides = (f"{module}.lora_A", f"{module}.lora_B")
                 arrays |= {side: _layer(adapters, side, number) for side in sides if side in adapters}
                 parts = {key.rpartition(".")[2]: array for key, array in arrays.items()}
-                seed = np.array([zlib.crc32(module.encode()), number], np.uint32)
+                seed = seed_of(module, number)
                 arrays = {f"{module}.weight": _merge(spec, spec.storage(experts=is_expert(name)), parts, seed)}
             for key, array in arrays.items():
                 dtype = array.dtype if part == "codes" else spec.compute_type(key)
@@ -102,17 +102,6 @@ def _sum(spec: ModelSpec, storage: str, parts: Weights, seed: jax.Array) -> jax.
     update = spec.lora_scale * product("...ir,...ro->...io", down, up)
     merged = weight + update if spec.dtype == np.float32 else stochastic_bfloat16(weight + update, seed)
     return jnp.where(update == 0, weight, merged)  # even adding 0 would change a -0
-
-
-def stochastic_bfloat16(values: jax.Array, seed: jax.Array) -> jax.Array:
-    """Rounds float32 values up or down, with the odds that make each right on average. `seed` is two uint32.
-
-    Rounding to the nearest would undo every change of under 0.2 to 0.4% to a bfloat16 weight, which is most of what
-    GRPO learns. A bfloat16 is the upper half of a float32, so this adds random bits to the lower half and drops it.
-    """
-    noise = jax.random.bits(jax.random.wrap_key_data(seed, impl="threefry2x32"), values.shape, jnp.uint32) >> 16
-    upper = (jax.lax.bitcast_convert_type(values, jnp.uint32) + noise) >> 16
-    return jax.lax.bitcast_convert_type(upper.astype(jnp.uint16), jnp.bfloat16)
 
 
 def _on_host(spec: ModelSpec, name: str, number: int, array: jax.Array, dtype: Any) -> Tensors:

@@ -21,7 +21,8 @@ from mtgrpo_jax.model.adapter_files import WEIGHTS, read_adapter, refuse_adapter
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.hf_names import from_files, is_passed_through, stored_names
 from mtgrpo_jax.model.quantised import pack, unpack
-from mtgrpo_jax.model.spec import ModelSpec, Weights, is_adapter, is_stacked, is_value_head
+from mtgrpo_jax.model.rounding import dithered, seed_of
+from mtgrpo_jax.model.spec import ModelSpec, Weights, is_adapter, is_projection, is_stacked, is_value_head
 from mtgrpo_jax.model.tensor_files import HEAD, TensorFiles
 
 logger = logging.getLogger(__name__)
@@ -37,12 +38,19 @@ def load_weights(spec: ModelSpec, files: Sequence[Path], *, seed: int) -> Weight
             weights |= reader.layer(name, 0)
         elif name not in weights:
             weights |= _stacked(shapes, shapes[name].shape[0], functools.partial(reader.layer, name))
+    if not spec.lora_rank and spec.dtype == jnp.bfloat16:
+        for name in filter(_is_matrix, shapes):
+            weights[name] = dithered(weights[name], seed_of(name), shapes[name].sharding)
     if unread := reader.unread():
         logger.warning(
             "The model's config has no use for %d of its tensors, such as %s. They are left out, also of exports.",
             len(unread), unread[0],
         )  # fmt: skip
     return {name: weights[name] for name in shapes}
+
+
+def _is_matrix(name: str) -> bool:
+    return name in ("embed_tokens.weight", "lm_head.weight") or (is_projection(name) and name.endswith(".weight"))
 
 
 def adapter_settings(folder: Path) -> tuple[int, float, list[str]]:

@@ -118,6 +118,17 @@ def test_a_merge_keeps_it_repeats_itself_and_leaves_the_other_weights_bit_for_bi
     assert {name: x.tobytes() for name, x in from_files} == {name: x.tobytes() for name, x in merged.items()}
 
 
+def test_training_all_weights_starts_from_the_base_and_keeps_a_small_update(base):
+    learner, stored = make_learner(base, LORA | {"model.lora_rank": 0}), load_file(base / "model.safetensors")
+    start = dict(export.model_tensors(learner.spec, learner.weights))
+    assert {name: x.tobytes() for name, x in start.items()} == {name: x.tobytes() for name, x in stored.items()}
+
+    step = 2e-5  # a bfloat16 near 0.1 has a spacing of 5e-4
+    moved = export.model_tensors(learner.spec, {name: weight + step for name, weight in learner.weights.items()})
+    changes = [(x.astype(np.float32) - stored[name]).ravel() for name, x in moved if x.ndim == 2]
+    assert np.concatenate(changes).mean() == pytest.approx(step, rel=0.1)
+
+
 @pytest.mark.parametrize("rank", [0, 4])
 def test_qwen3_5_keeps_its_float32_tensors(tiny_model, tmp_path, rank):
     wide = ("A_log", "linear_attn.norm.weight")
