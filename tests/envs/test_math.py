@@ -12,6 +12,8 @@ from mtgrpo_jax import Episode, Task, Turn, UserError
 from mtgrpo_jax.recipes import find_config, load_config
 from mtgrpo_jax.rollout.environment import load_environment
 from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.tools import ToolFault
+from mtgrpo_jax.user_code import bundled, load_file
 
 
 def recipe(*options):
@@ -199,3 +201,13 @@ def test_the_recipe_trains_a_tiny_model_and_evaluates_its_format(tmp_path):
     assert len(evaluations) == 2 and all(line["rewards/format_compliance"] > 0 for line in evaluations)
     solved = [episode for episode in episodes(tmp_path / "run") if episode["reward"] == 13]
     assert solved and all(episode["success"] for episode in solved)
+
+
+def test_an_answer_that_kills_the_verifier_is_wrong_and_a_verifier_that_fails_is_a_fault(tmp_path, monkeypatch):
+    module = load_file(bundled("envs") / "math" / "math_verifier.py")
+    monkeypatch.setattr(module, "_WORKER", worker := tmp_path / "worker.py")
+    worker.write_text("import os\nos.kill(os.getpid(), 9) if 'huge' in input() else exit(3)")
+    verifier = module.Verifier()
+    assert verifier.equal("x", "huge") is False
+    with pytest.raises(ToolFault, match="status 3"):
+        verifier.equal("x", "y")
