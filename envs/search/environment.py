@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax import Conversation, Environment, Episode, Turn, UserError
-from mtgrpo_jax.errors import refuse_url
 from mtgrpo_jax.rollout.rewards import mentions, normalise, well_formed
 from mtgrpo_jax.tasks import open_tasks
 
@@ -49,7 +48,6 @@ class Search(Environment):
         """An empty `index` leaves the searching to the server of `tools.servers`."""
         if results < 1:
             raise UserError(f"results must be at least 1, not {results}.")
-        refuse_url(index, "The option index")
         self._index, self._results, self._examples = Path(index).expanduser().resolve(), results, examples
         if index:
             if not (self._index / "index.json").is_file():

@@ -20,7 +20,7 @@ def training_digests(inputs: Inputs) -> dict[str, str]:
     """By the name that a message gives to each thing that shapes the trained model."""
     settings = flatten(dataclasses.asdict(inputs.config))
     learning = {name: settings[name] for name in settings if name.startswith(_LEARNING) and name not in _NOT_LEARNING}
-    shaping = _scoring(inputs) | learning | {"the code of the tools": inputs.code["tools"]}
+    shaping = _scoring(inputs) | learning | inputs.sources.checksums | {"the code of the tools": inputs.code["tools"]}
     return {name: _digest(value, inputs) for name, value in shaping.items()}
 
 

@@ -57,7 +57,7 @@ def _training_changes(saved: Progress, wanted: dict[str, Any], inputs: Inputs, w
     if saved.identity.get("sft.data") not in (None, wanted["sft.data"]):
         names.append("sft.data")
     has_sft, has_grpo = saved.sft_step and inputs.sft_steps, saved.grpo_step and inputs.steps
-    return [name for name in names if (has_sft if name.startswith("sft.") else has_grpo)]
+    return [name for name in dict.fromkeys(names) if (has_sft if name.startswith("sft.") else has_grpo)]
 
 
 def _stored_settings(inputs: Inputs, workdir: Path) -> tuple[dict[str, str], dict[str, str]]:

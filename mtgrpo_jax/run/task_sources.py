@@ -1,5 +1,7 @@
 """Opens a run's tasks and conversations from its files, the program's lists or the environment, and checks them."""
 
+import marshal
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -30,6 +32,8 @@ class TaskSources:
         self._environment, self._scorer = environment, scorer
         # One for each opened source, for what can be checked only once the tools are known.
         self.checks: list[TaskChecks] = []
+        # Of every row of data.train and sft.data, where a fingerprint covers only a sample.
+        self.checksums: dict[str, int] = {}
 
     def given_or(self, setting: str, named: str) -> str | Listed:
         """The rows that the program gave for a setting, or else the source that it names."""
@@ -55,8 +59,12 @@ class TaskSources:
         )
 
     def conversations(self) -> Sequence[Conversation]:
+        def rewrite(conversation: Conversation) -> Conversation | str:
+            self._add_to_checksum("sft.data", conversation.messages, conversation.tools)
+            return self._rewritten(conversation)
+
         if source := self.given_or("sft.data", self._config.sft.data):
-            return open_conversations(source, self._config.data, self._rewritten, self._report)
+            return open_conversations(source, self._config.data, rewrite, self._report)
         if conversations := own_items(Conversation, self._environment.demonstrations):
             return conversations
         raise UserError("SFT is asked for, but has no conversations. Set sft.data, or sft.steps=0.")
@@ -99,6 +107,8 @@ class TaskSources:
 
         def check(task: Task) -> str | None:
             found[task.source] = None
+            if source and split == "train":
+                self._add_to_checksum("data.train", task.messages, task.answers, task.extra)
             return checks.problem(task)
 
         if source:
@@ -110,6 +120,10 @@ class TaskSources:
             if problem := check(task):
                 raise UserError(f"Task {task.id} of {own}: {problem}")
         return tasks
+
+    def _add_to_checksum(self, setting: str, *content: Any) -> None:
+        # Later versions of marshal's format depend on which objects happen to be shared.
+        self.checksums[setting] = zlib.crc32(marshal.dumps(content, 2), self.checksums.get(setting, 0))
 
     def _rewritten(self, conversation: Conversation) -> Conversation | str:
         hook, what = self._environment.rewrite_demonstration, "The environment's rewrite_demonstration()"

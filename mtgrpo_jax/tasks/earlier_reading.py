@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from mtgrpo_jax.episode import Message
 from mtgrpo_jax.tasks.columns import Column, CsvRow, Row
 from mtgrpo_jax.tasks.row_formats import Layout, RowReader
 
@@ -10,13 +11,17 @@ _FLOAT = re.compile(r"-?\d+(\.0|(\.\d+)?e[+-]\d+)")
 
 
 class _DecodingReader(RowReader):
-    """Decodes the lists in a table's answers, keeps rows that are marked as bad, and ignores column `functions`."""
+    """Decodes lists in a table's answers, ignores marks and `functions`, and learns the replies in a prompt."""
 
     def layout(self, keys: tuple[str, ...]) -> Layout:
         layout = super().layout(keys)
         layout.marks, layout.has_choices = [], False
         layout.tools = [column for column in layout.tools if column.name == "tools"]
         return layout
+
+    def _complete(self, prompt: list[Message], row: Row, layout: Layout, unused: Row) -> None:
+        if prompt[-1]["role"] != "assistant":
+            prompt += self._target(row, layout, unused)
 
     def _as_written(self, row: Row, columns: list[Column]) -> Row:
         return row

@@ -17,7 +17,7 @@ from mtgrpo_jax.tasks.answers import (
     tools_in_ground_truth,
 )
 from mtgrpo_jax.tasks.choices import choice_columns, unseen_choices
-from mtgrpo_jax.tasks.columns import BadRow, Column, CsvRow, Row, candidates, chosen, kind_of, listing, pick
+from mtgrpo_jax.tasks.columns import BadRow, Column, CsvRow, Row, candidates, chosen, decoded, kind_of, listing, pick
 from mtgrpo_jax.tasks.literals import parsed
 from mtgrpo_jax.tasks.marks import NumberedLabels, mark_columns, marks_as_bad
 from mtgrpo_jax.tasks.messages import history_in, messages_in, tool_schemas
@@ -104,9 +104,9 @@ class RowReader:
         # Where there are both, `prompt` is a copy of the first message.
         has_chat, unused = pick(row, layout.chat, _PROMPT)[0] is not None, row.copy()
         column, messages = self._prompt(row, layout, layout.chat if has_chat else layout.prompt, unused)
-        if column.name == "prompt" and type(row[column.key]) is list and row.get("completion"):
-            self._mention_replies_in_prompt(messages)
-        if messages[-1]["role"] != "assistant":
+        if column.name == "prompt" and row.get("completion") and _is_chat(decoded(row[column.key])):
+            self._complete(messages, row, layout, unused)
+        elif messages[-1]["role"] != "assistant":
             messages += self._target(row, layout, unused)
         roles = [message["role"] for message in messages]
         if "assistant" not in roles[roles.index("user") :]:
@@ -134,12 +134,16 @@ class RowReader:
         if layout.suspects:
             self.notices += unread_notices(unused, layout.suspects, messages)
 
-    def _mention_replies_in_prompt(self, prompt: list[Message]) -> None:
-        """TRL learns only the completion of such a row."""
-        if prompt[-1]["role"] == "assistant":
-            self.notices.append("the prompt ends with a reply, so that is learnt and column completion is not")
-        elif any(message["role"] == "assistant" and "weight" not in message for message in prompt):
-            self.notices.append('the replies in column prompt are learnt too, unless they have "weight": 0')
+    def _complete(self, prompt: list[Message], row: Row, layout: Layout, unused: Row) -> None:
+        """As in TRL, replies in the prompt are only context. If one ends the prompt, the completion goes on from it."""
+        start = prompt.pop()["content"] if prompt[-1]["role"] == "assistant" else ""
+        for message in prompt:
+            if message["role"] == "assistant":
+                message["weight"] = 0
+        completion = self._target(row, layout, unused)
+        if completion:
+            completion[0]["content"] = start + completion[0]["content"]
+        prompt += completion
 
     def _prompt(self, row: Row, layout: Layout, columns: list[Column], extra: Row) -> tuple[Column, list[Message]]:
         column, cell = pick(row, columns, _PROMPT)

@@ -103,6 +103,16 @@ def test_a_finished_run_refuses_a_change_that_more_steps_accept(
     assert f"with a change of {named}" in caplog.text
 
 
+def test_a_corrected_row_that_the_fingerprint_does_not_sample_is_a_change(opened, finished, tmp_path):
+    rows = [{"prompt": f"Q{n}", "answer": "A"} for n in range(3000)]
+    write_rows(tmp_path / "train.jsonl", rows)
+    finished.identity = identity(opened())
+    check_resume(finished, opened(), tmp_path)
+    write_rows(tmp_path / "train.jsonl", [rows[0], rows[1] | {"answer": "B"}, *rows[2:]])
+    with pytest.raises(UserError, match=r"before the change of data\.train"):
+        check_resume(finished, opened(), tmp_path)
+
+
 def test_what_does_not_shape_the_model_is_no_change(opened, finished, tmp_path):
     harmless = {"checkpoint.keep": 5, "env.reward_timeout": 9, "env.reward_weights": [1]}
     inputs = opened(

@@ -205,8 +205,6 @@ def test_the_context_of_a_task_has_no_use_for_weights():
         ({"messages": [Q, RIGHT], "weight": 0.5}, "column weight is not used"),
         ({"prompt": "Q", "completion": "A", "reasoning": "Hm."}, "column reasoning is not used"),
         ({"prompt": "Q", "completion": "A", "context": "x y"}, "does not see column context"),
-        ({"prompt": [Q, WRONG, AGAIN], "completion": [RIGHT]}, "replies in column prompt are learnt too"),
-        ({"prompt": [Q, WRONG], "completion": [RIGHT]}, "column completion is not"),
     ],
 )
 def test_what_sft_does_not_use_is_mentioned(read, caplog, row, notice):
@@ -361,3 +359,12 @@ def test_a_reply_that_picks_from_unseen_choices_is_refused(read):
     with pytest.raises(UserError, match="line 1: the model never sees the choices"):
         read(row)
     assert len(read(row | {"question": "Oslo or Lima?"})) == 1
+
+
+def test_only_the_completion_of_a_prompt_is_learnt(read):
+    retried, continued = read(
+        {"prompt": [Q, WRONG, AGAIN], "completion": [RIGHT]},
+        {"prompt": [Q, say("assistant", "It is")], "completion": " 4."},
+    )
+    assert retried.messages == [Q, WRONG | {"weight": 0}, AGAIN, RIGHT]
+    assert continued.messages == [Q, say("assistant", "It is 4.")]
