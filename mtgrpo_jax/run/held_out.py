@@ -46,7 +46,7 @@ def held_out_rows(training: Mix, held_out: Mix, *, may_be_all: bool) -> frozense
 
 def without_held_out(conversations: Sequence[Conversation], held_out: Mix) -> Sequence[Conversation]:
     """Leaves out those that have the user's messages of a held-out task, and end with one of its answers."""
-    answers = collections.defaultdict(list)
+    answers: dict[tuple[str, ...], list[str]] = collections.defaultdict(list)
     for task in held_out:
         if task.answers:
             answers[_questions(task.messages)] += task.answers

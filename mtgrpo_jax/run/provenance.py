@@ -10,8 +10,10 @@ from mtgrpo_jax.report.scoring_log import EPISODE_SETTINGS
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.tasks import fingerprint
 
-_LEARNING = ("algo.", "optim.", "sft.", "teacher.name", "teacher.coef", "train.groups_per_step", "data.retire_after")
-_LEARNING += ("rollout.group_size", "rollout.temperature", "rollout.max_prompt_tokens", "rollout.max_staleness")
+_LEARNING = (
+    *("algo.", "optim.", "sft.", "teacher.name", "teacher.coef", "train.groups_per_step", "data.retire_after"),
+    *("rollout.group_size", "rollout.temperature", "rollout.max_prompt_tokens", "rollout.max_staleness"),
+)
 # These decide where a run's arrays lie or how long it is, or are checked by their content.
 _NOT_LEARNING = ("algo.offload_reference", "optim.offload", "sft.data", "sft.steps", "sft.epochs")
 

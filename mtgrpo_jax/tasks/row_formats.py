@@ -136,7 +136,8 @@ class RowReader:
 
     def _complete(self, prompt: list[Message], row: Row, layout: Layout, unused: Row) -> None:
         """As in TRL, replies in the prompt are only context. If one ends the prompt, the completion goes on from it."""
-        start = prompt.pop()["content"] if prompt[-1]["role"] == "assistant" else ""
+        is_prefilled = prompt[-1]["role"] == "assistant" and "tool_calls" not in prompt[-1]
+        start = prompt.pop()["content"] if is_prefilled else ""
         for message in prompt:
             if message["role"] == "assistant":
                 message["weight"] = 0
