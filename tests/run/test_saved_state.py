@@ -25,6 +25,7 @@ SETTINGS = {
     "model.lora_rank": 4,
     "model.lora_targets": ("q_proj", "down_proj"),
     "train.micro_batch_tokens": 1024,
+    "algo.kl_coef": 0.01,
     "algo.reference": "average",
     "algo.reference_every": 1,
 }
