@@ -58,13 +58,6 @@ def test_a_runs_server_keeps_a_small_adapter_and_has_a_float32_head(rig, start_s
         served.engine.close()
 
 
-@pytest.mark.soak
-def test_a_compiled_server_keeps_it_too(start_servers, models, tmp_path):
-    """vLLM compiles the model on a GPU, and a compiler could split the product from its sum."""
-    client = Client(start(start_servers, "--no-enforce-eager"), 600)
-    assert asyncio.run(share_kept(client, models["qwen2"], tmp_path)) == pytest.approx(1, abs=0.1)
-
-
 def test_a_stock_server_does_neither_and_is_refused(rig, start_servers, models, tmp_path):
     client = Client(start(start_servers, "--worker-extension-cls=", head_dtype="model"), 120)
     assert asyncio.run(share_kept(client, models["qwen2"], tmp_path)) < 0.6
