@@ -31,6 +31,7 @@ from mtgrpo_jax.sampling.vllm.launch import plan_serving, server_command, server
 from mtgrpo_jax.sampling.vllm.process import ServerProcess
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROUTES = ["adapter", "merged", "whole", "undithered"]
 SETTINGS = {"rollout.max_turn_tokens": 1, "rollout.max_episode_tokens": 256, "model.dtype": "float32"}
 TRAINING = {"env.success": "letter", "optim.learning_rate": 5e-6, "algo.kl_coef": 0, "eval.export_best": False}
 
@@ -50,8 +51,9 @@ def train(workdir: Path) -> list[list[int]]:
     }
     for name, more in runs.items():
         if not (workdir / name / "summary.json").exists():
-            options = {"rewards": [letter], "settings": SETTINGS | TRAINING | more, "workdir": workdir / name}
-            Trainer(MODEL, tasks, eval_tasks=held_out, **options).train().close()
+            settings, folder = SETTINGS | TRAINING | more, workdir / name
+            trainer = Trainer(MODEL, tasks, eval_tasks=held_out, rewards=[letter], settings=settings, workdir=folder)
+            trainer.train().close()
     lines = (workdir / "base" / "eval" / "step_000000.jsonl").read_text().splitlines()
     return [json.loads(line)["token_ids"] for line in lines]
 
@@ -81,7 +83,7 @@ async def server(config: Config, source: ModelSource, log: Path, *, stock: bool)
         process.stop()
 
 
-async def measure(workdir: Path, sequences: list[list[int]], *, stock: bool) -> None:
+async def measure(workdir: Path, sequences: list[list[int]], chosen: list[str], *, stock: bool) -> None:
     config, source = resolve(SETTINGS | {"model.name": MODEL}), find_model(MODEL)
     spec = ModelSpec.from_config(config.model, source.architecture, make_layout(config.mesh, source.architecture))
     whole_spec = dataclasses.replace(spec, lora_rank=0, lora_targets=())
@@ -94,7 +96,7 @@ async def measure(workdir: Path, sequences: list[list[int]], *, stock: bool) -> 
     print(f"Effects in float32 (root mean square): LoRA {rms(lora_effect):.3f}, all weights {rms(whole_effect):.3f}")
 
     async def served(client: Client, route: str, own_spec: ModelSpec, weights: Weights) -> np.ndarray:
-        folder, start = workdir / "snapshots" / route, time.perf_counter()
+        folder, began = workdir / "snapshots" / route, time.perf_counter()
         await client.pause()
         if route == "adapter":
             write_adapter(folder, own_spec, weights, base_name=MODEL)
@@ -104,19 +106,23 @@ async def measure(workdir: Path, sequences: list[list[int]], *, stock: bool) -> 
             write_tensors(folder, (tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}).items())
             await client.load_weights(folder)
         await client.resume()
-        print(f"{route}: the sync took {time.perf_counter() - start:.2f} s")
+        print(f"{route}: the sync took {time.perf_counter() - began:.2f} s")
         model = route if route == "adapter" else "policy"
         return np.ravel(await asyncio.gather(*(client.next_logprobs(model, ids[:-1], ids[-1:]) for ids in sequences)))
 
+    # A run in bfloat16 starts from dithered weights, so the same update goes on those.
+    start = load_weights(dataclasses.replace(whole_spec, dtype=jnp.dtype("bfloat16")), source.weight_files(), seed=0)
+    dithered = {name: start[name] + (trained[name] - base[name]) for name in base}
     routes = {
         "adapter": (spec, adapted, lora_effect),
         "merged": (spec, adapted, lora_effect),
-        "all weights": (whole_spec, trained, whole_effect),
+        "whole": (whole_spec, dithered, whole_effect),
+        "undithered": (whole_spec, trained, whole_effect),
     }
     async with server(config, source, workdir / "vllm.log", stock=stock) as client:
         served_base = await served(client, "base", whole_spec, base)
         print(f"base: a mean gap of {np.abs(served_base - exact_base).mean():.4f} from float32")
-        for route in ["adapter"] if stock else routes:
+        for route in chosen:
             own_spec, weights, exact = routes[route]
             effect = await served(client, route, own_spec, weights) - served_base
             share = effect @ exact / (exact @ exact)
@@ -131,7 +137,8 @@ def rms(values: np.ndarray) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workdir", type=Path)
+    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=ROUTES)
     parser.add_argument("--stock", action="store_true", help="a server without our extension and a float32 head")
     arguments = parser.parse_args()
     folder = arguments.workdir.resolve()
-    asyncio.run(measure(folder, train(folder), stock=arguments.stock))
+    asyncio.run(measure(folder, train(folder), arguments.routes, stock=arguments.stock))
