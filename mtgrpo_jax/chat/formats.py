@@ -144,7 +144,9 @@ class Harmony(CallFormat):
     decode = staticmethod(Tokens.decode_defused)  # a control token that the model spells out is only text
     read_turn, write_turn = staticmethod(harmony.read), staticmethod(harmony.write)
     in_turns, opened = staticmethod(harmony.in_turns), staticmethod(harmony.opened)
-    as_served = staticmethod(harmony.with_raw_results)
+
+    def as_served(self, source: str) -> str:
+        return harmony.with_raw_results(source)
 
     def fits(self, source: str, tokens: Tokens, written: str) -> bool:
         return harmony.CHANNEL in source and set(self.stops) <= tokens.controls.keys()

@@ -91,7 +91,7 @@ def check_machine(
             yield "mesh", ", ".join(f"{axis} {size}" for axis, size in plan.spec.layout.mesh.shape.items())
             yield "memory", _check_memory(plan, report)
             yield from (("plan", line) for line in choices(plan) if plan.fits)  # else the problem has them
-            yield "disk", _check_disk(plan, workdir, report)
+            yield "disk", _check_disk(plan, gpus, workdir, report)
 
 
 def _check_sidecar(config: Config, source: ModelSource | None, gpus: SidecarGpus, report: Report) -> str:
@@ -149,7 +149,7 @@ def _check_writable(workdir: Path) -> None:
         raise UserError(f"The work folder {workdir} cannot be written, because of {place}. Choose another --workdir.")
 
 
-def _check_disk(plan: "Plan", workdir: Path, report: Report) -> str:
+def _check_disk(plan: "Plan", gpus: SidecarGpus | None, workdir: Path, report: Report) -> str:
     import jax
 
     from mtgrpo_jax.learn.step import state_shapes
@@ -166,7 +166,9 @@ def _check_disk(plan: "Plan", workdir: Path, report: Report) -> str:
     checkpoints = max(1, config.checkpoint.keep + 1 - len(checkpoint_folders(workdir)))
     exports = 1 + (config.eval.enabled and config.eval.export_best and not (workdir / "export_best").exists())
     snapshots = 2 * (config.uses_vllm and not config.vllm.snapshot_dir)
-    needed = checkpoints * checkpoint + exports * export + snapshots * size(state.trained, spec.dtype.itemsize)
+    sends_adapter = snapshots and plan_serving(config, gpus or SidecarGpus(), spec.architecture).adapter_rank
+    snapshot = size(state.trained if sends_adapter else weight_shapes(spec), spec.dtype.itemsize)
+    needed = checkpoints * checkpoint + exports * export + snapshots * snapshot
     free = shutil.disk_usage(_existing(workdir)).free
     if needed > free:
         report(

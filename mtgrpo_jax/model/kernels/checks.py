@@ -48,9 +48,8 @@ def tree_error(spec: ModelSpec, attention: str = "triton") -> float:
     rows = np.where(np.arange(paths.shape[1]) < lengths[:, None], paths, _NODES)
     places = np.full(_NODES + 1, rows.size, np.int32)
     places[rows.ravel()] = np.arange(rows.size)
-    visibility = Visibility(
-        subtree_end=ends[None], row_nodes=rows[None], row_lengths=lengths[None], node_places=places[None, :_NODES]
-    )
+    arrays: Any = {"subtree_end": ends, "row_nodes": rows, "row_lengths": lengths, "node_places": places[:_NODES]}
+    visibility = Visibility(**{name: array[None] for name, array in arrays.items()})
 
     def kernel(q: Array, k: Array, v: Array, sinks: Array | None) -> Array:
         attend = training_attention(dataclasses.replace(spec, attention=attention), visibility, depths[None])
@@ -110,7 +109,7 @@ def product_error(spec: ModelSpec, case: "ProductCase") -> float:
         return product("ri,gio->rgo", x, matrices)[np.arange(len(x)), np.repeat(np.arange(len(counts)), counts)]
 
     if kind in ("dense", "experts"):
-        stacks, groups = parts | (adapter if rank else {}), None if kind == "dense" else counts
+        stacks, groups = parts | (adapter if rank else {}), None if kind == "dense" else jnp.asarray(counts)
         update = np.einsum("gir,gro->gio", *(side[1].astype(np.float32) for side in adapter.values()))
         return _error(
             spec,
