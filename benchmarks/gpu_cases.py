@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from mtgrpo_jax.model.decoder import weight_shapes
-from mtgrpo_jax.model.random_model import usual_value
+from mtgrpo_jax.model.files.random_model import usual_value
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 
 QWEN3_0_6B = {

@@ -25,7 +25,7 @@ from mtgrpo_jax.config import Config, resolve
 from mtgrpo_jax.learn.offload import HOST
 from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.architecture import Architecture
-from mtgrpo_jax.model.kernels.checks import CHECKS, check_arguments, tolerance, tree_error
+from mtgrpo_jax.model.kernel_checks import CHECKS, check_arguments, tolerance, tree_error
 from mtgrpo_jax.model.kernels.products import jit_with_cublas, product_onto
 from mtgrpo_jax.model.quantised import pack, unpack
 from mtgrpo_jax.model.sharding import make_layout

@@ -21,10 +21,10 @@ from benchmarks import vllm_rounding
 from benchmarks.vllm_rounding import MODEL, rms, trainers_logprobs
 from mtgrpo_jax import Episode, Trainer
 from mtgrpo_jax.config import resolve
-from mtgrpo_jax.model.export import model_config, model_tensors, write_json, write_tensors
-from mtgrpo_jax.model.load import load_adapter, load_weights
+from mtgrpo_jax.model.files.export import model_config, model_tensors, write_json, write_tensors
+from mtgrpo_jax.model.files.load import load_adapter, load_weights
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.source import find_model
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.sampling.embedded.sampler import EmbeddedSampler
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling

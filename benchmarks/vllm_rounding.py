@@ -20,10 +20,10 @@ import numpy as np
 from mtgrpo_jax import Episode, Task, Trainer, Turn
 from mtgrpo_jax.config import Config, resolve
 from mtgrpo_jax.learn.passes import logprobs
-from mtgrpo_jax.model.export import model_tensors, write_adapter, write_tensors
-from mtgrpo_jax.model.load import load_adapter, load_weights
+from mtgrpo_jax.model.files.export import model_tensors, write_adapter, write_tensors
+from mtgrpo_jax.model.files.load import load_adapter, load_weights
+from mtgrpo_jax.model.files.source import ModelSource, find_model
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.source import ModelSource, find_model
 from mtgrpo_jax.model.spec import ModelSpec, Weights, is_adapter
 from mtgrpo_jax.sampling.vllm.client import Client
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus

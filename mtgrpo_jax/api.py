@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 from mtgrpo_jax.config import Config, changed, flatten, resolve
+from mtgrpo_jax.config.recipes import find_config, overridden, with_kept_settings
+from mtgrpo_jax.config.source_syntax import format_of
+from mtgrpo_jax.distributed.hosts import find_place
 from mtgrpo_jax.episode import Episode, Message, Task
 from mtgrpo_jax.errors import UserError, refuse_url
-from mtgrpo_jax.files import new_folder
 from mtgrpo_jax.monitor.console import show_notices
-from mtgrpo_jax.recipes import find_config, overridden, with_kept_settings
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.run import start
 from mtgrpo_jax.run.evaluation import evaluate_models, usual_samples
-from mtgrpo_jax.run.hosts import find_place
 from mtgrpo_jax.run.inputs import Given
 from mtgrpo_jax.run.model_names import BASE, with_model
 from mtgrpo_jax.sampling.protocol import EpisodeKey
+from mtgrpo_jax.system.files import new_folder
 from mtgrpo_jax.tasks import unpadded_rows
-from mtgrpo_jax.tasks.files import format_of
 from mtgrpo_jax.tools.logs import sdk_set_up_logging
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ import urllib.request
 
 from episode_bench import KEY, QWEN, SECRET, TASK, Script
 
+from mtgrpo_jax.agents import AgentRunner, HiddenColumns, find_agent
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import DataConfig, EnvConfig, RolloutConfig, ToolsConfig
-from mtgrpo_jax.rollout.agents import AgentRunner, HiddenColumns, find_agent
 from mtgrpo_jax.rollout.environment import Environment
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.tools import ToolPool
 
 

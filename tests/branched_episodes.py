@@ -4,12 +4,12 @@ import numpy as np
 from tiny_models import VOCAB, awkward_groups
 
 from mtgrpo_jax import Episode, Task, Turn
+from mtgrpo_jax.agents.endpoint.calls import Call
+from mtgrpo_jax.agents.endpoint.transcript import Transcript
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.episode import Branch
-from mtgrpo_jax.model.random_model import byte_tokenizer
-from mtgrpo_jax.rollout.endpoint.calls import Call
-from mtgrpo_jax.rollout.endpoint.transcript import Transcript
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation
 
 

@@ -13,7 +13,7 @@ from mtgrpo_jax.config import EnvConfig, RolloutConfig, ToolsConfig
 from mtgrpo_jax.episode import Task
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation
 from mtgrpo_jax.tools import ToolPool
 

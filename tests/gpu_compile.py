@@ -24,9 +24,9 @@ from mtgrpo_jax.config import resolve
 from mtgrpo_jax.learn import step
 from mtgrpo_jax.learn.losses import Objective, Targets
 from mtgrpo_jax.learn.trees import Shape, empty_trees
+from mtgrpo_jax.model import kernel_checks as checks
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.decoder import weight_shapes
-from mtgrpo_jax.model.kernels import checks
 from mtgrpo_jax.model.kernels.grouped_product import Product
 from mtgrpo_jax.model.kernels.products import jit_with_cublas
 from mtgrpo_jax.model.sharding import make_layout

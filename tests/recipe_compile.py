@@ -11,11 +11,11 @@ import sys
 from gpu_compile import GIB, Programs, collectives, gpus, peak, size
 from published_models import MODELS
 
+from mtgrpo_jax.config.recipes import find_config, load_config
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.plan.activations import largest_shape
 from mtgrpo_jax.plan.machine import named_machine
 from mtgrpo_jax.plan.plan import Plan
-from mtgrpo_jax.recipes import find_config, load_config
 
 
 def unpacked(compiled, frozen, nodes):

@@ -11,11 +11,11 @@ from tiny_models import flat, perturb
 
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import resolve
+from mtgrpo_jax.distributed.hosts import HostGroup
 from mtgrpo_jax.learn.passes import finish
 from mtgrpo_jax.learn.samples import note_advantages, to_samples
-from mtgrpo_jax.model.random_model import byte_tokenizer
-from mtgrpo_jax.model.source import find_model
-from mtgrpo_jax.run.hosts import HostGroup
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.run.teacher import find_teacher
 from mtgrpo_jax.run.teacher_scores import TeacherScores
 from mtgrpo_jax.run.worker import HostWorker

@@ -15,8 +15,8 @@ from running import REPOSITORY, environment, episodes, metrics, read_lines
 
 from mtgrpo_jax import Episode, Task, ToolCall, Turn
 from mtgrpo_jax.config import ToolsConfig
+from mtgrpo_jax.system.user_code import load_file
 from mtgrpo_jax.tools import ToolPool
-from mtgrpo_jax.user_code import load_file
 
 EXAMPLE, TEXT = REPOSITORY / "examples" / "sql", (REPOSITORY / "docs" / "tutorial.md").read_text()
 FILES = dict(re.findall(r"`(\w+\.(?:py|json))`(?:(?!```).)*?```(?:python|json)\n(.*?)```", TEXT, re.S))

@@ -11,10 +11,10 @@ from mtgrpo_jax import Episode, Task, Turn
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.learn.step import TrainState
 from mtgrpo_jax.learn.update import Learner
-from mtgrpo_jax.model.load import load_weights
-from mtgrpo_jax.model.random_model import byte_tokenizer
+from mtgrpo_jax.model.files.load import load_weights
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.source import find_model
 from mtgrpo_jax.model.spec import ModelSpec
 
 torch.set_num_threads(1)  # on several, a process's first cosine can be off by 1e-4: pytorch/pytorch#188792

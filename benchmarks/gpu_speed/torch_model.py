@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model.hf_names import hf_names
+from mtgrpo_jax.model.files.hf_names import hf_names
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 
 _PACKED = "packed_sdpa"

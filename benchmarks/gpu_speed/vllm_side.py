@@ -14,7 +14,7 @@ from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
 from mtgrpo_jax.sampling.vllm.install import find_python, is_cpu_build
-from mtgrpo_jax.supervisor import tied
+from mtgrpo_jax.system.supervisor import tied
 
 _SHARE = 0.75  # of the card, as the embedded sampler has
 

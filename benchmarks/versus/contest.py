@@ -13,7 +13,7 @@ from benchmarks.versus import figures, ours, results, trl_settings
 from benchmarks.versus.machine import HUGE_PAGES, ceiling_gflops, mkl_unlocker, watch
 from benchmarks.versus.start_model import MODEL, sft_export
 from benchmarks.versus.workloads import KL_WEIGHT, LORA_RANK, WORKLOADS, Workload
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files.source import find_model
 
 _ENGINES = {"ours": {}, "vllm": {"rollout.engine": "vllm"}}
 _STEPS = 3

@@ -19,7 +19,7 @@ from benchmarks.versus import results
 from benchmarks.versus.machine import HUGE_PAGES, REPOSITORY, versions
 from benchmarks.versus.update import CASES, Case, our_update, random_group, torch_update
 from mtgrpo_jax.episode import Episode
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files.source import find_model
 
 REPEATS = 2
 SIZES = {"vocab_size": 248_320, "hidden_size": 1024, "intermediate_size": 3584, "head_dim": 256}

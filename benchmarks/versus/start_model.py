@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, pre_tokenizers, trainers
 
 from benchmarks.versus import ours
 from benchmarks.versus.workloads import Workload
-from mtgrpo_jax.model.random_model import write_random_model
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files.random_model import write_random_model
+from mtgrpo_jax.model.files.source import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SFT = {"sft.steps": 16, "sft.batch_size": 4, "sft.learning_rate": 2e-3}

@@ -23,11 +23,11 @@ from mtgrpo_jax.config import resolve
 from mtgrpo_jax.episode import Episode, Task, Turn
 from mtgrpo_jax.learn.samples import target_columns, to_samples
 from mtgrpo_jax.learn.update import Learner
-from mtgrpo_jax.model.export import write_adapter
-from mtgrpo_jax.model.load import load_weights
-from mtgrpo_jax.model.random_model import write_random_model
+from mtgrpo_jax.model.files.export import write_adapter
+from mtgrpo_jax.model.files.load import load_weights
+from mtgrpo_jax.model.files.random_model import write_random_model
+from mtgrpo_jax.model.files.source import ModelSource, find_model
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.source import ModelSource, find_model
 from mtgrpo_jax.model.spec import ModelSpec
 
 REPEATS = 3

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mtgrpo_jax.errors import UserError, refuse_url
-from mtgrpo_jax.signals import discarding_if_gone
-from mtgrpo_jax.user_code import bundled, load_file
+from mtgrpo_jax.system.signals import discarding_if_gone
+from mtgrpo_jax.system.user_code import bundled, load_file
 
 COMMANDS = {
     "train": ("mtgrpo_jax.cli.train", "Train a model, or go on from the work folder's last checkpoint."),

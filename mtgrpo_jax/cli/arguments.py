@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mtgrpo_jax.config import settings
-from mtgrpo_jax.recipes import find_config
+from mtgrpo_jax.config.recipes import find_config
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:

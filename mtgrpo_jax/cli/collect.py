@@ -7,14 +7,14 @@ from pathlib import Path
 
 from mtgrpo_jax.cli.arguments import add_run_arguments, trained_folder
 from mtgrpo_jax.config import DataConfig, changed
+from mtgrpo_jax.config.recipes import find_config, load_config
+from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.files import new_folder, writing_to
 from mtgrpo_jax.monitor.console import steps_with_bar
 from mtgrpo_jax.monitor.episode_text import masked_record
-from mtgrpo_jax.recipes import find_config, load_config
 from mtgrpo_jax.run import model_names
 from mtgrpo_jax.run.start import open_session
-from mtgrpo_jax.workdir import write_config
+from mtgrpo_jax.system.files import new_folder, writing_to
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import os
 import textwrap
 
 from mtgrpo_jax.cli.arguments import add_run_arguments, work_folder
+from mtgrpo_jax.config.recipes import find_config
 from mtgrpo_jax.doctor.examination import Examination
 from mtgrpo_jax.errors import UserError, printable
-from mtgrpo_jax.recipes import find_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax.cli.arguments import add_run_arguments, trained_folder
+from mtgrpo_jax.config.recipes import find_config, load_config
 from mtgrpo_jax.errors import printable
-from mtgrpo_jax.files import new_folder
-from mtgrpo_jax.recipes import find_config, load_config
 from mtgrpo_jax.run import model_names
+from mtgrpo_jax.system.files import new_folder
 
 _ROWS = {  # a name that ends in / or @ stands for all that start with it
     "success_rate": "{:.1%}",

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from mtgrpo_jax.cli.arguments import add_config_arguments
-from mtgrpo_jax.recipes import find_config, load_config
+from mtgrpo_jax.config.recipes import find_config, load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

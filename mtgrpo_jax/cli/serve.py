@@ -4,8 +4,8 @@ import argparse
 import contextlib
 import signal
 
+from mtgrpo_jax.config.recipes import parse_overrides
 from mtgrpo_jax.errors import UserError, printable
-from mtgrpo_jax.recipes import parse_overrides
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

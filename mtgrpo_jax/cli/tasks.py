@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 
 from mtgrpo_jax.config import DataConfig, resolve, spec_of
+from mtgrpo_jax.config.recipes import parse_overrides
 from mtgrpo_jax.episode import Task
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.recipes import parse_overrides
 from mtgrpo_jax.tasks.choices import unseen_choices
 from mtgrpo_jax.tasks.loading import open_conversations, open_tasks
 from mtgrpo_jax.tasks.mix import Mix

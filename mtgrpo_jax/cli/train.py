@@ -3,7 +3,7 @@
 import argparse
 
 from mtgrpo_jax.cli.arguments import add_run_arguments, work_folder
-from mtgrpo_jax.recipes import find_config, load_config
+from mtgrpo_jax.config.recipes import find_config, load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,17 +9,17 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
-from mtgrpo_jax.concurrency import BackgroundLoop, gather_or_cancel
+from mtgrpo_jax.agents import AgentRunner, HiddenColumns
 from mtgrpo_jax.episode import Conversation, Episode, Message, Task
 from mtgrpo_jax.errors import Report, reporting
-from mtgrpo_jax.rollout import judge
-from mtgrpo_jax.rollout.agents import AgentRunner, HiddenColumns
 from mtgrpo_jax.rollout.environment import with_default_rewards
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
 from mtgrpo_jax.rollout.failures import EpisodeError
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards import judge
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
+from mtgrpo_jax.system.concurrency import BackgroundLoop, gather_or_cancel
 from mtgrpo_jax.tools import ToolFault, ToolPool, ToolResult, ToolSession
 
 _TASKS = 3  # of each source

@@ -10,21 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax.config import Config, ToolsConfig, changed
+from mtgrpo_jax.config.recipes import load_config
 from mtgrpo_jax.doctor import dry_run, installation
 from mtgrpo_jax.doctor.rollouts import sample_groups
 from mtgrpo_jax.errors import UserError, reporting
-from mtgrpo_jax.model.source import ModelSource
+from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.monitor import trackers
 from mtgrpo_jax.monitor.console import mask_notices
-from mtgrpo_jax.recipes import load_config
-from mtgrpo_jax.rollout import judge
 from mtgrpo_jax.rollout.environment import Environment, load_environment
-from mtgrpo_jax.rollout.rewards import BUILT_IN
+from mtgrpo_jax.rollout.rewards import BUILT_IN, judge
 from mtgrpo_jax.run.inputs import Given, Inputs, model_source
 from mtgrpo_jax.run.progress import check_base_weights, newest_progress
 from mtgrpo_jax.run.resuming import check_resume
 from mtgrpo_jax.run.teacher import check_teacher
-from mtgrpo_jax.workdir import check_usable
+from mtgrpo_jax.run.workdir import check_usable
 
 _MEASURED_ROWS = 5000  # tokenising takes milliseconds a row
 _TOLERATED = 0.01  # of them may be too long

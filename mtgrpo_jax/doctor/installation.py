@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any
 from packaging.requirements import Requirement
 
 from mtgrpo_jax.config import Config
+from mtgrpo_jax.distributed.hosts import find_place
 from mtgrpo_jax.errors import Report, UserError, reporting
-from mtgrpo_jax.model.source import ModelSource
-from mtgrpo_jax.run.hosts import find_place
+from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.run.progress import checkpoint_folders
 from mtgrpo_jax.run.start import check_hosts, sidecar_gpus
 from mtgrpo_jax.run.teacher import find_teacher
@@ -119,7 +119,7 @@ def _check_sidecar(config: Config, source: ModelSource | None, gpus: SidecarGpus
 
 def _check_weights(config: Config, source: ModelSource, workdir: Path) -> None:
     """A hub model's weights are not downloaded for this."""
-    from mtgrpo_jax.model.tensor_files import TensorFiles
+    from mtgrpo_jax.model.files.tensor_files import TensorFiles
     from mtgrpo_jax.run.init_from import find_start
 
     if Path(source.name).is_dir():

@@ -9,9 +9,9 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.learn.passes import Passes, Yielding
 from mtgrpo_jax.learn.samples import Sample
 from mtgrpo_jax.model.decoder import weight_shapes
+from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher
 from mtgrpo_jax.model.sharding import Layout
 from mtgrpo_jax.model.spec import ModelSpec, Weights
-from mtgrpo_jax.model.teacher_source import TeacherSource, about_the_teacher
 
 UNKNOWN_LOGPROB = -20.0  # of an id beyond the teacher's vocabulary, to which it would give a probability of 0
 

@@ -108,7 +108,7 @@ class Mixture(nnx.Module):
             held = spec.architecture.experts // (jax.lax.axis_size(holders) if holders else 1)
             chosen -= jax.lax.axis_index(holders) * held if holders else 0
             if spec.product_kernel:
-                from mtgrpo_jax.model.kernels.experts import mix
+                from mtgrpo_jax.model.grouped_experts import mix
 
                 return mix(spec, functools.partial(_activation, spec), x, gates, chosen, trained, frozen, layer, held)[
                     None

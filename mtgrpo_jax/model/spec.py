@@ -41,7 +41,7 @@ class ModelSpec:
         cls, config: ModelConfig, architecture: Architecture, layout: Layout, *, value_head: bool = False
     ) -> "ModelSpec":
         """On a GPU this tries each kernel once, and takes those that work."""
-        from mtgrpo_jax.model.kernels.choice import with_kernels
+        from mtgrpo_jax.model.kernel_choice import with_kernels
 
         plain = cls(
             architecture=architecture,

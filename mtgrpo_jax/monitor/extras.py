@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mtgrpo_jax.tools.masking import MASK, secrets_in_environment
+from mtgrpo_jax.system.masking import MASK, secrets_in_environment
 
 LARGEST_VALUE, LARGEST_EXTRA = 4_000, 16_000  # characters
 _DEEPEST = 32

@@ -12,9 +12,9 @@ import numpy as np
 
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model.source import read_json
 from mtgrpo_jax.report.scoring_log import ScoringLog, is_complete
 from mtgrpo_jax.rollout.failures import commonest
+from mtgrpo_jax.system.files import read_json
 
 logger = logging.getLogger(__name__)
 

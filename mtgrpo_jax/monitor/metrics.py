@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from mtgrpo_jax.config import AlgoConfig
 from mtgrpo_jax.episode import EndReason, Episode, Metrics, ToolCall
 from mtgrpo_jax.learn.advantages import has_signal
-from mtgrpo_jax.rollout import judge
 from mtgrpo_jax.rollout.collector import Batch
 from mtgrpo_jax.rollout.failures import rank_errors_last
+from mtgrpo_jax.rollout.rewards import judge
 
 
 def episode_metrics(episodes: Sequence[Episode], sources: Sequence[str] = ()) -> Metrics:

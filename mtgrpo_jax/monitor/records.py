@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from mtgrpo_jax.episode import Episode, Metrics
-from mtgrpo_jax.files import write_text, writing_to
 from mtgrpo_jax.monitor import Monitor
 from mtgrpo_jax.monitor.console import StepLog
 from mtgrpo_jax.monitor.episode_text import masked_record
@@ -18,6 +17,7 @@ from mtgrpo_jax.monitor.health import Health
 from mtgrpo_jax.monitor.tensorboard import SHOWN_EPISODES, EventFile
 from mtgrpo_jax.monitor.trackers import Trackers
 from mtgrpo_jax.report.metrics import read_lines
+from mtgrpo_jax.system.files import write_text, writing_to
 
 _FOLDERS = {"grpo": "episodes", "eval": "eval"}
 

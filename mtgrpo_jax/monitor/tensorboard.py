@@ -8,9 +8,9 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from mtgrpo_jax.files import writing_to
 from mtgrpo_jax.monitor import Monitor, metrics_in
 from mtgrpo_jax.monitor.episode_text import transcript
+from mtgrpo_jax.system.files import writing_to
 
 SHOWN_EPISODES = 2
 

@@ -25,9 +25,9 @@ from urllib.parse import urlsplit
 
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.monitor.episode_text import each_text, shortened, shown_episodes
-from mtgrpo_jax.signals import Interrupted, Signals
-from mtgrpo_jax.supervisor import tied
-from mtgrpo_jax.tools.masking import Masker, secrets_in
+from mtgrpo_jax.system.masking import Masker, secrets_in
+from mtgrpo_jax.system.signals import Interrupted, Signals
+from mtgrpo_jax.system.supervisor import tied
 
 logger = logging.getLogger(__name__)
 

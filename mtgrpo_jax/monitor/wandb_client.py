@@ -11,9 +11,9 @@ from typing import Any
 
 import wandb
 
-from mtgrpo_jax.files import write_text
 from mtgrpo_jax.monitor import Monitor, metrics_in
 from mtgrpo_jax.monitor.episode_text import transcript
+from mtgrpo_jax.system.files import write_text
 
 RUN_FORMAT = 1
 

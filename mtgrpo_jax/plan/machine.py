@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from mtgrpo_jax.config import Config
-from mtgrpo_jax.coordination import gather
+from mtgrpo_jax.distributed.coordination import gather
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.sharding import Layout, make_layout

@@ -11,8 +11,8 @@ from mtgrpo_jax.config import Config, changed
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.learn.teacher import teacher_spec
 from mtgrpo_jax.model.architecture import Architecture
+from mtgrpo_jax.model.files.teacher_source import TeacherSource
 from mtgrpo_jax.model.spec import ModelSpec
-from mtgrpo_jax.model.teacher_source import TeacherSource
 from mtgrpo_jax.plan.activations import largest_shape
 from mtgrpo_jax.plan.machine import Machine, found_machine
 from mtgrpo_jax.plan.samplers import SamplerBytes, embedded_bytes, vllm_bytes

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax.config import Config, flatten
+from mtgrpo_jax.config.saved import earlier_configs, read_config
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.workdir import earlier_configs, read_config
 
 logger = logging.getLogger(__name__)
 

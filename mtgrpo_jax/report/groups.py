@@ -14,8 +14,8 @@ from tokenizers import Tokenizer
 
 from mtgrpo_jax.episode import EPISODE_FORMAT, Message
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model import random_model
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files import random_model
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.report.metrics import Line, parsed
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from mtgrpo_jax.config.saved import read_config
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.files import write_text
 from mtgrpo_jax.report.changes import setting_changes
 from mtgrpo_jax.report.metrics import (
     Phases,
@@ -25,7 +25,7 @@ from mtgrpo_jax.report.metrics import (
 from mtgrpo_jax.report.scoring_log import ScoringLog
 from mtgrpo_jax.report.selection import as_json, select_episodes
 from mtgrpo_jax.report.tasks import held_out_outcomes, unsolved_tasks
-from mtgrpo_jax.workdir import read_config
+from mtgrpo_jax.system.files import write_text
 
 REPORT_FORMAT = 2
 MAX_DATA_BYTES = 10_000_000

@@ -5,12 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from mtgrpo_jax.config.saved import read_config
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.files import write_text
 from mtgrpo_jax.report.changes import setting_changes
 from mtgrpo_jax.report.metrics import Line, parsed, read_metrics
 from mtgrpo_jax.report.tasks import held_out_questions
-from mtgrpo_jax.workdir import read_config
+from mtgrpo_jax.system.files import write_text
 
 SCORING_FORMAT = 1
 MOST_UNSCORED = 0.05  # of an evaluation's episodes, if a gain is to be shown

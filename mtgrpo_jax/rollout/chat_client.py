@@ -17,8 +17,8 @@ import httpx2
 from mtgrpo_jax.episode import Message
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout.failures import EpisodeError
+from mtgrpo_jax.system.masking import MASK, Masker, secrets_in
 from mtgrpo_jax.tools import ToolFault
-from mtgrpo_jax.tools.masking import MASK, Masker, secrets_in
 
 _PAUSE = 1.0  # seconds before the second try; later ones wait 4, 9, ... times as long
 _LONGEST_WAIT = 60.0  # seconds, of a pause or a Retry-After

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from mtgrpo_jax.concurrency import cancel_all, gather_or_cancel
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Episode, Task
 from mtgrpo_jax.errors import RunStopped, UserError
@@ -16,6 +15,7 @@ from mtgrpo_jax.rollout.curriculum import Curriculum
 from mtgrpo_jax.rollout.failures import ErrorWatch, commonest, rank_errors_last
 from mtgrpo_jax.rollout.runner import Runner
 from mtgrpo_jax.sampling.protocol import EpisodeKey
+from mtgrpo_jax.system.concurrency import cancel_all, gather_or_cancel
 from mtgrpo_jax.tasks import Mix
 
 logger = logging.getLogger(__name__)

@@ -16,8 +16,8 @@ from mtgrpo_jax.rollout.environment_options import constructor_arguments
 from mtgrpo_jax.rollout.rewards import exact_match
 from mtgrpo_jax.rollout.task_tools import names_in, names_in_column
 from mtgrpo_jax.rollout.user_calls import blaming
+from mtgrpo_jax.system.user_code import bundled, load_file
 from mtgrpo_jax.tools import ToolSession
-from mtgrpo_jax.user_code import bundled, load_file
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.chat.replies import Request
 from mtgrpo_jax.chat.tokens import without_surrogates
-from mtgrpo_jax.concurrency import gather_or_cancel
 from mtgrpo_jax.episode import Branch, EndReason, Episode, Message, Task, ToolCall, Turn
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.environment import Environment, chosen_tools, overrides
@@ -19,6 +18,7 @@ from mtgrpo_jax.rollout.lengths import excessive_length
 from mtgrpo_jax.rollout.runner import Runner, check_messages, prompt_of
 from mtgrpo_jax.rollout.task_tools import offered
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
+from mtgrpo_jax.system.concurrency import gather_or_cancel
 from mtgrpo_jax.tools import ToolResult, ToolSession
 from mtgrpo_jax.tools.catalog import Tool
 

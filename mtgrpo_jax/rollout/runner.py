@@ -14,7 +14,7 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.deadline import TimedSampler
 from mtgrpo_jax.rollout.environment import Environment, overrides
 from mtgrpo_jax.rollout.failures import EpisodeError, NoRoom, rank_errors_last
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.rollout.user_calls import blaming, call
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampler
 from mtgrpo_jax.tasks.identity import task_digest

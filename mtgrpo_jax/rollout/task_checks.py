@@ -11,8 +11,8 @@ from mtgrpo_jax.errors import UserError, did_you_mean
 from mtgrpo_jax.rollout.environment import Environment, chosen_tools, ignore_tools_column, overrides
 from mtgrpo_jax.rollout.episodes import with_system_prompt
 from mtgrpo_jax.rollout.rewards import expected_names
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.rollout.runner import prompt_of
-from mtgrpo_jax.rollout.scoring import Scorer
 from mtgrpo_jax.rollout.task_tools import matching, names_in_column, offered
 from mtgrpo_jax.rollout.user_calls import blaming
 from mtgrpo_jax.tasks.choices import choice_columns, unseen_choices

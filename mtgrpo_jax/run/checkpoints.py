@@ -15,13 +15,13 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from mtgrpo_jax.config import Config
-from mtgrpo_jax.coordination import gather, on_each_host
+from mtgrpo_jax.distributed.coordination import gather, on_each_host
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.learn import offload, step
 from mtgrpo_jax.learn.step import TrainState
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.run.progress import CHECKPOINT_FORMAT, Damaged, Progress, checkpoint_folders, read_manifest
-from mtgrpo_jax.workdir import SAVED_MARKER
+from mtgrpo_jax.run.workdir import SAVED_MARKER
 
 logger = logging.getLogger(__name__)
 

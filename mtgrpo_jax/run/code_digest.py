@@ -12,7 +12,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from mtgrpo_jax.user_code import bundled
+from mtgrpo_jax.system.user_code import bundled
 
 _OURS = (f"{Path(__file__).resolve().parents[1]}/", f"{bundled('envs')}/")
 _LIBRARIES = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax.config import Config, changed
+from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.files import write_text
 from mtgrpo_jax.monitor.metrics import Stopwatch, held_out_metrics
 from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.report.scoring_log import MOST_UNSCORED, ScoringLog, is_complete
@@ -21,7 +21,7 @@ from mtgrpo_jax.run.model_names import with_model
 from mtgrpo_jax.run.progress import Progress
 from mtgrpo_jax.run.results import note_scoring
 from mtgrpo_jax.run.start import open_session
-from mtgrpo_jax.workdir import write_config
+from mtgrpo_jax.system.files import write_text
 
 logger = logging.getLogger(__name__)
 

@@ -12,19 +12,19 @@ import jax
 
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import Config, MeshConfig, resolve
+from mtgrpo_jax.config.saved import read_config
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.files import new_folder, replace_folder, writing_to
-from mtgrpo_jax.model import export
 from mtgrpo_jax.model.decoder import weight_shapes
-from mtgrpo_jax.model.hf_names import Tensors
-from mtgrpo_jax.model.load import load_adapter
+from mtgrpo_jax.model.files import export
+from mtgrpo_jax.model.files.hf_names import Tensors
+from mtgrpo_jax.model.files.load import load_adapter
+from mtgrpo_jax.model.files.source import TOKENIZER_FILES, ModelSource
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.source import TOKENIZER_FILES, ModelSource, read_json
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.run.checkpoints import read_part
 from mtgrpo_jax.run.inputs import model_source
 from mtgrpo_jax.run.progress import Damaged, check_base_weights, checkpoint_folders, read_manifest
-from mtgrpo_jax.workdir import read_config
+from mtgrpo_jax.system.files import new_folder, read_json, replace_folder, writing_to
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.decoder import weight_shapes
-from mtgrpo_jax.model.load import check_adapter, load_adapter
-from mtgrpo_jax.model.source import read_json
+from mtgrpo_jax.model.files.load import check_adapter, load_adapter
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.run.checkpoints import read_part
 from mtgrpo_jax.run.model_names import check_base
@@ -20,6 +19,7 @@ from mtgrpo_jax.run.progress import (
     read_manifest,
     resolved_targets,
 )
+from mtgrpo_jax.system.files import read_json
 
 logger = logging.getLogger(__name__)
 

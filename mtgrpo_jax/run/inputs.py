@@ -10,21 +10,21 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from mtgrpo_jax.agents import find_agent
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import Config, EnvConfig, SftConfig, TrainConfig
 from mtgrpo_jax.episode import Conversation, Episode, Task
 from mtgrpo_jax.errors import Report, UserError, refuse, reporting
-from mtgrpo_jax.files import writing_to
-from mtgrpo_jax.model import random_model
-from mtgrpo_jax.model.source import ModelSource, find_model
-from mtgrpo_jax.rollout.agents import find_agent
+from mtgrpo_jax.model.files import random_model
+from mtgrpo_jax.model.files.source import ModelSource, find_model
 from mtgrpo_jax.rollout.environment import Environment, load_environment, load_named, own_tools
 from mtgrpo_jax.rollout.episodes import prompt_length, with_system_prompt
 from mtgrpo_jax.rollout.lengths import excessive_sft_length
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.run.code_digest import code_digest
 from mtgrpo_jax.run.held_out import held_out_rows, scored_tasks, without_held_out
 from mtgrpo_jax.run.task_sources import TaskSources
+from mtgrpo_jax.system.files import writing_to
 from mtgrpo_jax.tasks import Mix, TaskStream
 from mtgrpo_jax.tools import ToolPool
 

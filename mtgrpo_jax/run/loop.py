@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from mtgrpo_jax.concurrency import BackgroundLoop
 from mtgrpo_jax.config import OptimConfig, SftConfig
 from mtgrpo_jax.episode import Episode, Metrics
 from mtgrpo_jax.errors import RunStopped, UserError
@@ -34,7 +33,8 @@ from mtgrpo_jax.run.results import is_finished
 from mtgrpo_jax.run.session import Session
 from mtgrpo_jax.run.teacher_scores import TeacherScores
 from mtgrpo_jax.run.worker import HostWorker
-from mtgrpo_jax.signals import Signals
+from mtgrpo_jax.system.concurrency import BackgroundLoop
+from mtgrpo_jax.system.signals import Signals
 
 logger = logging.getLogger(__name__)
 

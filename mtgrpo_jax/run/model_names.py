@@ -6,9 +6,9 @@ from typing import Any
 
 from mtgrpo_jax.config import Config, changed
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model.adapter_files import read_adapter
-from mtgrpo_jax.model.random_model import PREFIX
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files.adapter_files import read_adapter
+from mtgrpo_jax.model.files.random_model import PREFIX
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.run.progress import (
     WEIGHTS,
     check_base_weights,

@@ -11,7 +11,7 @@ from typing import Any
 
 from mtgrpo_jax.config import Config, ModelConfig
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model.source import ModelSource
+from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.rollout.collector import Cursor
 from mtgrpo_jax.rollout.curriculum import packed, unpacked
 from mtgrpo_jax.run.inputs import Inputs, model_source

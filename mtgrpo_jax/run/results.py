@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.files import new_folder, write_text
-from mtgrpo_jax.model.source import read_json
 from mtgrpo_jax.report.scoring_log import MOST_UNSCORED, ScoringLog, is_complete
 from mtgrpo_jax.run.earlier_evaluations import is_like_todays
 from mtgrpo_jax.run.exports import export_folder
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import Progress
 from mtgrpo_jax.run.provenance import scoring_digest
+from mtgrpo_jax.system.files import new_folder, read_json, write_text
 
 if TYPE_CHECKING:  # it imports JAX, and a run that is refused need not wait for that
     from mtgrpo_jax.run.worker import HostWorker

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax.config import flatten
+from mtgrpo_jax.config.saved import read_config
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.report.scoring_log import REWARD_SETTINGS
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import TRAINING, Progress, check_resumable, identity
 from mtgrpo_jax.run.results import is_finished, was_scored_otherwise
-from mtgrpo_jax.tools.masking import MASK
-from mtgrpo_jax.workdir import read_config
+from mtgrpo_jax.system.masking import MASK
 
 logger = logging.getLogger(__name__)
 

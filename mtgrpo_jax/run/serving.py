@@ -9,18 +9,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mtgrpo_jax.agents.endpoint.calls import Call, Completion
+from mtgrpo_jax.agents.endpoint.server import Endpoint, listen
+from mtgrpo_jax.agents.endpoint.transcript import Transcript
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import Config, RolloutConfig, changed, flatten, resolve
+from mtgrpo_jax.config.saved import read_config
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model.source import read_json
-from mtgrpo_jax.rollout.endpoint.calls import Call, Completion
-from mtgrpo_jax.rollout.endpoint.server import Endpoint, listen
-from mtgrpo_jax.rollout.endpoint.transcript import Transcript
 from mtgrpo_jax.run.inputs import model_source
 from mtgrpo_jax.run.model_names import with_model
 from mtgrpo_jax.run.start import open_session
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampler
-from mtgrpo_jax.workdir import read_config
+from mtgrpo_jax.system.files import read_json
 
 logger = logging.getLogger(__name__)
 

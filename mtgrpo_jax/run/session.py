@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
 
-from mtgrpo_jax.concurrency import BackgroundLoop
+from mtgrpo_jax.agents import AgentRunner, HiddenColumns
 from mtgrpo_jax.learn.advantages import has_signal
 from mtgrpo_jax.learn.passes import Yielding, finish
-from mtgrpo_jax.rollout.agents import AgentRunner, HiddenColumns
 from mtgrpo_jax.rollout.collector import Batch, Collector, Cursor
 from mtgrpo_jax.rollout.environment import overrides
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.worker import HostWorker
-from mtgrpo_jax.signals import Signals
+from mtgrpo_jax.system.concurrency import BackgroundLoop
+from mtgrpo_jax.system.signals import Signals
 
 T = TypeVar("T")
 

@@ -11,17 +11,17 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mtgrpo_jax.concurrency import BackgroundLoop
 from mtgrpo_jax.config import Config, changed
-from mtgrpo_jax.coordination import on_each_host
+from mtgrpo_jax.config.saved import write_config
+from mtgrpo_jax.distributed.coordination import on_each_host
+from mtgrpo_jax.distributed.hosts import HostGroup, find_place
+from mtgrpo_jax.distributed.leader_follower import Follower, Leader
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model.random_model import PREFIX
-from mtgrpo_jax.model.source import ModelSource
-from mtgrpo_jax.model.teacher_source import TeacherSource, about_the_teacher
+from mtgrpo_jax.model.files.random_model import PREFIX
+from mtgrpo_jax.model.files.source import ModelSource
+from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher
 from mtgrpo_jax.monitor.console import log_to, mask_notices
 from mtgrpo_jax.rollout.environment_state import restore_state
-from mtgrpo_jax.run.hosts import HostGroup, find_place
-from mtgrpo_jax.run.hosts_group import Follower, Leader
 from mtgrpo_jax.run.inputs import NOTHING, Given, Inputs, model_source
 from mtgrpo_jax.run.progress import (
     WEIGHTS,
@@ -33,7 +33,8 @@ from mtgrpo_jax.run.progress import (
 )
 from mtgrpo_jax.run.resuming import check_resume
 from mtgrpo_jax.run.teacher import check_teacher, find_teacher
-from mtgrpo_jax.workdir import check_usable, locked, write_config
+from mtgrpo_jax.run.workdir import check_usable, locked
+from mtgrpo_jax.system.concurrency import BackgroundLoop
 
 if TYPE_CHECKING:
     from mtgrpo_jax.model.spec import ModelSpec
@@ -183,7 +184,7 @@ class _Setup:
 
     def _worker(self, source: ModelSource, teacher: TeacherSource | None, trains: bool) -> "HostWorker":
         from mtgrpo_jax.learn.teacher import teacher_spec
-        from mtgrpo_jax.model.kernels.choice import check_hosts_agree
+        from mtgrpo_jax.model.kernel_choice import check_hosts_agree
         from mtgrpo_jax.plan.advice import announce, explained_exhaustion
         from mtgrpo_jax.plan.machine import agreed_machine, found_machine
         from mtgrpo_jax.plan.plan import Plan

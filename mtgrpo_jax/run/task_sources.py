@@ -9,7 +9,7 @@ from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Conversation, Task
 from mtgrpo_jax.errors import Report, UserError, reporting
 from mtgrpo_jax.rollout.environment import Environment
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.rollout.task_checks import TaskChecks
 from mtgrpo_jax.rollout.user_calls import blaming
 from mtgrpo_jax.tasks import Listed, Mix, fingerprint, open_conversations, open_tasks

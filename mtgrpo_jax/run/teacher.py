@@ -5,14 +5,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from mtgrpo_jax.concurrency import BackgroundLoop
 from mtgrpo_jax.config import Config, changed
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model.adapter_files import read_adapter
-from mtgrpo_jax.model.source import read_json
-from mtgrpo_jax.model.teacher_source import TeacherSource, about_the_teacher
+from mtgrpo_jax.model.files.adapter_files import read_adapter
+from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher
 from mtgrpo_jax.run.inputs import model_source
 from mtgrpo_jax.run.model_names import holds_model
+from mtgrpo_jax.system.concurrency import BackgroundLoop
+from mtgrpo_jax.system.files import read_json
 
 _PROBED_IDS = 4096
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mtgrpo_jax.config import Config
+from mtgrpo_jax.distributed.hosts import HostGroup
 from mtgrpo_jax.episode import Metrics
 from mtgrpo_jax.learn.losses import Predictions
 from mtgrpo_jax.learn.passes import Yielding, finish
@@ -16,15 +17,14 @@ from mtgrpo_jax.learn.step import TrainState
 from mtgrpo_jax.learn.teacher import Teacher, teacher_spec
 from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.decoder import snapshot
-from mtgrpo_jax.model.export import model_tensors
-from mtgrpo_jax.model.load import load_adapter, load_weights
+from mtgrpo_jax.model.files.export import model_tensors
+from mtgrpo_jax.model.files.load import load_adapter, load_weights
+from mtgrpo_jax.model.files.source import ModelSource
+from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher
 from mtgrpo_jax.model.sharding import Layout, make_layout
-from mtgrpo_jax.model.source import ModelSource
 from mtgrpo_jax.model.spec import ModelSpec
-from mtgrpo_jax.model.teacher_source import TeacherSource, about_the_teacher
 from mtgrpo_jax.run.checkpoints import CheckpointStore
 from mtgrpo_jax.run.exports import write_model
-from mtgrpo_jax.run.hosts import HostGroup
 from mtgrpo_jax.run.init_from import find_start, start_weights
 from mtgrpo_jax.run.progress import Progress
 from mtgrpo_jax.sampling.embedded.engine import EmbeddedEngine

@@ -5,16 +5,11 @@ import zlib
 from collections.abc import Iterator, Set
 from pathlib import Path, PurePath
 
+from mtgrpo_jax.config.source_syntax import format_of
 from mtgrpo_jax.errors import Report, UserError, refuse
 from mtgrpo_jax.tasks.columns import Row
 from mtgrpo_jax.tasks.csv_rows import csv_rows
 from mtgrpo_jax.tasks.json_rows import json_rows
-
-_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
-
-
-def format_of(name: str) -> str | None:
-    return _FORMATS.get(PurePath(name.lower().removesuffix(".gz")).suffix)
 
 
 def file_rows(path: Path, name: str, prompt_names: Set[str], report: Report = refuse) -> Iterator[tuple[str, int, Row]]:

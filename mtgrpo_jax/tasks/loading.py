@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mtgrpo_jax.config import DataConfig
+from mtgrpo_jax.config.source_syntax import without_limit
 from mtgrpo_jax.episode import Conversation, Task
 from mtgrpo_jax.errors import Report, UserError, refuse
 from mtgrpo_jax.tasks.columns import PROMPT, BadRow, Row, names_of, snake_case
@@ -17,7 +18,7 @@ from mtgrpo_jax.tasks.padding import unpadded_rows
 from mtgrpo_jax.tasks.recorded import sequence_rows
 from mtgrpo_jax.tasks.row_formats import RowReader
 from mtgrpo_jax.tasks.source_names import source_names
-from mtgrpo_jax.tasks.sources import source_files, without_limit
+from mtgrpo_jax.tasks.sources import source_files
 from mtgrpo_jax.tasks.store import Store, Without
 
 _log = logging.getLogger(__name__)

@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 
+from mtgrpo_jax.config.source_syntax import HUB_PREFIX, format_of, name_and_choice, without_limit
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.tasks.files import format_of
-from mtgrpo_jax.tasks.sources import HUB_PREFIX, name_and_choice, without_limit
 
 
 def source_names(sources: Iterable[str]) -> dict[str, str]:

@@ -4,51 +4,21 @@ import contextlib
 import glob
 import logging
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from mtgrpo_jax.config.source_syntax import HUB_NAME, HUB_PREFIX, format_of, name_and_choice
 from mtgrpo_jax.errors import UserError, did_you_mean
-from mtgrpo_jax.tasks.files import format_of
 from mtgrpo_jax.tasks.splits import files_under, matching, mention_mixed_splits, split_files
 
 _log = logging.getLogger(__name__)
-
-HUB_PREFIX = "hf://datasets/"
-_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^/]+))?(/(?P<pattern>.+))?")
-
-
-def without_limit(source: str) -> tuple[str, int | None]:
-    """The two parts of `SOURCE[:N]`."""
-    first = re.fullmatch(r"(.+)\[:(\d{1,15})\]", source)
-    return (first[1], int(first[2])) if first else (source, None)
-
-
-def name_and_choice(source: str) -> tuple[str, list[str]]:
-    """The parts of `NAME:subset:split`. A file's own name may hold colons."""
-    name, *choice = [source] if os.path.exists(os.path.expanduser(source)) else re.split(r":(?!//)", source)
-    return name, choice
-
-
-def is_local(source: str) -> bool:
-    """Whether it names files of this machine."""
-    path = os.path.expanduser(without_limit(source)[0])
-    name, choice = name_and_choice(path)
-    is_folder = os.path.isdir(name) and "," not in "".join(choice)  # data:test,other.jsonl is two sources
-    return is_folder or os.path.exists(path) or any(glob.iglob(path, recursive=True))
-
-
-def looks_like_a_source(text: str) -> bool:
-    name, _ = name_and_choice(without_limit(text)[0])
-    hub = _HUB_NAME.fullmatch(name.removeprefix(HUB_PREFIX))
-    return bool(format_of(name) or (hub and not hub["pattern"]) or is_local(text))
 
 
 def source_files(source: str, *, held_out: bool) -> Iterator[tuple[Path, str]]:
     """Each file, with its name for messages. `held_out` says that the source is for evaluation."""
     path = os.path.expanduser(source)
     name, choice = name_and_choice(path)
-    hub = _HUB_NAME.fullmatch(name.removeprefix(HUB_PREFIX))
+    hub = HUB_NAME.fullmatch(name.removeprefix(HUB_PREFIX))
     looks_like_a_path = format_of(name) or os.path.isdir(os.path.dirname(name))
     if os.path.isdir(name):
         for file in split_files(name, Path(name), files_under(Path(name)), choice, held_out=held_out):

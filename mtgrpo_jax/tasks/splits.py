@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from mtgrpo_jax.config.source_syntax import format_of
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.tasks.files import format_of
 
 _log = logging.getLogger(__name__)
 

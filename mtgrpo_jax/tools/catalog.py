@@ -12,8 +12,8 @@ from typing import Any
 
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import Report, did_you_mean, refuse
+from mtgrpo_jax.system.masking import name_words
 from mtgrpo_jax.tools.editor_keys import ToolFilter
-from mtgrpo_jax.tools.masking import name_words
 from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY
 
 logger = logging.getLogger(__name__)

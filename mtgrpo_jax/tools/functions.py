@@ -11,8 +11,8 @@ from mcp.server import Server
 from mcp.server.mcpserver.tools import Tool
 from pydantic import ValidationError
 
-from mtgrpo_jax.concurrency import without_blocking
 from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.system.concurrency import without_blocking
 from mtgrpo_jax.tools.faults import ToolFault
 from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY, STOP_KEY, ToolResult
 

@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import Report, RunStopped, UserError, did_you_mean, refuse, reporting
+from mtgrpo_jax.system.masking import Masker, is_word, secrets_in_arguments, secrets_in_environment
 from mtgrpo_jax.tools.cache import ResultCache
 from mtgrpo_jax.tools.catalog import Tool, catalog
 from mtgrpo_jax.tools.consent import allow_line, open_question
@@ -24,7 +25,6 @@ from mtgrpo_jax.tools.health import Caller
 from mtgrpo_jax.tools.ledger import FORMAT, read_ledger, write_ledger
 from mtgrpo_jax.tools.limits import check_server_name, per_server
 from mtgrpo_jax.tools.logs import ServerLog, sdk_servers_log_to, undo_sdk_log_level
-from mtgrpo_jax.tools.masking import Masker, is_word, secrets_in_arguments, secrets_in_environment
 from mtgrpo_jax.tools.results import ToolResult, cut
 from mtgrpo_jax.tools.server import Line, Server
 

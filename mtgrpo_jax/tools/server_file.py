@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 from dotenv import dotenv_values
 
 from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, refuse_url
+from mtgrpo_jax.system.masking import is_word, secrets_in, secrets_in_arguments
 from mtgrpo_jax.tools.editor_keys import ToolFilter, is_enabled, names_in, read_entry
-from mtgrpo_jax.tools.masking import is_word, secrets_in, secrets_in_arguments
 
 logger = logging.getLogger(__name__)
 

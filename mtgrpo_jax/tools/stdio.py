@@ -14,7 +14,7 @@ from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
-from mtgrpo_jax.supervisor import tied
+from mtgrpo_jax.system.supervisor import tied
 from mtgrpo_jax.tools.server_file import ServerSpec
 
 MAX_MESSAGE = 32 * 2**20  # bytes

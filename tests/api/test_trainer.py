@@ -12,7 +12,7 @@ from running import REPOSITORY, TWO_TURNS, environment, episodes, metrics, read_
 from transformers import AutoModelForCausalLM
 
 from mtgrpo_jax import Environment, Task, Trainer, UserError, default_config
-from mtgrpo_jax.signals import Interrupted
+from mtgrpo_jax.system.signals import Interrupted
 from mtgrpo_jax.tasks import Listed, open_tasks
 
 TINY = {"train.steps": 2, "train.groups_per_step": 2, "rollout.group_size": 2, "rollout.max_turn_tokens": 8}

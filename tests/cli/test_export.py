@@ -11,7 +11,7 @@ from tiny_models import torch_model
 
 from mtgrpo_jax import UserError
 from mtgrpo_jax.cli import main
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files.source import find_model
 
 SETTINGS = {"model.name": "random:gpt_oss", "model.quantise": "int8", "model.lora_rank": 4, "checkpoint.every": 1}
 

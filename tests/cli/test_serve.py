@@ -14,9 +14,9 @@ from episode_bench import Script
 from rollout.endpoint.served import ASK, chat_of
 from running import environment, finish, train
 
+from mtgrpo_jax.agents.endpoint.calls import Call
 from mtgrpo_jax.cli import main
 from mtgrpo_jax.config import Config, changed
-from mtgrpo_jax.rollout.endpoint.calls import Call
 from mtgrpo_jax.run.serving import ServedModel, serving_config
 
 

@@ -10,7 +10,7 @@ import pytest
 from running import REPOSITORY, TWO_TURNS
 
 from mtgrpo_jax.cli import main
-from mtgrpo_jax.model.random_model import write_random_model
+from mtgrpo_jax.model.files.random_model import write_random_model
 
 SECRET = "sk-planted-0123456789abcdef"
 MARKING_ALLOWED = {"tools.allow": "mark", "tools.shared": "m"}

@@ -14,8 +14,8 @@ from mtgrpo_jax.config import DataConfig, EnvConfig
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout import chat_client
 from mtgrpo_jax.rollout.environment import load_environment
+from mtgrpo_jax.system.user_code import bundled, load_file
 from mtgrpo_jax.tasks import open_tasks
-from mtgrpo_jax.user_code import bundled, load_file
 
 cases = load_file(bundled("envs") / "conversation" / "order_cases.py")
 KINDS = {(case.tool, case.course): case for case in map(cases.case, cases.SPLITS["eval"])}

@@ -9,11 +9,11 @@ import pytest
 from running import episodes, metrics, train
 
 from mtgrpo_jax import Episode, Task, Turn, UserError
-from mtgrpo_jax.recipes import find_config, load_config
+from mtgrpo_jax.config.recipes import find_config, load_config
 from mtgrpo_jax.rollout.environment import load_environment
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
+from mtgrpo_jax.system.user_code import bundled, load_file
 from mtgrpo_jax.tools import ToolFault
-from mtgrpo_jax.user_code import bundled, load_file
 
 
 def recipe(*options):

@@ -10,9 +10,9 @@ from servers.scripted import call, open_stage, turns_of
 from mtgrpo_jax.config import EnvConfig
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.environment import load_environment
+from mtgrpo_jax.system.user_code import bundled, load_file
 from mtgrpo_jax.tools.catalog import catalog
 from mtgrpo_jax.tools.server_file import read_server_file
-from mtgrpo_jax.user_code import bundled, load_file
 
 market = load_file(bundled("envs") / "multi_tool" / "market_tasks.py")
 PROBLEMS = market.problems(market.STAND_IN_SPLITS["eval"][:2], ["C01MARKETS", "C03FINANCE"])

@@ -17,7 +17,7 @@ from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
 from mtgrpo_jax.run.inputs import Inputs
-from mtgrpo_jax.user_code import bundled, load_file
+from mtgrpo_jax.system.user_code import bundled, load_file
 
 REPOSITORY = Path(__file__).parents[2]
 slow = pytest.mark.slow

@@ -17,8 +17,8 @@ from servers.launch import server_file, survivors
 
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.system.user_code import bundled, load_file
 from mtgrpo_jax.tools import ToolFault, ToolPool
-from mtgrpo_jax.user_code import bundled, load_file
 
 FOLDER = bundled("envs") / "multi_tool"
 Sandbox = load_file(FOLDER / "python_sandbox.py").Sandbox

@@ -12,12 +12,12 @@ from running import episodes, metrics, train
 
 from mtgrpo_jax import Episode, Task, ToolCall, Turn, UserError
 from mtgrpo_jax.config import ToolsConfig
+from mtgrpo_jax.config.recipes import find_config, load_config
 from mtgrpo_jax.learn.advantages import ESTIMATORS
-from mtgrpo_jax.recipes import find_config, load_config
 from mtgrpo_jax.rollout.environment import load_environment
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
+from mtgrpo_jax.system.user_code import bundled, load_file
 from mtgrpo_jax.tools import ToolPool
-from mtgrpo_jax.user_code import bundled, load_file
 
 ALGO = load_config(find_config("search")).algo
 CORPUS = ["Gold has the symbol Au.", "Australia mines much ore.", "Silver has the symbol Ag.", "Tin is soft."]

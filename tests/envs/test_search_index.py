@@ -16,7 +16,7 @@ import pytest
 from running import environment
 
 from mtgrpo_jax import UserError
-from mtgrpo_jax.user_code import bundled, load_file
+from mtgrpo_jax.system.user_code import bundled, load_file
 
 COMMAND = bundled("envs") / "search" / "search_command.py"
 search_command = load_file(COMMAND)

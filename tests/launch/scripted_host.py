@@ -6,14 +6,15 @@ import sys
 import time
 from pathlib import Path
 
-from mtgrpo_jax import UserError, coordination
+from mtgrpo_jax import UserError
 from mtgrpo_jax.config import resolve
-from mtgrpo_jax.coordination import gather, on_each_host
+from mtgrpo_jax.distributed import coordination
+from mtgrpo_jax.distributed.coordination import gather, on_each_host
+from mtgrpo_jax.distributed.hosts import find_place
+from mtgrpo_jax.distributed.leader_follower import Follower, Leader
 from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.monitor.console import show_notices
-from mtgrpo_jax.run.hosts import find_place
-from mtgrpo_jax.run.hosts_group import Follower, Leader
-from mtgrpo_jax.supervisor import tied
+from mtgrpo_jax.system.supervisor import tied
 
 workdir, fault, faulty = sys.argv[1:]
 place = find_place()

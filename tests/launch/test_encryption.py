@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from jax._src import distributed
 
-from mtgrpo_jax import coordination
-from mtgrpo_jax.cipher import Cipher, NotAuthentic
-from mtgrpo_jax.run.hosts_link import Link
+from mtgrpo_jax.distributed import coordination
+from mtgrpo_jax.distributed.cipher import Cipher, NotAuthentic
+from mtgrpo_jax.distributed.link import Link
 
 KEY = b"k" * 32
 

@@ -13,8 +13,8 @@ from launching import Started, free_port
 from running import command
 
 from mtgrpo_jax import UserError
-from mtgrpo_jax.coordination import gather, on_each_host
-from mtgrpo_jax.run.hosts import find_place
+from mtgrpo_jax.distributed.coordination import gather, on_each_host
+from mtgrpo_jax.distributed.hosts import find_place
 
 HOST = Path(__file__).with_name("scripted_host.py")
 

@@ -12,7 +12,7 @@ import nbformat
 import pytest
 from running import REPOSITORY
 
-from mtgrpo_jax.recipes import find_config, load_config
+from mtgrpo_jax.config.recipes import find_config, load_config
 
 NOTEBOOK = REPOSITORY / "notebooks" / "sagemaker.ipynb"
 

@@ -9,7 +9,7 @@ import pytest
 from launching import AWKWARD, Started, script, wait_until
 from running import environment
 
-from mtgrpo_jax.recipes import parse_overrides
+from mtgrpo_jax.config.recipes import parse_overrides
 
 ALL = {
     "MODEL_NAME": AWKWARD,

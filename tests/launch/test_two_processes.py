@@ -12,13 +12,13 @@ from running import TWO_TURNS, episodes, metrics
 from safetensors.numpy import load_file
 
 from benchmarks.steps import grpo_step, read_groups
+from mtgrpo_jax.config.recipes import load_config
 from mtgrpo_jax.learn.update import Learner
-from mtgrpo_jax.model.export import model_tensors
-from mtgrpo_jax.model.load import load_weights
+from mtgrpo_jax.model.files.export import model_tensors
+from mtgrpo_jax.model.files.load import load_weights
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.source import find_model
 from mtgrpo_jax.model.spec import ModelSpec
-from mtgrpo_jax.recipes import load_config
 from mtgrpo_jax.run.checkpoints import CheckpointStore
 from mtgrpo_jax.run.worker import restore_learner
 

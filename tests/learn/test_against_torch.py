@@ -16,7 +16,7 @@ from mtgrpo_jax.config import DELTA_NET_PROJECTIONS, PROJECTIONS
 from mtgrpo_jax.learn.passes import finish
 from mtgrpo_jax.learn.samples import target_columns
 from mtgrpo_jax.learn.update import grpo_objective
-from mtgrpo_jax.model.hf_names import EXPERT_PARAMETERS, to_files
+from mtgrpo_jax.model.files.hf_names import EXPERT_PARAMETERS, to_files
 from mtgrpo_jax.model.spec import is_adapter, is_expert, is_stacked
 
 GROUPS = awkward_groups(3)

@@ -13,7 +13,7 @@ from tiny_models import build_model, flat, make_learner, random_groups, torch_lo
 
 from mtgrpo_jax import UserError
 from mtgrpo_jax.config import resolve
-from mtgrpo_jax.model.load import adapter_settings, load_adapter
+from mtgrpo_jax.model.files.load import adapter_settings, load_adapter
 from mtgrpo_jax.run.init_from import find_start, start_weights
 from mtgrpo_jax.run.model_names import with_model
 

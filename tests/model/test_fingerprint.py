@@ -12,9 +12,9 @@ from tiny_models import make_learner, torch_model
 
 from mtgrpo_jax import UserError
 from mtgrpo_jax.config import resolve
-from mtgrpo_jax.model.fingerprint import fingerprint
-from mtgrpo_jax.model.source import find_model
-from mtgrpo_jax.model.tensor_files import EMBEDDING, HEAD, stored_tensors
+from mtgrpo_jax.model.files.fingerprint import fingerprint
+from mtgrpo_jax.model.files.source import find_model
+from mtgrpo_jax.model.files.tensor_files import EMBEDDING, HEAD, stored_tensors
 from mtgrpo_jax.run.init_from import find_start, start_weights
 from mtgrpo_jax.run.model_names import with_model
 from mtgrpo_jax.run.progress import CHECKPOINT_FORMAT, model_identity
@@ -80,7 +80,7 @@ def overwrite(tensor, start, size):
 
 
 def test_in_a_large_model_one_matrix_one_expert_or_one_token_changes_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("mtgrpo_jax.model.fingerprint._SAMPLES", 256)  # for a quick test
+    monkeypatch.setattr("mtgrpo_jax.model.files.fingerprint._SAMPLES", 256)  # for a quick test
     shapes = {EMBEDDING: [4096, 64], "experts": [128, 64, 512], "matrix": [512, 512]}
     tensors = sparse_file(tmp_path / "file", shapes | {f"other.{n}": [2**15, 2**15] for n in range(50)})
     assert sum(tensor.size for tensor in tensors.values()) > 100 * 2**30

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from tiny_models import build_model
 
 from mtgrpo_jax import UserError
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files.source import find_model
 
 NAME, COMMIT, TOKEN = "someone/model", "a" * 40, "hf_madeUpForThisTest"
 GATED = {"X-Error-Code": "GatedRepo", "X-Error-Message": f"Access to model {NAME} is restricted."}

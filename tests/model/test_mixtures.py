@@ -13,10 +13,11 @@ from tiny_models import build_model, flat, make_learner, perturb, random_groups,
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from mtgrpo_jax import UserError
-from mtgrpo_jax.model import experts, export
+from mtgrpo_jax.model import experts
+from mtgrpo_jax.model.files import export
+from mtgrpo_jax.model.files.load import load_adapter
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.model.kernels.blockwise import Window, tree_attention
-from mtgrpo_jax.model.load import load_adapter
-from mtgrpo_jax.model.source import find_model
 from mtgrpo_jax.run.exports import write_model
 
 EPISODES = flat(random_groups(0, longest_turn=40))

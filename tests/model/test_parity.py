@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from tiny_models import FAMILIES, build_model, flat, make_learner, random_groups, torch_logprobs, torch_model
 
 from mtgrpo_jax import Episode, Task, Turn, UserError
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files.source import find_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EPISODES = flat(random_groups(0, longest_turn=40))

@@ -17,7 +17,7 @@ from tiny_models import build_model, flat, make_learner, perturb, random_groups,
 from mtgrpo_jax.learn import step
 from mtgrpo_jax.learn.losses import Objective, Targets
 from mtgrpo_jax.learn.trees import Shape, empty_trees
-from mtgrpo_jax.model import export
+from mtgrpo_jax.model.files import export
 from mtgrpo_jax.model.quantised import pack, unpack
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -86,7 +86,8 @@ import json, re, sys
 from pathlib import Path
 import jax
 from mtgrpo_jax.config import resolve
-from mtgrpo_jax.model import export, load, sharding, source, spec
+from mtgrpo_jax.model.files import export, load, source
+from mtgrpo_jax.model import sharding, spec
 
 def memory(key):
     return int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024

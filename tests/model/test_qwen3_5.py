@@ -17,9 +17,9 @@ from tiny_models import build_model, flat, make_learner, perturb, random_groups,
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import DELTA_NET_PROJECTIONS, PROJECTIONS, resolve
 from mtgrpo_jax.episode import Conversation
-from mtgrpo_jax.model import export
-from mtgrpo_jax.model.load import load_adapter
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files import export
+from mtgrpo_jax.model.files.load import load_adapter
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.run.exports import export_checkpoint, write_model
 from mtgrpo_jax.run.init_from import find_start, start_weights
 

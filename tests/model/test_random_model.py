@@ -5,7 +5,7 @@ import pytest
 import torch
 from tiny_models import flat, make_learner, random_groups, torch_logprobs, torch_model
 
-from mtgrpo_jax.model.random_model import write_random_model
+from mtgrpo_jax.model.files.random_model import write_random_model
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", pytest.param("qwen3_5_moe", marks=pytest.mark.slow)])

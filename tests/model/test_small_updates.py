@@ -13,8 +13,8 @@ from tiny_models import VOCAB, make_learner
 
 from mtgrpo_jax import Episode, Task, Turn
 from mtgrpo_jax.learn.update import Learner
-from mtgrpo_jax.model import export
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files import export
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.sampling.embedded.sampler import EmbeddedSampler
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
 

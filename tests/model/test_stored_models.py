@@ -12,9 +12,9 @@ from safetensors.numpy import load_file, save_file
 from tiny_models import build_model, flat, make_learner, perturb, random_groups, torch_logprobs, torch_model
 
 from mtgrpo_jax import UserError
-from mtgrpo_jax.model import export
 from mtgrpo_jax.model.architecture import Architecture
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files import export
+from mtgrpo_jax.model.files.source import find_model
 
 EPISODES = flat(random_groups(0, sizes=(2,)))
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

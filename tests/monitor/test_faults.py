@@ -17,7 +17,7 @@ from running import environment, metrics, still_running
 from mtgrpo_jax.monitor import trackers
 from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.run.progress import Progress
-from mtgrpo_jax.signals import Interrupted
+from mtgrpo_jax.system.signals import Interrupted
 
 STEP = {"unscored": 0, "episodes": 1}
 HANGS = "import time; time.sleep(600)"

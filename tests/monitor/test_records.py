@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mtgrpo_jax import Episode, Task, Turn
 from mtgrpo_jax.episode import Branch
-from mtgrpo_jax.model.random_model import byte_tokenizer
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.monitor import console
 from mtgrpo_jax.monitor.episode_text import masked_record
 from mtgrpo_jax.monitor.extras import LARGEST_EXTRA, storable

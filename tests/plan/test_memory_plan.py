@@ -15,13 +15,13 @@ from published_models import GPU_RECIPES, MODELS, config_folder, documented
 from mtgrpo_jax import Episode, Task, Turn
 from mtgrpo_jax.cli import main
 from mtgrpo_jax.config import resolve
+from mtgrpo_jax.config.recipes import find_config, load_config
 from mtgrpo_jax.learn.trees import pack
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.plan.activations import largest_shape
 from mtgrpo_jax.plan.machine import found_machine, named_machine
 from mtgrpo_jax.plan.plan import Plan
-from mtgrpo_jax.recipes import find_config, load_config
 from mtgrpo_jax.sampling.vllm.gpus import divide_gpus
 from mtgrpo_jax.sampling.vllm.hardware import visible_gpus
 

@@ -15,6 +15,7 @@ from benchmarks.agent_batch import agent_episodes, distinct_tokens
 from mtgrpo_jax import Trainer
 from mtgrpo_jax.cli import main
 from mtgrpo_jax.config import Config, MeshConfig, changed, resolve
+from mtgrpo_jax.config.recipes import find_config, load_config
 from mtgrpo_jax.learn.trees import pack
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.attention import backend
@@ -22,7 +23,6 @@ from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.plan.advice import describe
 from mtgrpo_jax.plan.machine import Machine, named_machine
 from mtgrpo_jax.plan.plan import TRIED, Plan, settle, settled_config, unset, value_of
-from mtgrpo_jax.recipes import find_config, load_config
 from mtgrpo_jax.run.worker import HostWorker
 
 GIB = 2**30
@@ -190,7 +190,7 @@ def workers(monkeypatch):
 
 def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_looked_for(tmp_path, monkeypatch, capsys):
     pretend(monkeypatch, 0.0001)
-    monkeypatch.setattr("mtgrpo_jax.model.source.ModelSource.weight_files", lambda _: pytest.fail("looked for"))
+    monkeypatch.setattr("mtgrpo_jax.model.files.source.ModelSource.weight_files", lambda _: pytest.fail("looked for"))
     assert main(["train", "--config", "smoke", "--workdir", str(tmp_path), "--config.model.lora_rank=0"]) == 1
     said = capsys.readouterr().err
     assert "Error: This run cannot fit its GPUs." in said
@@ -244,7 +244,7 @@ sys.exit(main(["train", *sys.argv[1:]]))
 UNEQUAL_KERNELS = """
 import dataclasses, os, sys
 from mtgrpo_jax.cli import main
-from mtgrpo_jax.model.kernels import choice
+from mtgrpo_jax.model import kernel_choice as choice
 choice.with_kernels = lambda spec, _: dataclasses.replace(spec, product_kernel=os.environ["MTGRPO_PROCESS_ID"] == "0")
 sys.exit(main(["train", *sys.argv[1:]]))
 """

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from mtgrpo_jax import Episode, Task, Turn
 from mtgrpo_jax.config import resolve
+from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.episode import Branch
-from mtgrpo_jax.model.random_model import byte_tokenizer
-from mtgrpo_jax.workdir import write_config
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
 
 LOST = {"reward": 0.0, "success": False}
 

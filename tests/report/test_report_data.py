@@ -17,16 +17,17 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mtgrpo_jax import Episode, Task, UserError
 from mtgrpo_jax.config import resolve
+from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.episode import EPISODE_FORMAT
-from mtgrpo_jax.files import write_text
-from mtgrpo_jax.model.random_model import byte_tokenizer
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.report import tasks
 from mtgrpo_jax.report.changes import setting_changes
 from mtgrpo_jax.report.groups import TokenText
 from mtgrpo_jax.report.page import write_report
 from mtgrpo_jax.report.selection import as_json, drawn_groups, episode_files, select_episodes
 from mtgrpo_jax.run import estimates
-from mtgrpo_jax.workdir import locked, write_config
+from mtgrpo_jax.run.workdir import locked
+from mtgrpo_jax.system.files import write_text
 
 MODEL = "random:qwen3"
 

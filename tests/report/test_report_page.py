@@ -20,7 +20,7 @@ from report.made_runs import (
     write_run,
 )
 
-from mtgrpo_jax.model.random_model import byte_tokenizer
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.report import tasks as task_files
 from mtgrpo_jax.report.page import write_report
 

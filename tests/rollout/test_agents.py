@@ -17,13 +17,13 @@ from episode_bench import KEY, QWEN, SECRET, TASK
 from running import environment
 
 from mtgrpo_jax import Environment, ToolFault, UserError
+from mtgrpo_jax.agents import event_loops, find_agent
+from mtgrpo_jax.agents.function import _Call
 from mtgrpo_jax.config import EnvConfig, resolve
 from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.monitor.episode_text import masked_record
 from mtgrpo_jax.rollout import collector
-from mtgrpo_jax.rollout.agents import event_loops, find_agent
-from mtgrpo_jax.rollout.agents.function import _Call
-from mtgrpo_jax.tools.masking import Masker
+from mtgrpo_jax.system.masking import Masker
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}]
 

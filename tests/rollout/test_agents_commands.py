@@ -17,8 +17,8 @@ from episode_bench import KEY, SECRET, TASK
 from running import environment, still_running, wait_until
 
 from mtgrpo_jax import UserError
+from mtgrpo_jax.agents import find_agent
 from mtgrpo_jax.config import EnvConfig
-from mtgrpo_jax.rollout.agents import find_agent
 
 ASKS = """
 import http.client, json, os, sys

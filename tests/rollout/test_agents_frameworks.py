@@ -13,9 +13,9 @@ from chat_families import CHATML, make_tokenizer
 from episode_bench import KEY, TASK
 from running import REPOSITORY
 
+from mtgrpo_jax.agents import AgentRunner
 from mtgrpo_jax.chat.chat import Chat
-from mtgrpo_jax.recipes import load_config
-from mtgrpo_jax.rollout.agents import AgentRunner
+from mtgrpo_jax.config.recipes import load_config
 from mtgrpo_jax.rollout.episodes import EpisodeRunner, with_system_prompt
 from mtgrpo_jax.run.inputs import Inputs
 

@@ -8,10 +8,10 @@ import time
 
 import pytest
 
-from mtgrpo_jax import concurrency
-from mtgrpo_jax.concurrency import BackgroundLoop
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout.user_calls import call
+from mtgrpo_jax.system import concurrency
+from mtgrpo_jax.system.concurrency import BackgroundLoop
 
 
 @pytest.fixture

@@ -11,13 +11,13 @@ from generating import drive, make_sampler
 from tiny_models import torch_logprobs, torch_model
 
 from mtgrpo_jax import Environment, Episode
+from mtgrpo_jax.agents.endpoint.calls import Call
+from mtgrpo_jax.agents.endpoint.transcript import Transcript
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import EnvConfig, RolloutConfig, ToolsConfig
-from mtgrpo_jax.model.random_model import byte_tokenizer
-from mtgrpo_jax.rollout.endpoint.calls import Call
-from mtgrpo_jax.rollout.endpoint.transcript import Transcript
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.tools import ToolPool
 
 CONFIG = RolloutConfig(max_turns=6, max_turn_tokens=100, max_episode_tokens=512, max_prompt_tokens=200)

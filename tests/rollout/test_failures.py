@@ -23,7 +23,7 @@ from mtgrpo_jax.monitor.metrics import episode_metrics, held_out_metrics
 from mtgrpo_jax.rollout.collector import Collector, Cursor, evaluate
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
 from mtgrpo_jax.rollout.failures import ErrorWatch, rank_errors_last
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.tools import ToolPool, ToolResult
 
 

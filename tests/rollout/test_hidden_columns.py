@@ -8,8 +8,8 @@ from agent_bench import ask, play
 from episode_bench import TASK
 
 from mtgrpo_jax import UserError
+from mtgrpo_jax.agents import HiddenColumns
 from mtgrpo_jax.config import DataConfig
-from mtgrpo_jax.rollout.agents import HiddenColumns
 
 CHAT = [{"role": "user", "content": "Say it."}, {"role": "assistant", "content": "hello"}]
 

@@ -21,8 +21,8 @@ from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout import chat_client
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
-from mtgrpo_jax.rollout.judge_prompt import MAX_CHARACTERS
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.judge_prompt import MAX_CHARACTERS
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.tools import ToolPool
 
 KEY = "pelicans"  # too plain for the pool to take it for a secret, so the client must mask it itself

@@ -22,11 +22,11 @@ from mtgrpo_jax.episode import Conversation
 from mtgrpo_jax.rollout.environment import load_environment, with_default_rewards
 from mtgrpo_jax.rollout.episodes import first_prompt, prompt_length
 from mtgrpo_jax.rollout.history import SHORTENED
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.rollout.task_checks import TaskChecks
+from mtgrpo_jax.system.user_code import load_file
 from mtgrpo_jax.tasks import open_tasks
 from mtgrpo_jax.tools import ToolPool, ToolResult
-from mtgrpo_jax.user_code import load_file
 
 SECRET = "sk-0123456789abcdefghij"
 ALL = ["leave", "look", "echo", "note", "submit"]

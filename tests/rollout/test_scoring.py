@@ -16,7 +16,7 @@ from mtgrpo_jax.monitor.metrics import episode_metrics
 from mtgrpo_jax.rollout import environment as environment_module
 from mtgrpo_jax.rollout.environment import Environment, load_environment
 from mtgrpo_jax.rollout.failures import EpisodeError
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.tools import ToolPool
 
 REWARDS = """\

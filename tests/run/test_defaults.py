@@ -6,8 +6,8 @@ import pytest
 
 from mtgrpo_jax import Trainer
 from mtgrpo_jax.config import PRESETS, resolve
-from mtgrpo_jax.recipes import find_config, load_config
-from mtgrpo_jax.workdir import write_config
+from mtgrpo_jax.config.recipes import find_config, load_config
+from mtgrpo_jax.config.saved import write_config
 
 RECIPE = find_config("qwen3_0_6b")
 

@@ -9,13 +9,13 @@ from task_files import write_rows
 
 from mtgrpo_jax import Environment, Episode, Task, UserError
 from mtgrpo_jax.config import resolve
-from mtgrpo_jax.files import write_text
+from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.report import page
 from mtgrpo_jax.report.tasks import unsolved_tasks
 from mtgrpo_jax.run import evaluation, results
 from mtgrpo_jax.run.inputs import Given, Inputs, model_source
+from mtgrpo_jax.system.files import write_text
 from mtgrpo_jax.tasks.identity import task_digest
-from mtgrpo_jax.workdir import write_config
 
 ROWS = [{"prompt": f"Question {n}", "answer": str(n)} for n in range(20)]
 

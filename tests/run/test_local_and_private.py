@@ -9,8 +9,9 @@ import pytest
 from mtgrpo_jax import Trainer, UserError
 from mtgrpo_jax.cli import main
 from mtgrpo_jax.config import resolve
-from mtgrpo_jax.files import new_folder, write_text
-from mtgrpo_jax.workdir import locked, masked_settings, read_config, write_config
+from mtgrpo_jax.config.saved import masked_settings, read_config, write_config
+from mtgrpo_jax.run.workdir import locked
+from mtgrpo_jax.system.files import new_folder, write_text
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,10 @@ from running import TWO_TURNS, environment, metrics, train
 from mtgrpo_jax import UserError
 from mtgrpo_jax.cli import main
 from mtgrpo_jax.config import Config, default_config, resolve
-from mtgrpo_jax.recipes import load_config, parse_overrides
-from mtgrpo_jax.user_code import bundled
-from mtgrpo_jax.workdir import locked, write_config
+from mtgrpo_jax.config.recipes import load_config, parse_overrides
+from mtgrpo_jax.config.saved import write_config
+from mtgrpo_jax.run.workdir import locked
+from mtgrpo_jax.system.user_code import bundled
 
 FILES = {
     "good.jsonl": '{"prompt": "1+1?", "answer": "2"}\n',

@@ -22,7 +22,7 @@ from mtgrpo_jax.learn import step
 from mtgrpo_jax.learn.losses import Objective, Targets
 from mtgrpo_jax.learn.trees import Shape, empty_trees
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation
 
 CALLS_PER_EPISODE = 3

@@ -20,7 +20,7 @@ from mtgrpo_jax.config import resolve
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.learn.passes import finish
 from mtgrpo_jax.learn.samples import target_columns
-from mtgrpo_jax.model.random_model import byte_tokenizer
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.run.teacher import check_teacher, find_teacher
 
 NO_REWARDS = {"env.rewards": "", "env.turn_rewards": ""}

@@ -9,12 +9,12 @@ import pytest
 from aiohttp import web
 from running import metrics, train
 
-from mtgrpo_jax.concurrency import BackgroundLoop
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.errors import RunStopped, UserError
-from mtgrpo_jax.model.random_model import byte_tokenizer
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.run.teacher import check_teacher
 from mtgrpo_jax.sampling.vllm.teacher import MOST_REQUESTS, ServedTeacher
+from mtgrpo_jax.system.concurrency import BackgroundLoop
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from running import TWO_TURNS, episodes, finish, metrics, start, still_running, 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_models import torch_model
 
-from mtgrpo_jax.recipes import load_config
+from mtgrpo_jax.config.recipes import load_config
 
 SETTINGS = {
     "rollout.temperature": 0.7,

@@ -11,9 +11,10 @@ from safetensors.numpy import load_file, save_file
 from mtgrpo_jax import Trainer, UserError
 from mtgrpo_jax.cli import main
 from mtgrpo_jax.config import resolve
-from mtgrpo_jax.files import write_text, writing_to
-from mtgrpo_jax.model.random_model import byte_tokenizer
-from mtgrpo_jax.workdir import check_usable, write_config
+from mtgrpo_jax.config.saved import write_config
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
+from mtgrpo_jax.run.workdir import check_usable
+from mtgrpo_jax.system.files import write_text, writing_to
 
 
 def test_a_finished_folder_keeps_its_config_and_export_until_it_takes_more_steps(tmp_path, capsys):

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mtgrpo_jax.supervisor import tied
+from mtgrpo_jax.system.supervisor import tied
 
 HERE = Path(__file__).parent
 THIRD_PARTY = HERE.parents[1] / ".venv-servers"

@@ -7,11 +7,11 @@ import functools
 import json
 
 from mtgrpo_jax.chat.chat import Chat
-from mtgrpo_jax.model.random_model import byte_tokenizer
-from mtgrpo_jax.recipes import find_config, load_config
+from mtgrpo_jax.config.recipes import find_config, load_config
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.rollout.environment import load_environment
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
-from mtgrpo_jax.rollout.scoring import Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation
 from mtgrpo_jax.tools import ToolPool
 

@@ -14,7 +14,7 @@ import pytest
 MEASURE = """
 import json, re, sys, time
 from mtgrpo_jax.config import EnvConfig
-from mtgrpo_jax.rollout.scoring import Environment, Scorer
+from mtgrpo_jax.rollout.rewards.scorer import Environment, Scorer
 from mtgrpo_jax.rollout.task_checks import TaskChecks
 from mtgrpo_jax.tasks import TaskStream, fingerprint, open_tasks
 checks = TaskChecks("", Scorer(EnvConfig(), Environment()), Environment())

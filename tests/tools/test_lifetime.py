@@ -11,7 +11,7 @@ import pytest
 from servers.launch import HERE, faulty, journal, running, server_file, survivors
 
 from mtgrpo_jax.config import ToolsConfig
-from mtgrpo_jax.supervisor import tied
+from mtgrpo_jax.system.supervisor import tied
 from mtgrpo_jax.tools import ToolFault, ToolPool
 
 ROOT = HERE.parents[1]

@@ -10,8 +10,8 @@ from servers.launch import KEY, faulty, server_file
 
 from mtgrpo_jax import Trainer
 from mtgrpo_jax.config import ToolsConfig
+from mtgrpo_jax.config.recipes import find_config, load_config
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.recipes import find_config, load_config
 from mtgrpo_jax.tools import ToolPool
 
 USUAL = ["add", "echo", "note", "notes"]

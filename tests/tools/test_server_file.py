@@ -9,8 +9,9 @@ import pytest
 
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.tools import ToolPool, masking
-from mtgrpo_jax.tools.masking import Masker
+from mtgrpo_jax.system import masking
+from mtgrpo_jax.system.masking import Masker
+from mtgrpo_jax.tools import ToolPool
 from mtgrpo_jax.tools.server_file import read_server_file
 
 VS_CODE = r"""// For the team

@@ -15,13 +15,12 @@ from typing import Any, TypeVar
 
 import jax
 
-from mtgrpo_jax.cipher import Cipher
-from mtgrpo_jax.concurrency import BackgroundLoop, gather_or_cancel
 from mtgrpo_jax.config import Config
-from mtgrpo_jax.coordination import gather, on_each_host
+from mtgrpo_jax.distributed.cipher import Cipher
+from mtgrpo_jax.distributed.coordination import gather, on_each_host
 from mtgrpo_jax.episode import Metrics
 from mtgrpo_jax.errors import RunStopped, UserError
-from mtgrpo_jax.model.source import ModelSource
+from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.model.spec import Weights
 from mtgrpo_jax.sampling.vllm.client import checked_url
 from mtgrpo_jax.sampling.vllm.forwarder import Forwarder, RemoteReplica, address_towards
@@ -39,6 +38,7 @@ from mtgrpo_jax.sampling.vllm.replica import Replica, Request, Snapshot
 from mtgrpo_jax.sampling.vllm.sampler import Generate, VllmSampler
 from mtgrpo_jax.sampling.vllm.snapshots import Snapshots
 from mtgrpo_jax.sampling.vllm.sync_check import Policy, Probed, SyncCheck
+from mtgrpo_jax.system.concurrency import BackgroundLoop, gather_or_cancel
 
 _log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from mtgrpo_jax.cipher import Cipher, NotAuthentic
+from mtgrpo_jax.distributed.cipher import Cipher, NotAuthentic
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.sampling.vllm.client import ServerFault, exchange

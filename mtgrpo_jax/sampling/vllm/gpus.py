@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mtgrpo_jax.config import VllmConfig
-from mtgrpo_jax.coordination import gpus_are_taken
+from mtgrpo_jax.distributed.coordination import gpus_are_taken
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.dtype import AMPERE
 from mtgrpo_jax.sampling.vllm.hardware import lowest_capability, visible_gpus

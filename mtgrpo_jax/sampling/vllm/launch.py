@@ -14,7 +14,7 @@ from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.model.architecture import Architecture, Recurrent
 from mtgrpo_jax.model.dtype import AMPERE, compute_dtype
-from mtgrpo_jax.model.source import ModelSource
+from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
 from mtgrpo_jax.sampling.vllm.hardware import unmet_prerequisites
 from mtgrpo_jax.sampling.vllm.install import SERVER_MODULE, find_python

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from mtgrpo_jax.errors import RunStopped
-from mtgrpo_jax.supervisor import tied
+from mtgrpo_jax.system.supervisor import tied
 
 _GRACE = 5.0  # seconds from SIGTERM to SIGKILL
 _ERROR_LINE = re.compile(r"\b(?:\w*(?:Error|Exception)|error): .*|Cannot run .*|No module named .*")

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mtgrpo_jax.concurrency import gather_or_cancel
 from mtgrpo_jax.config import VllmConfig
 from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.sampling.vllm.client import Client, Sampled, ServerError, ServerFault
 from mtgrpo_jax.sampling.vllm.launch import ADAPTER_ADVICE, MIXTURE_ADVICE, Serving
 from mtgrpo_jax.sampling.vllm.process import ServerProcess
+from mtgrpo_jax.system.concurrency import gather_or_cancel
 
 _log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import RunStopped
-from mtgrpo_jax.model.export import Tensors, keeps_mxfp4, model_tensors, write_adapter, write_tensors
+from mtgrpo_jax.model.files.export import Tensors, keeps_mxfp4, model_tensors, write_adapter, write_tensors
 from mtgrpo_jax.model.spec import ModelSpec, Weights, is_adapter, is_expert
 from mtgrpo_jax.sampling.vllm.launch import Serving
 from mtgrpo_jax.sampling.vllm.replica import Snapshot

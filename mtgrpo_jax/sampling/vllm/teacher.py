@@ -10,10 +10,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from mtgrpo_jax.concurrency import gather_or_cancel
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.sampling.vllm.client import Client, ServerFault, checked_url
+from mtgrpo_jax.system.concurrency import gather_or_cancel
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from published_models import MODELS
 
 from mtgrpo_jax import UserError
 from mtgrpo_jax.config import resolve
+from mtgrpo_jax.model import kernel_choice as choice
 from mtgrpo_jax.model import spec as specs
 from mtgrpo_jax.model.architecture import Architecture
-from mtgrpo_jax.model.kernels import choice
 from mtgrpo_jax.model.sharding import make_layout
 
 QWEN3 = Architecture.from_hf(MODELS["Qwen/Qwen3-0.6B"][0])

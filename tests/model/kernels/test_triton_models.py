@@ -13,7 +13,9 @@ from tiny_models import flat, make_learner, perturb, random_groups, relative_err
 
 from benchmarks.steps import clip_gradient
 from mtgrpo_jax import Episode, Task, Turn, UserError
-from mtgrpo_jax.model.kernels import cache_attention, checks, choice, grouped_product, tree_attention
+from mtgrpo_jax.model import kernel_checks as checks
+from mtgrpo_jax.model import kernel_choice as choice
+from mtgrpo_jax.model.kernels import cache_attention, grouped_product, tree_attention
 from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.sampling.embedded import bursts
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling

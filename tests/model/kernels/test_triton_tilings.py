@@ -10,10 +10,11 @@ from generating import as_if_on_gpu
 from published_models import MODELS
 
 from mtgrpo_jax.config import resolve
+from mtgrpo_jax.model import kernel_checks as checks
 from mtgrpo_jax.model import spec as specs
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.decoder import bind, weight_shapes
-from mtgrpo_jax.model.kernels import checks, grouped_product
+from mtgrpo_jax.model.kernels import grouped_product
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.sampling.embedded.decoding import sampling_spec
 

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 from episode_bench import KEY, QWEN, TASK, Script
 
 from mtgrpo_jax import Episode
+from mtgrpo_jax.agents.endpoint.server import Endpoint
+from mtgrpo_jax.agents.endpoint.transcript import Transcript
 from mtgrpo_jax.chat.chat import Chat
-from mtgrpo_jax.concurrency import BackgroundLoop
 from mtgrpo_jax.config import RolloutConfig
-from mtgrpo_jax.rollout.endpoint.server import Endpoint
-from mtgrpo_jax.rollout.endpoint.transcript import Transcript
+from mtgrpo_jax.system.concurrency import BackgroundLoop
 
 CHAT, RESPONSES, MESSAGES = ROUTES = ("/chat/completions", "/responses", "/messages")
 ASK = [{"role": "user", "content": "Add."}]

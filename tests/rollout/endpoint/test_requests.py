@@ -6,13 +6,13 @@ import json
 import pytest
 from rollout.endpoint.served import ASK, CHAT, MESSAGES, RESPONSES, ROUTES, Served, asking, calling
 
-from mtgrpo_jax.rollout.endpoint.calls import Completion, Refusal
-from mtgrpo_jax.rollout.endpoint.chat_completions import ChatCompletion
-from mtgrpo_jax.rollout.endpoint.exchange import Answer
-from mtgrpo_jax.rollout.endpoint.messages import AnthropicMessage
-from mtgrpo_jax.rollout.endpoint.responses import Response
-from mtgrpo_jax.rollout.endpoint.server import MAX_REQUEST_BYTES
-from mtgrpo_jax.rollout.endpoint.store import ResponseStore
+from mtgrpo_jax.agents.endpoint.calls import Completion, Refusal
+from mtgrpo_jax.agents.endpoint.chat_completions import ChatCompletion
+from mtgrpo_jax.agents.endpoint.exchange import Answer
+from mtgrpo_jax.agents.endpoint.messages import AnthropicMessage
+from mtgrpo_jax.agents.endpoint.responses import Response
+from mtgrpo_jax.agents.endpoint.server import MAX_REQUEST_BYTES
+from mtgrpo_jax.agents.endpoint.store import ResponseStore
 
 FORMS = {CHAT: ChatCompletion, RESPONSES: Response, MESSAGES: AnthropicMessage}
 TOOLS = {

@@ -13,7 +13,7 @@ from openai.types.responses import Response
 from rollout.endpoint.served import ASK, Served, calling, chat_of
 
 from mtgrpo_jax import ToolFault
-from mtgrpo_jax.rollout.endpoint import server
+from mtgrpo_jax.agents.endpoint import server
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "number"}, "b": {"type": "string"}}}
 ADD = {"name": "add", "description": "Adds.", "parameters": SCHEMA}

@@ -15,9 +15,9 @@ from episode_bench import KEY, QWEN, TASK
 from rollout.endpoint.served import ASK, CHAT, MESSAGES, RESPONSES, ROUTES, Served, asking, calling, chat_of, received
 
 from mtgrpo_jax import Episode
+from mtgrpo_jax.agents.endpoint import server
+from mtgrpo_jax.agents.endpoint.transcript import Transcript
 from mtgrpo_jax.config import RolloutConfig
-from mtgrpo_jax.rollout.endpoint import server
-from mtgrpo_jax.rollout.endpoint.transcript import Transcript
 from mtgrpo_jax.sampling.protocol import Generation
 
 RETRY = {"x-stainless-retry-count": "1"}

@@ -10,11 +10,11 @@ from episode_bench import KEY, QWEN, TASK, Script
 from harmony_tokenizer import harmony_tokenizer
 
 from mtgrpo_jax import Conversation, Episode, ToolFault
+from mtgrpo_jax.agents.endpoint.calls import Call, ContextTooLong, Refusal
+from mtgrpo_jax.agents.endpoint.transcript import Transcript
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import RolloutConfig
-from mtgrpo_jax.model.random_model import byte_tokenizer
-from mtgrpo_jax.rollout.endpoint.calls import Call, ContextTooLong, Refusal
-from mtgrpo_jax.rollout.endpoint.transcript import Transcript
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "number"}, "b": {"type": "string"}}, "required": ["a"]}

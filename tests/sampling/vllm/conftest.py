@@ -15,10 +15,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from benchmarks.steps import grpo_step
 from mtgrpo_jax import Episode, Task, Turn
-from mtgrpo_jax.concurrency import BackgroundLoop
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.learn.passes import logprobs
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
 from mtgrpo_jax.sampling.vllm.client import Client
 from mtgrpo_jax.sampling.vllm.engine import VllmEngine
@@ -26,6 +25,7 @@ from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
 from mtgrpo_jax.sampling.vllm.launch import plan_serving, server_command, server_environment
 from mtgrpo_jax.sampling.vllm.process import ServerProcess
 from mtgrpo_jax.sampling.vllm.sync_check import Policy
+from mtgrpo_jax.system.concurrency import BackgroundLoop
 
 SETTINGS = {"rollout.engine": "vllm", "rollout.max_episode_tokens": 4096, "rollout.temperature": 0.8}
 

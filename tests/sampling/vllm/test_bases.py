@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 from tiny_models import make_learner, perturb
 
 from mtgrpo_jax.errors import RunStopped
-from mtgrpo_jax.model.export import model_tensors
+from mtgrpo_jax.model.files.export import model_tensors
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
 from mtgrpo_jax.sampling.vllm.launch import plan_serving
 from mtgrpo_jax.sampling.vllm.snapshots import Snapshots

@@ -11,7 +11,7 @@ from mtgrpo_jax.cli import install_vllm
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.architecture import Architecture
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.sampling.vllm import install
 from mtgrpo_jax.sampling.vllm.client import checked_url
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus

@@ -12,7 +12,7 @@ from tiny_models import VOCAB, build_model, perturb, torch_logprobs, torch_model
 
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.errors import RunStopped, UserError
-from mtgrpo_jax.model.random_model import byte_tokenizer
+from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.run.teacher import check_teacher
 from mtgrpo_jax.sampling.vllm import snapshots
 from mtgrpo_jax.sampling.vllm.client import Client

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from tiny_models import VOCAB, build_model, make_learner, perturb
 
-from mtgrpo_jax.model.export import model_tensors
-from mtgrpo_jax.model.source import find_model
+from mtgrpo_jax.model.files.export import model_tensors
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.run.exports import write_model
 from mtgrpo_jax.sampling.vllm import engine
 

@@ -9,7 +9,7 @@ from tiny_models import VOCAB, make_learner, perturb
 
 from mtgrpo_jax import Episode, Task, Turn
 from mtgrpo_jax.errors import RunStopped
-from mtgrpo_jax.model.export import write_adapter
+from mtgrpo_jax.model.files.export import write_adapter
 from mtgrpo_jax.sampling.vllm.client import Client
 
 pytestmark = pytest.mark.slow

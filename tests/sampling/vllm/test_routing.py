@@ -6,7 +6,7 @@ import contextlib
 
 import pytest
 
-from mtgrpo_jax.cipher import Cipher
+from mtgrpo_jax.distributed.cipher import Cipher
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.sampling.vllm import forwarder

@@ -1,0 +1,93 @@
+"""An agent that is a program, started once for each episode: `env.agent_command`."""
+
+import asyncio
+import codecs
+import contextlib
+import json
+import os
+from collections.abc import Sequence
+
+from mtgrpo_jax.agents.protocol import AgentEndpoint, Crash, Output
+from mtgrpo_jax.agents.variables import agent_variables
+from mtgrpo_jax.episode import Task
+from mtgrpo_jax.system.supervisor import tied
+from mtgrpo_jax.tools import ToolFault
+
+MAX_ANSWER = 2**20  # bytes
+_GRACE = 1.0  # seconds between SIGTERM and SIGKILL
+_STDOUT = 1
+
+
+class CommandAgent:
+    why_no_call = "Its client must take the address and the key from OPENAI_* or ANTHROPIC_* in its environment."
+
+    def __init__(self, command: list[str], limit: int, allowed_variables: Sequence[str] = ()) -> None:
+        self._command, self.limit = command, limit
+        self._allowed_variables = allowed_variables
+
+    async def run(self, task: Task, endpoint: AgentEndpoint, output: Output) -> str | None:
+        line = {name: value for name, value in vars(task).items() if name not in ("answers", "source")}
+        process = _Process(json.dumps(line, ensure_ascii=False, default=str) + "\n", output)
+        variables = agent_variables(endpoint, self._allowed_variables)
+        starting = asyncio.ensure_future(
+            asyncio.get_running_loop().subprocess_exec(
+                lambda: process, *tied(self._command, _GRACE), env=variables, start_new_session=True
+            )
+        )
+        try:
+            transport, _ = await asyncio.shield(starting)  # asyncio would kill the supervisor, and orphan its family
+            await process.ended.wait()
+        except OSError as error:
+            raise Crash(f"could not be started: {error.strerror}.") from None
+        except asyncio.CancelledError:
+            process.stop()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.ended.wait(), 10 * _GRACE)
+            raise
+        if len(process.answer) > MAX_ANSWER:
+            raise Crash(f"printed over {MAX_ANSWER // 2**20} MiB on stdout, which is for its answer. Log to stderr.")
+        status = transport.get_returncode()
+        if status == os.EX_TEMPFAIL:
+            raise ToolFault(f"The agent ended with status {status}, which says that a service of its own has failed.")
+        if status:
+            raise Crash(f"ended with status {status}.")
+        return process.answer.decode(errors="replace").strip() or None
+
+
+class _Process(asyncio.SubprocessProtocol):
+    """Never waits for the program to read, and never makes it wait to print."""
+
+    def __init__(self, task_line: str, output: Output) -> None:
+        self.answer, self.ended = bytearray(), asyncio.Event()
+        self._task_line, self._output = task_line, output
+        self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in (1, 2)}
+        self._transport: asyncio.SubprocessTransport | None = None
+        self._is_stopped = False
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        if self._transport:
+            with contextlib.suppress(ProcessLookupError):
+                self._transport.terminate()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.SubprocessTransport)
+        self._transport, stdin = transport, transport.get_pipe_transport(0)
+        assert isinstance(stdin, asyncio.WriteTransport)
+        stdin.write(self._task_line.encode(errors="backslashreplace"))
+        stdin.close()
+        if self._is_stopped:
+            self.stop()
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self._output.add(self._decoders[fd].decode(data))
+        if fd == _STDOUT and len(self.answer) <= MAX_ANSWER:
+            self.answer += data
+            if len(self.answer) > MAX_ANSWER:
+                self.stop()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        """The supervisor has ended, and with it all that the program started."""
+        if self._transport:
+            self._transport.close()
+        self.ended.set()

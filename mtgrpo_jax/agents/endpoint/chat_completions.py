@@ -1,0 +1,96 @@
+"""OpenAI's /v1/chat/completions."""
+
+import json
+from collections.abc import Iterator
+
+from mtgrpo_jax.agents.endpoint.calls import Call
+from mtgrpo_jax.agents.endpoint.exchange import Answer, Exchange, Json, event, refuse_format, role_of, text_of
+from mtgrpo_jax.agents.endpoint.fields import Fields
+from mtgrpo_jax.agents.endpoint.history import History, call_id
+
+_UNSUPPORTED = {
+    "audio": "is not supported: the model writes only text.",
+    "web_search_options": "asks for a hosted tool, which is not supported.",
+    "functions": "is the deprecated form of tools, and is not supported. Use tools.",
+    "function_call": "is the deprecated form of tool_choice and tool_calls, and is not supported.",
+}
+
+
+class ChatCompletion(Exchange):
+    def read(self) -> Call:
+        body, history = self.body, History()
+        _refuse_unsupported(body)
+        refuse_format(body, "response_format")
+        if body.get("modalities", list, default=[]) not in ([], ["text"]):
+            raise body.refusal("modalities", "may only be text: the model writes no audio.")
+        self._streams_usage = body.object("stream_options", {}).get("include_usage", bool, default=False)
+        for message in body.objects("messages"):
+            if (role := role_of(message, "tool")) == "tool":
+                history.result(message, "tool_call_id", text_of(message, "content"))
+                continue
+            if (text := text_of(message, "content")) or role != "assistant" or not message.values.get("tool_calls"):
+                history.say(role, text)
+            if role == "assistant":
+                _refuse_unsupported(message)
+                history.think(text_of(message, "reasoning_content") or text_of(message, "reasoning"))
+                for call in message.objects("tool_calls", []):
+                    function = call.object("function")
+                    history.call(call.get("id", str), function.get("name", str), self._arguments(function))
+        prefill = ""
+        if body.get("continue_final_message", bool, default=False):  # vLLM's way to ask for a prefill
+            prefill = history.take_prefill()
+            body.asked.add("add_generation_prompt")
+        limit = "max_tokens" if body.values.get("max_completion_tokens") is None else "max_completion_tokens"
+        return self._call(history.messages(), self._openai_tools(), limit, "stop", prefill)
+
+    def reply(self, answer: Answer) -> Json:
+        completion = answer.completion
+        message: Json = {"role": "assistant", "content": completion.content, "refusal": None}
+        if completion.thinking:
+            message["reasoning_content"] = completion.thinking
+        if completion.requests:
+            message["content"] = completion.content or None
+            message["tool_calls"] = [
+                {
+                    "id": call_id("call", answer.id, index),
+                    "type": "function",
+                    "function": {"name": request.name, "arguments": json.dumps(request.arguments, ensure_ascii=False)},
+                }
+                for index, request in enumerate(completion.requests)
+            ]
+        finish = "stop" if completion.finish == "stop_string" else completion.finish
+        return {
+            "id": f"chatcmpl-{answer.id}",
+            "object": "chat.completion",
+            "created": answer.created,
+            "model": self.model_name,
+            "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": finish}],
+            "usage": {
+                "prompt_tokens": completion.prompt_tokens,
+                "completion_tokens": completion.completion_tokens,
+                "total_tokens": completion.prompt_tokens + completion.completion_tokens,
+            },
+        }
+
+    def events(self, reply: Json) -> Iterator[bytes]:
+        head = {name: reply[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+        (choice,) = reply["choices"]
+        message = choice["message"]
+
+        def chunk(delta: Json, finish: str | None = None) -> bytes:
+            return event(head | {"choices": [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}]})
+
+        yield chunk({"role": "assistant", "content": None if message["content"] is None else ""})
+        yield from (chunk({name: message[name]}) for name in ("reasoning_content", "content") if message.get(name))
+        for index, call in enumerate(message.get("tool_calls", ())):
+            yield chunk({"tool_calls": [{"index": index, **call}]})
+        yield chunk({}, choice["finish_reason"])
+        if self._streams_usage:
+            yield event(head | {"choices": [], "usage": reply["usage"]})
+        yield b"data: [DONE]\n\n"
+
+
+def _refuse_unsupported(fields: Fields) -> None:
+    for name, problem in _UNSUPPORTED.items():
+        if fields.values.get(name) not in (None, []):
+            raise fields.refusal(name, problem)

@@ -1,0 +1,205 @@
+"""What the providers' forms of a request and its reply have in common."""
+
+import json
+import re
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from mtgrpo_jax.agents.endpoint.calls import Call, Completion, ContextTooLong, Refusal
+from mtgrpo_jax.agents.endpoint.fields import Fields, parse_json
+from mtgrpo_jax.agents.endpoint.store import ResponseStore
+from mtgrpo_jax.episode import Message
+
+Json = dict[str, Any]
+
+MAX_TOOLS, MAX_STOPS = 1024, 64
+
+# These concern a provider's billing, caching, logging or streaming, and could not change what a model writes.
+_HARMLESS = {
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "stream_options", "include"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "inference_geo"),
+}
+_NEUTRAL = {  # the values with which a field asks for nothing
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "logprobs", "top_logprobs", "min_p"), 0),
+    **{"repetition_penalty": 1, "truncation": "disabled", "verbosity": "medium"},
+}
+_THINKING = {"reasoning", "reasoning_effort", "thinking", "effort", "chat_template_kwargs"}
+_VLLM_CONSTRAINTS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+_OFF_POLICY = "The reply would not be the model's own choice, which training needs."
+
+
+@dataclass(frozen=True)
+class Answer:
+    """All that a retry needs to get the same reply."""
+
+    completion: Completion
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    created: int = field(default_factory=lambda: int(time.time()))
+
+
+class Exchange(ABC):
+    """One request in a provider's form, which gives `call`, and the writing of its reply. Errors are OpenAI's."""
+
+    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
+
+    def __init__(self, raw: bytes, model_name: str, store: ResponseStore, notice: Callable[[str], None]) -> None:
+        self.model_name, self.store, self.notice = model_name, store, notice
+        try:
+            self.body = body = Fields(self._parsed(raw.decode("utf-8-sig"), "The request"))
+        except UnicodeDecodeError:
+            raise Refusal("The request is not UTF-8.") from None
+        self.stream: bool = body.get("stream", bool, default=False)
+        self.parallel_calls = True
+        if body.number("n", int, 1) not in (None, 1):
+            raise body.refusal("n", "above 1 is not supported: each reply is a turn. Make one call for each.")
+        for name in _VLLM_CONSTRAINTS:
+            if body.values.get(name):
+                raise body.refusal(name, f"constrains the reply, which is not supported. {_OFF_POLICY}")
+        self.call = self.read()
+        self.notice_unused(body)
+
+    @abstractmethod
+    def read(self) -> Call: ...
+
+    @abstractmethod
+    def reply(self, answer: Answer) -> Json: ...
+
+    @abstractmethod
+    def events(self, reply: Json) -> Iterator[bytes]:
+        """A whole reply as the provider would have streamed it."""
+
+    @classmethod
+    def error(cls, status: int, error: Exception) -> Json:
+        """Clients compact when a context is too long. Each looks for its own phrase in the message, or for the code."""
+        message, code = str(error), {401: "invalid_api_key", 413: "request_too_large"}.get(status)
+        if isinstance(error, ContextTooLong):
+            code = "context_length_exceeded"
+            message = (
+                f"This model's maximum context length is {error.limit} tokens. However, your messages resulted in "
+                f"{error.tokens} tokens. Your input exceeds the context window of this model ({code}). {error}"
+            )
+        elif (param := getattr(error, "param", None)) == "previous_response_id":
+            code = f"{param.removesuffix('_id')}_not_found"
+        kind = "invalid_request_error" if isinstance(error, Refusal) else "server_error"
+        return {"error": {"message": message, "type": kind, "param": getattr(error, "param", None), "code": code}}
+
+    def error_event(self, status: int, error: Exception) -> bytes:
+        """For a stream whose status has been sent already."""
+        return event(self.error(status, error))
+
+    def notice_unused(self, fields: Fields) -> None:
+        for name, value in fields.values.items():
+            if name not in fields.asked and name not in _HARMLESS and value not in (None, [], {}, _NEUTRAL.get(name)):
+                hint = " Only the setting rollout.thinking decides how it thinks." if name in _THINKING else ""
+                self.notice(f"The request field {name!r:.60} has no effect on the model.{hint}")
+
+    def _call(self, messages: list[Message], tools: list[Json], max_tokens: str, stop: str, prefill: str = "") -> Call:
+        """`max_tokens` and `stop` are this provider's names for those fields."""
+        body = self.body
+        stops = body.get(stop, str, list, default=[])
+        stops = [stops] if isinstance(stops, str) else stops
+        if len(stops) > MAX_STOPS or not all(isinstance(each, str) for each in stops):
+            raise body.refusal(stop, f"must hold only strings, and at most {MAX_STOPS}.")
+        if len(tools) > MAX_TOOLS:
+            raise body.refusal("tools", f"may hold at most {MAX_TOOLS} tools.")
+        temperature, top_p = body.number("temperature", float, 0, 2), body.number("top_p", float, 0, 1)
+        limit = body.number(max_tokens, int, 1)
+        return Call(
+            messages, tools, limit, tuple(filter(None, stops)), prefill, temperature, top_p, self.parallel_calls
+        )
+
+    def _openai_tools(self) -> list[Json]:
+        """Chat completions nest what responses keep flat, as in {"type": "function", "function": {"name": ...}}."""
+
+        def inner(fields: Fields, kind: str) -> Fields:
+            return fields.object(kind) if kind in fields.values else fields
+
+        body, tools = self.body, []
+        for each in body.objects("tools", []):
+            if (kind := each.get("type", str, default="function")) != "function":
+                raise unsupported_tool(each, kind)
+            tools.append(tool(inner(each, "function"), "parameters"))
+        self.parallel_calls = body.get("parallel_tool_calls", bool, default=True)
+        choice = body.get("tool_choice", str, dict, default="auto")
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            allowed = inner(body.object("tool_choice"), "allowed_tools")
+            names = {inner(each, "function").get("name", str) for each in allowed.objects("tools")}
+            tools = [each for each in tools if each["function"]["name"] in names]
+            choice = allowed.get("mode", str, default="auto")
+        return self._chosen(tools, choice)
+
+    def _chosen(self, tools: list[Json], choice: Any) -> list[Json]:
+        """A model that must call no tool is shown none, which keeps its reply its own choice."""
+        if choice not in ("auto", "none"):
+            raise self.body.refusal(
+                "tool_choice", f"must be auto or none. A forced tool is not supported. {_OFF_POLICY}"
+            )
+        return tools if choice == "auto" else []
+
+    def _arguments(self, call: Fields) -> Json:
+        arguments = call.get("arguments", str, dict, default="")
+        if isinstance(arguments, str):
+            arguments = self._parsed(arguments.strip() or "{}", f"{call.place}.arguments")
+        if not isinstance(arguments, dict):
+            raise call.refusal("arguments", "must hold a JSON object.")
+        return arguments
+
+    def _parsed(self, text: str, place: str) -> Any:
+        value, mended = parse_json(text, place)
+        if mended:
+            self.notice("A request held half a surrogate pair, as from an emoji cut in two. The model sees U+FFFD.")
+        return value
+
+
+def role_of(message: Fields, *others: str) -> str:
+    roles = ("system", "developer", "user", "assistant", *others)
+    if (role := message.get("role", str)) not in roles:
+        raise message.refusal("role", f"must be one of {', '.join(roles)}.")
+    return role
+
+
+def text_of(owner: Fields, name: str) -> str:
+    """A field that is a string, or a list of parts which are all text."""
+    content = owner.get(name, str, list, default="")
+    return content if isinstance(content, str) else "\n".join(map(text_of_part, owner.objects(name)))
+
+
+def text_of_part(part: Fields) -> str:
+    kind = part.get("type", str, default="text")
+    if kind in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
+        return part.get("text", str)
+    if kind == "refusal":
+        return part.get("refusal", str)
+    raise part.refusal("type", f"is {kind!r:.60}. Only text is supported, and no images, audio or files.")
+
+
+def tool(function: Fields, schema: str) -> Json:
+    """The form in which our own loop shows a tool. `strict` is left out, since SDKs set it unasked."""
+    if not re.fullmatch(r"\S+", name := function.get("name", str)):
+        raise function.refusal("name", "must be a name without white space.")
+    parameters = function.get(schema, dict, default=None) or {"type": "object", "properties": {}}
+    description = function.get("description", str, default="")
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def unsupported_tool(fields: Fields, kind: str) -> Refusal:
+    return fields.refusal(
+        "type",
+        f"is {kind!r:.60}. Only function tools with a JSON schema are supported, and no hosted or built-in ones.",
+    )
+
+
+def refuse_format(owner: Fields, name: str) -> None:
+    if owner.object(name, {}).get("type", str, default="text") != "text":
+        raise owner.refusal(
+            name, f"asks for a JSON schema or JSON mode, which is not supported. {_OFF_POLICY} Ask in the prompt."
+        )
+
+
+def event(data: Json, name: str = "") -> bytes:
+    """One server-sent event."""
+    return ((f"event: {name}\n" if name else "") + f"data: {json.dumps(data)}\n\n").encode()

@@ -1,0 +1,1 @@
+"""Several hosts: how they find each other, their link, and the store through which they agree."""

@@ -1,0 +1,1 @@
+"""A model's files: finding, loading and exporting models and adapters."""

@@ -1,0 +1,129 @@
+"""Chooses a model's attention back end and its other kernels. On a GPU that is at hand, each is checked first."""
+
+import dataclasses
+import functools
+import importlib.util
+import logging
+import os
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from mtgrpo_jax.config import ModelConfig
+from mtgrpo_jax.distributed.coordination import gather
+from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.model.kernel_checks import CHECKS, check_arguments, tolerance
+from mtgrpo_jax.model.sharding import Layout
+from mtgrpo_jax.model.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+_WIDEST_HEAD = 256
+_OLDEST_PYTHON = (3, 12)
+
+
+def with_kernels(spec: ModelSpec, config: ModelConfig) -> ModelSpec:
+    """`spec` has the plain forms."""
+    if config.attention == "cudnn" and (obstacle := _cudnn_obstacle(spec) or _failure(spec, "cudnn")):
+        raise UserError(f"model.attention=cudnn cannot be used: {obstacle}")
+    if config.attention == "triton" and (obstacle := _triton_obstacle(spec) or _failure(spec, "tree")):
+        raise UserError(f"model.attention=triton cannot be used: {obstacle}")
+    wants_triton = config.kernels and (spec.layout.on_gpu or config.attention == "triton")
+    obstacle = _triton_obstacle(spec) if wants_triton else ""
+    has_triton = wants_triton and not obstacle
+    attention = _best_attention(spec, has_triton) if config.attention == "auto" else config.attention
+    if obstacle:
+        _notice(
+            f"No Triton kernel is used, so attention is {attention} and decoding and experts are slower: {obstacle}"
+        )
+    return dataclasses.replace(
+        spec,
+        attention=attention,
+        cache_kernel=has_triton and _works(spec, "cache", "plain attention in the sampler"),
+        product_kernel=has_triton and _works(spec, "product", "plain products for experts and in the sampler"),
+    )
+
+
+def _best_attention(spec: ModelSpec, has_triton: bool) -> str:
+    tree_failure = _failure(spec, "tree") if has_triton else ""
+    if has_triton and not tree_failure:
+        return "triton"
+    attention = "cudnn" if not _cudnn_obstacle(spec) and _works(spec, "cudnn", "blockwise attention") else "blockwise"
+    if tree_failure:
+        _notice(f"Using {attention} attention, because {tree_failure}")
+    return attention
+
+
+def _works(spec: ModelSpec, kernel: str, instead: str) -> bool:
+    if failure := _failure(spec, kernel):
+        _notice(f"Using {instead}, because {failure}")
+    return not failure
+
+
+def check_hosts_agree(spec: ModelSpec) -> None:
+    """Hosts with different programs would wait for each other for ever. All must call this together."""
+    kernels = gather([spec.attention, spec.cache_kernel, spec.product_kernel])
+    if others := [host for host, own in enumerate(kernels) if own != kernels[0]]:
+        raise UserError(
+            f"Hosts 0 and {others[0]} can use different kernels, and a warning in the log of one says why. "
+            "Give them the same GPUs and packages, or set model.kernels=false."
+        )
+
+
+def _cudnn_obstacle(spec: ModelSpec) -> str:
+    if spec.architecture.sinks:
+        return "it has no attention sinks, which this model needs. Use auto."
+    if spec.capability < 80 or spec.dtype != "bfloat16" or spec.architecture.head_dim not in range(8, 129, 8):
+        return "it needs an A100 or later, bfloat16 and heads of at most 128 channels."
+    return ""
+
+
+def _triton_obstacle(spec: ModelSpec) -> str:
+    if spec.architecture.head_dim > _WIDEST_HEAD and spec.layout.on_gpu:
+        return f"the kernels take heads of at most {_WIDEST_HEAD} channels."
+    if spec.layout.on_gpu and not 80 <= spec.capability <= 90:  # for a later card, LLVM would end the process
+        return "the kernels need a GPU of compute capability 8.0 to 9.0, such as an A100 or an H100."
+    if spec.layout.on_gpu and _gpu_at_hand(spec) is None:  # a plan, or a compilation for another machine
+        return ""
+    if sys.version_info < _OLDEST_PYTHON:
+        return "the kernels need Python 3.12 or later."
+    if not all(map(importlib.util.find_spec, ("triton", "jax_triton"))):
+        return "the kernels need triton and jax-triton, which the extras `cuda` and `kernels` install."
+    if not spec.layout.on_gpu and (os.environ.get("TRITON_INTERPRET") != "1" or spec.dtype != "float32"):
+        return "without a GPU the kernels run only in Triton's interpreter, with TRITON_INTERPRET=1 and in float32."
+    return ""
+
+
+def _gpu_at_hand(spec: ModelSpec) -> jax.Device | None:
+    mine = (device for device in spec.layout.mesh.devices.flat if device in jax.local_devices())
+    return next((device for device in mine if device.platform != "cpu"), None)
+
+
+def _failure(spec: ModelSpec, kernel: str) -> str:
+    if (device := _gpu_at_hand(spec)) is None:
+        return ""
+    alone = Layout(Mesh(np.full((1, 1, 1), device), spec.layout.mesh.axis_names))
+    # A plan tries many settings. Those that the kernel does not see must not cause another check.
+    unseen: dict[str, Any] = {"recompute": True, "keep_attention": True, "lora_targets": (), "lora_alpha": 0}
+    seen = dataclasses.replace(spec, layout=alone, lora_rank=0, quantise="none", **unseen)
+    return next(filter(None, (_checked(seen, kernel, *case) for case in check_arguments(spec, kernel))), "")
+
+
+@functools.cache
+def _checked(spec: ModelSpec, kernel: str, *case: Any) -> str:
+    try:
+        error = CHECKS[kernel](spec, *case)
+    except Exception as failure:  # Triton, its assembler and the driver each raise their own kinds
+        logger.debug("The %s kernel's check failed.", kernel, exc_info=True)
+        return f"the {kernel} kernel did not run on this GPU ({type(failure).__name__}: {str(failure).strip()[-300:]})."
+    if not error < tolerance(spec):
+        return f"the {kernel} kernel is wrong on this GPU: it differs from the plain form by a relative {error:.2g}."
+    return ""
+
+
+@functools.cache
+def _notice(text: str) -> None:
+    logger.warning("%s", text)

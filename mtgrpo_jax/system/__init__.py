@@ -1,0 +1,1 @@
+"""The event loop, users' code, child processes, files, signals and secrets."""
