@@ -26,10 +26,10 @@ from mtgrpo_jax.learn.offload import HOST
 from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.kernel_checks import CHECKS, check_arguments, tolerance, tree_error
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.kernels.products import jit_with_cublas, product_onto
 from mtgrpo_jax.model.quantised import pack, unpack
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.plan.trainer import GIB, trainer_bytes
 from mtgrpo_jax.sampling.embedded.sampler import EmbeddedSampler
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
@@ -49,7 +49,7 @@ class Check:
         architecture = Architecture.from_hf(shrunk(model) if small else model)
         layout = make_layout(self.config.mesh, architecture, jax.devices()[:1])
         # cuDNN exists only on a GPU. Elsewhere XLA's kernel takes its place on the same route.
-        spec = ModelSpec.from_config(self.config.model, architecture, layout)
+        spec = make_spec(self.config.model, architecture, layout)
         self.rows, self.has_kernels = "cudnn" if layout.on_gpu else "xla", layout.on_gpu or triton
         self.spec = spec if self.has_kernels or architecture.sinks else dataclasses.replace(spec, attention="xla")
         self.learner = Learner(self.config, self.spec, random_weights(self.spec))
@@ -155,7 +155,7 @@ class Check:
         groups = [self.group(size, [size, size - 7, 3])]
         host = make_layout(self.config.mesh, self.spec.architecture, [_cpu()])
         plain = dataclasses.replace(self.config.model, attention="blockwise", dtype="float32")
-        exact = ModelSpec.from_config(plain, self.spec.architecture, host)
+        exact = make_spec(plain, self.spec.architecture, host)
         weights = host.put(jax.device_get(self.learner.weights))
         gradients = [
             clip_gradient(learner, groups)[0] for learner in (self.learner, Learner(self.config, exact, weights))

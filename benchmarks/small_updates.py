@@ -24,6 +24,7 @@ from mtgrpo_jax.config import resolve
 from mtgrpo_jax.model.files.export import model_config, model_tensors, write_json, write_tensors
 from mtgrpo_jax.model.files.load import load_adapter, load_weights
 from mtgrpo_jax.model.files.source import find_model
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.sampling.embedded.sampler import EmbeddedSampler
@@ -60,7 +61,7 @@ def learn_with_defaults(workdir: Path) -> None:
 
 def measure_small_adapter(workdir: Path) -> None:
     config, source = resolve(vllm_rounding.SETTINGS), find_model(MODEL)
-    wide = ModelSpec.from_config(config.model, source.architecture, make_layout(config.mesh, source.architecture))
+    wide = make_spec(config.model, source.architecture, make_layout(config.mesh, source.architecture))
     narrow = dataclasses.replace(wide, dtype=jnp.dtype("bfloat16"))
     prompts = [ids[:-1] for ids in vllm_rounding.train(workdir)]
     adapter, base = (

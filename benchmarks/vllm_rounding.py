@@ -23,6 +23,7 @@ from mtgrpo_jax.learn.passes import logprobs
 from mtgrpo_jax.model.files.export import model_tensors, write_adapter, write_tensors
 from mtgrpo_jax.model.files.load import load_adapter, load_weights
 from mtgrpo_jax.model.files.source import ModelSource, find_model
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec, Weights, is_adapter
 from mtgrpo_jax.sampling.vllm.client import Client
@@ -85,7 +86,7 @@ async def server(config: Config, source: ModelSource, log: Path, *, stock: bool)
 
 async def measure(workdir: Path, sequences: list[list[int]], chosen: list[str], *, stock: bool) -> None:
     config, source = resolve(SETTINGS | {"model.name": MODEL}), find_model(MODEL)
-    spec = ModelSpec.from_config(config.model, source.architecture, make_layout(config.mesh, source.architecture))
+    spec = make_spec(config.model, source.architecture, make_layout(config.mesh, source.architecture))
     whole_spec = dataclasses.replace(spec, lora_rank=0, lora_targets=())
     adapted = load_weights(spec, source.weight_files(), seed=0) | load_adapter(spec, workdir / "lora/export/adapter")
     base = {name: weight for name, weight in adapted.items() if not is_adapter(name)}

@@ -27,10 +27,10 @@ from mtgrpo_jax.learn.trees import Shape, empty_trees
 from mtgrpo_jax.model import kernel_checks as checks
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.decoder import weight_shapes
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.kernels.grouped_product import Product
 from mtgrpo_jax.model.kernels.products import jit_with_cublas
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.sampling.embedded import burst_programs, bursts, decoding
 from mtgrpo_jax.sampling.embedded.prefix_cache import PrefixCache
 from mtgrpo_jax.sampling.embedded.recurrence import Moves, state_shapes
@@ -110,9 +110,7 @@ class Programs:
 
     def __init__(self, config, architecture, devices):
         self.config, layout = config, make_layout(config.mesh, architecture, devices)
-        self.spec = spec = ModelSpec.from_config(
-            config.model, architecture, layout, value_head=config.algo.advantage == "gae"
-        )
+        self.spec = spec = make_spec(config.model, architecture, layout, value_head=config.algo.advantage == "gae")
         self.trained, self.frozen = spec.split(weight_shapes(spec))
         self.moments = step.state_shapes(spec, config.optim).optimiser
         self.narrow = {

@@ -14,8 +14,8 @@ from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.files.load import load_weights
 from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.model.files.source import find_model
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.spec import ModelSpec
 
 torch.set_num_threads(1)  # on several, a process's first cosine can be off by 1e-4: pytorch/pytorch#188792
 
@@ -150,7 +150,7 @@ def make_learner(folder, settings=(), *, devices=1, **spec_changes):
     )
     source = find_model(config.model.name)
     layout = make_layout(config.mesh, source.architecture, jax.devices()[:devices])
-    spec = ModelSpec.from_config(config.model, source.architecture, layout, value_head=config.algo.advantage == "gae")
+    spec = make_spec(config.model, source.architecture, layout, value_head=config.algo.advantage == "gae")
     spec = dataclasses.replace(spec, **spec_changes)
     return Learner(config, spec, load_weights(spec, source.weight_files(), seed=config.seed))
 

@@ -13,6 +13,7 @@ from mtgrpo_jax.config import Config, resolve
 from mtgrpo_jax.episode import Episode, Task, Turn
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.decoder import weight_shapes
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.plan.plan import settled_config
@@ -66,7 +67,7 @@ def settle(model: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[Confi
     """The defaults on one device, with what the memory plan chooses for those that are unset."""
     architecture, devices = Architecture.from_hf(model), jax.devices()[:1]
     config = settled_config(resolve(settings), architecture, devices)
-    return config, ModelSpec.from_config(config.model, architecture, make_layout(config.mesh, architecture, devices))
+    return config, make_spec(config.model, architecture, make_layout(config.mesh, architecture, devices))
 
 
 def device_weights(spec: ModelSpec) -> Weights:

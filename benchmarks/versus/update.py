@@ -27,8 +27,8 @@ from mtgrpo_jax.model.files.export import write_adapter
 from mtgrpo_jax.model.files.load import load_weights
 from mtgrpo_jax.model.files.random_model import write_random_model
 from mtgrpo_jax.model.files.source import ModelSource, find_model
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.spec import ModelSpec
 
 REPEATS = 3
 
@@ -64,7 +64,7 @@ def our_update(case: Case, source: ModelSource, groups: list[list[Episode]], ada
     model = {"dtype": "float32", "lora_rank": case.rank, "recompute": False}
     config = resolve({"model": model, "algo.kl_coef": 0.0, "train.micro_batch_tokens": case.micro_batch_tokens})
     layout = make_layout(config.mesh, source.architecture)
-    spec = ModelSpec.from_config(config.model, source.architecture, layout, value_head=False)
+    spec = make_spec(config.model, source.architecture, layout, value_head=False)
     learner = Learner(config, spec, load_weights(spec, source.weight_files(), seed=0))
     if case.rank:
         write_adapter(adapter, spec, learner.weights, base_name=source.name)

@@ -10,6 +10,7 @@ from mtgrpo_jax.learn.passes import Passes, Yielding
 from mtgrpo_jax.learn.samples import Sample
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import Layout
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 
@@ -35,7 +36,7 @@ def teacher_spec(config: Config, teacher: TeacherSource, layout: Layout) -> Mode
                 f"The teacher shares the policy's mesh, but mesh.tensor={tensor} does not divide its "
                 f"{architecture.kv_heads} key-value heads. Choose a mesh.tensor that does, or use teacher.url."
             )
-        spec = ModelSpec.from_config(teacher.settings(config), architecture, layout)
+        spec = make_spec(teacher.settings(config), architecture, layout)
         weight_shapes(spec)  # refuses matrices that cannot be quantised
     return spec
 

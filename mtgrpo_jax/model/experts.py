@@ -1,7 +1,7 @@
 """A mixture of experts that drops no token, at a cost that follows the active experts.
 
 Each expert stays whole on one device of `fsdp` x `tensor`. Tokens come to it, since they are far smaller. A device
-sorts its tokens by expert. A kernel then multiplies them all at once (`kernels/experts.py`), or the plain form here
+sorts its tokens by expert. A kernel then multiplies them all at once (`grouped_experts.py`), or the plain form here
 goes through as many blocks of them as there are. An expert that no token chose is neither read nor unpacked.
 `jax.lax.ragged_dot` would multiply every token by every expert.
 """
@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
 from mtgrpo_jax.model.array_types import Array, Float, Int
+from mtgrpo_jax.model.kernels import COSTLY
 from mtgrpo_jax.model.kernels.products import product, row_dot
 from mtgrpo_jax.model.linear import (
     Dropout,
@@ -28,7 +29,7 @@ from mtgrpo_jax.model.linear import (
     project_from_stack,
 )
 from mtgrpo_jax.model.sharding import MESH_AXES
-from mtgrpo_jax.model.spec import COSTLY, ModelSpec
+from mtgrpo_jax.model.spec import ModelSpec
 
 Tokens = Float[Array, "tokens channels"]
 Gates = Float[Array, "tokens active"]

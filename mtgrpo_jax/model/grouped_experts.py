@@ -6,22 +6,19 @@ devices' pairs come last and are never written, so every way out of the buffers 
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
 from mtgrpo_jax.model.array_types import Array, Float, Int
 from mtgrpo_jax.model.kernels import grouped_product
-
-if TYPE_CHECKING:
-    from mtgrpo_jax.model.spec import ModelSpec
+from mtgrpo_jax.model.spec import ModelSpec
 
 Parts = dict[tuple[str, str], Array]
 
 
 def mix(
-    spec: "ModelSpec",
+    spec: ModelSpec,
     activation: Callable[[Array], Array],
     x: Float[Array, "trees nodes channels"],
     gates: Float[Array, "trees nodes active"],
@@ -52,7 +49,7 @@ def mix(
 
 
 def _project(
-    spec: "ModelSpec", trained: Parts, frozen: Parts, layer: Array, counts: Array, experts: Array, name: str, x: Array
+    spec: ModelSpec, trained: Parts, frozen: Parts, layer: Array, counts: Array, experts: Array, name: str, x: Array
 ) -> Array:
     """`experts` has each row's expert. Trained parts are this layer's, and frozen ones are stacked."""
     own = {part: array.astype(spec.dtype) for (each, part), array in trained.items() if each == name}

@@ -9,12 +9,15 @@ import sys
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from mtgrpo_jax.config import ModelConfig
 from mtgrpo_jax.distributed.coordination import gather
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.model.architecture import Architecture
+from mtgrpo_jax.model.dtype import compute_dtype
 from mtgrpo_jax.model.kernel_checks import CHECKS, check_arguments, tolerance
 from mtgrpo_jax.model.sharding import Layout
 from mtgrpo_jax.model.spec import ModelSpec
@@ -25,7 +28,27 @@ _WIDEST_HEAD = 256
 _OLDEST_PYTHON = (3, 12)
 
 
-def with_kernels(spec: ModelSpec, config: ModelConfig) -> ModelSpec:
+def make_spec(
+    config: ModelConfig, architecture: Architecture, layout: Layout, *, value_head: bool = False
+) -> ModelSpec:
+    """Returns the spec for these settings and devices. On a GPU it tries each kernel, and takes those that work."""
+    plain = ModelSpec(
+        architecture=architecture,
+        layout=layout,
+        dtype=jnp.dtype(compute_dtype(config.dtype, layout.capability / 10)),
+        lora_rank=config.lora_rank,
+        lora_alpha=config.alpha,
+        lora_targets=architecture.lora_targets(config.lora_targets) if config.lora_rank else (),
+        recompute=config.recompute,
+        attention="blockwise",
+        value_head=value_head,
+        quantise=config.quantise,
+        keep_attention=config.keep_attention is not False,
+    )
+    return _with_kernels(plain, config)
+
+
+def _with_kernels(spec: ModelSpec, config: ModelConfig) -> ModelSpec:
     """`spec` has the plain forms."""
     if config.attention == "cudnn" and (obstacle := _cudnn_obstacle(spec) or _failure(spec, "cudnn")):
         raise UserError(f"model.attention=cudnn cannot be used: {obstacle}")

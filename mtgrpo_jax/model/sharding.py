@@ -44,6 +44,11 @@ class Layout:
         return self.mesh.devices.flat[0].platform in ("gpu", "cuda")
 
     @property
+    def capability(self) -> int:
+        """The GPUs' compute capability, such as 90 for an H100, or 0 on a CPU. A plan's GPUs count as A100s."""
+        return round(10 * float(getattr(self.mesh.devices.flat[0], "compute_capability", 8))) if self.on_gpu else 0
+
+    @property
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 

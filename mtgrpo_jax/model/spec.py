@@ -6,11 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mtgrpo_jax.config import ModelConfig
 from mtgrpo_jax.model.architecture import RECURRENT, Architecture
-from mtgrpo_jax.model.dtype import compute_dtype
-from mtgrpo_jax.model.kernels import COSTLY as COSTLY
-from mtgrpo_jax.model.kernels.products import product as product
 from mtgrpo_jax.model.sharding import Layout
 
 # By dotted path in the decoder, such as "layers.mlp.up_proj.weight". Layers are stacked along a first axis.
@@ -36,32 +32,9 @@ class ModelSpec:
     cache_kernel: bool = False  # for the sampler's attention
     product_kernel: bool = False  # for experts, and for the sampler's projections
 
-    @classmethod
-    def from_config(
-        cls, config: ModelConfig, architecture: Architecture, layout: Layout, *, value_head: bool = False
-    ) -> "ModelSpec":
-        """On a GPU this tries each kernel once, and takes those that work."""
-        from mtgrpo_jax.model.kernel_choice import with_kernels
-
-        plain = cls(
-            architecture=architecture,
-            layout=layout,
-            dtype=jnp.dtype(compute_dtype(config.dtype, _capability(layout) / 10)),
-            lora_rank=config.lora_rank,
-            lora_alpha=config.alpha,
-            lora_targets=architecture.lora_targets(config.lora_targets) if config.lora_rank else (),
-            recompute=config.recompute,
-            attention="blockwise",
-            value_head=value_head,
-            quantise=config.quantise,
-            keep_attention=config.keep_attention is not False,
-        )
-        return with_kernels(plain, config)
-
     @property
     def capability(self) -> int:
-        """The GPUs' compute capability, such as 90 for an H100, or 0 on a CPU."""
-        return _capability(self.layout)
+        return self.layout.capability
 
     @property
     def reads_stacks(self) -> bool:
@@ -98,11 +71,6 @@ class ModelSpec:
         """The trained and the frozen weights."""
         trained = {name: weight for name, weight in weights.items() if self.trains(name)}
         return trained, {name: weight for name, weight in weights.items() if name not in trained}
-
-
-def _capability(layout: Layout) -> int:
-    """A plan's GPUs are not at hand, and count as A100s."""
-    return round(10 * float(getattr(layout.mesh.devices.flat[0], "compute_capability", 8))) if layout.on_gpu else 0
 
 
 def is_stacked(name: str) -> bool:

@@ -12,6 +12,7 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.learn.teacher import teacher_spec
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.files.teacher_source import TeacherSource
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.plan.activations import largest_shape
 from mtgrpo_jax.plan.machine import Machine, found_machine
@@ -79,7 +80,7 @@ class Plan:
 
     def _held(self, config: Config) -> _Held:
         value_head = config.algo.advantage == "gae"
-        spec = ModelSpec.from_config(config.model, self._architecture, self._layout, value_head=value_head)
+        spec = make_spec(config.model, self._architecture, self._layout, value_head=value_head)
         trainer, offloaded = trainer_bytes(config, spec)
         if not self.trains:
             trainer, offloaded = trainer._replace(gradients=0, optimiser=0, reference=0), 0

@@ -13,7 +13,7 @@ from mtgrpo_jax.config import EnvConfig
 from mtgrpo_jax.episode import Conversation, Episode, Message, Task
 from mtgrpo_jax.errors import UserError, did_you_mean
 from mtgrpo_jax.rollout.environment_options import constructor_arguments
-from mtgrpo_jax.rollout.rewards import exact_match
+from mtgrpo_jax.rollout.matching import matches
 from mtgrpo_jax.rollout.task_tools import names_in, names_in_column
 from mtgrpo_jax.rollout.user_calls import blaming
 from mtgrpo_jax.system.user_code import bundled, load_file
@@ -107,7 +107,7 @@ class Environment:
 
         An override decides what `success_rate` counts, unless `env.success` is set. This one goes by the answers.
         """
-        return bool(exact_match(episode)) if episode.task.answers else None
+        return matches(episode.answer, episode.task.answers) if episode.task.answers else None
 
 
 def load_environment(config: EnvConfig, given: Environment | type[Environment] | None = None) -> Environment:

@@ -19,6 +19,7 @@ from mtgrpo_jax.model.files import export
 from mtgrpo_jax.model.files.hf_names import Tensors
 from mtgrpo_jax.model.files.load import load_adapter
 from mtgrpo_jax.model.files.source import TOKENIZER_FILES, ModelSource
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.run.checkpoints import read_part
@@ -173,5 +174,5 @@ def _model(workdir: Path, manifest: dict[str, Any]) -> tuple[ModelSpec, ModelSou
     source = model_source(config, workdir, write=False).as_trained(manifest["parts"]["trained"])
     if config.model.lora_rank or source.architecture.recurrent:  # otherwise no base weight is read
         check_base_weights(manifest["progress"]["identity"], source)
-    spec = ModelSpec.from_config(config.model, source.architecture, make_layout(MeshConfig(), source.architecture))
+    spec = make_spec(config.model, source.architecture, make_layout(MeshConfig(), source.architecture))
     return spec, source, config

@@ -21,6 +21,7 @@ from mtgrpo_jax.model.files.export import model_tensors
 from mtgrpo_jax.model.files.load import load_adapter, load_weights
 from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import Layout, make_layout
 from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.run.checkpoints import CheckpointStore
@@ -69,9 +70,7 @@ class HostWorker:
     ) -> None:
         self._source, self._hosts = source, hosts
         layout = make_layout(config.mesh, source.architecture, devices)
-        spec = ModelSpec.from_config(
-            config.model, source.architecture, layout, value_head=config.algo.advantage == "gae"
-        )
+        spec = make_spec(config.model, source.architecture, layout, value_head=config.algo.advantage == "gae")
         self._checkpoints = CheckpointStore(workdir, config.checkpoint.keep)
         start = (
             find_start(config, spec.lora_targets) if config.model.init_from and not self._checkpoints.exist() else None

@@ -17,8 +17,8 @@ from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.files.export import model_tensors
 from mtgrpo_jax.model.files.load import load_weights
 from mtgrpo_jax.model.files.source import find_model
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.run.checkpoints import CheckpointStore
 from mtgrpo_jax.run.worker import restore_learner
 
@@ -62,7 +62,7 @@ def learner_at(workdir, number, scratch):
     """That checkpoint, on one device of this one process."""
     config, source = load_config(workdir / "config.json"), find_model(str(workdir / "random_model"))
     layout = make_layout(config.mesh, source.architecture, jax.devices()[:1])
-    spec = ModelSpec.from_config(config.model, source.architecture, layout, value_head=False)
+    spec = make_spec(config.model, source.architecture, layout, value_head=False)
     learner = Learner(config, spec, load_weights(spec, source.weight_files(), seed=config.seed))
     shutil.copytree(workdir / "checkpoints" / str(number), scratch / str(number) / "checkpoints" / str(number))
     assert restore_learner(learner, CheckpointStore(scratch / str(number), 1)).number == number

@@ -12,8 +12,8 @@ from mtgrpo_jax.config import resolve
 from mtgrpo_jax.learn import optimiser, step
 from mtgrpo_jax.learn.adam_8bit import scale_by_adam_8bit
 from mtgrpo_jax.model.architecture import Architecture
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.model.spec import ModelSpec
 
 SMOLLM2_135M = {
     "model_type": "llama",
@@ -64,7 +64,7 @@ def test_no_step_blows_up_beside_a_spike_or_after_zeros():
 def spec_and_optim(sizes, settings, devices=1):
     config, architecture = resolve({"optim.name": "adamw_8bit"} | settings), Architecture.from_hf(sizes)
     layout = make_layout(config.mesh, architecture, jax.devices()[:devices])
-    return ModelSpec.from_config(config.model, architecture, layout), config.optim
+    return make_spec(config.model, architecture, layout), config.optim
 
 
 @pytest.mark.parametrize(("rank", "least"), [(0, 134e6), (16, 4e6)])

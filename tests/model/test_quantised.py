@@ -87,7 +87,7 @@ from pathlib import Path
 import jax
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.model.files import export, load, source
-from mtgrpo_jax.model import sharding, spec
+from mtgrpo_jax.model import kernel_choice, sharding
 
 def memory(key):
     return int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
@@ -99,7 +99,7 @@ def growth(work):
 
 config, model = resolve({"model.quantise": sys.argv[2]}), source.find_model(sys.argv[1])
 layout, files = sharding.make_layout(config.mesh, model.architecture), model.weight_files()
-ours = spec.ModelSpec.from_config(config.model, model.architecture, layout)
+ours = kernel_choice.make_spec(config.model, model.architecture, layout)
 jax.jit(lambda x: x @ x)(jax.numpy.ones((8, 8))).block_until_ready()
 weights, loading = growth(lambda: load.load_weights(ours, files, seed=0))
 result, weights = sum(x.nbytes for x in weights.values()), ours.split(weights)[0]

@@ -11,9 +11,9 @@ from published_models import MODELS
 from mtgrpo_jax import UserError
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.model import kernel_choice as choice
-from mtgrpo_jax.model import spec as specs
 from mtgrpo_jax.model.architecture import Architecture
-from mtgrpo_jax.model.sharding import make_layout
+from mtgrpo_jax.model.kernel_choice import make_spec
+from mtgrpo_jax.model.sharding import Layout, make_layout
 
 QWEN3 = Architecture.from_hf(MODELS["Qwen/Qwen3-0.6B"][0])
 
@@ -22,11 +22,11 @@ QWEN3 = Architecture.from_hf(MODELS["Qwen/Qwen3-0.6B"][0])
 def chosen(monkeypatch, caplog):
     def choose(capability, architecture=QWEN3, **settings):
         config = resolve({"model": settings})
-        plain = specs.ModelSpec.from_config(resolve().model, QWEN3, make_layout(config.mesh, QWEN3, jax.devices()[:1]))
-        monkeypatch.setattr(specs, "_capability", lambda layout: capability)
+        plain = make_spec(resolve().model, QWEN3, make_layout(config.mesh, QWEN3, jax.devices()[:1]))
+        monkeypatch.setattr(Layout, "capability", capability)
         choice._notice.cache_clear()
         with caplog.at_level(logging.WARNING):
-            spec = specs.ModelSpec.from_config(config.model, architecture, as_if_on_gpu(plain).layout)
+            spec = make_spec(config.model, architecture, as_if_on_gpu(plain).layout)
         return spec.attention, spec.cache_kernel, spec.product_kernel
 
     return choose

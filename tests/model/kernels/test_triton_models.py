@@ -15,8 +15,8 @@ from benchmarks.steps import clip_gradient
 from mtgrpo_jax import Episode, Task, Turn, UserError
 from mtgrpo_jax.model import kernel_checks as checks
 from mtgrpo_jax.model import kernel_choice as choice
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.kernels import cache_attention, grouped_product, tree_attention
-from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.sampling.embedded import bursts
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
 
@@ -85,7 +85,7 @@ def chosen(tiny_model, monkeypatch, caplog):
         learner = make_learner(tiny_model(family), {"model.lora_rank": 4})
         config = dataclasses.replace(learner.config.model, **{"dtype": "float32"} | settings)
         with caplog.at_level(logging.WARNING):
-            spec = ModelSpec.from_config(config, learner.spec.architecture, as_if_on_gpu(learner.spec).layout)
+            spec = make_spec(config, learner.spec.architecture, as_if_on_gpu(learner.spec).layout)
         return (spec.attention, spec.cache_kernel, spec.product_kernel), caplog.text
 
     yield choose

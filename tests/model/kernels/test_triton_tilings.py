@@ -11,11 +11,11 @@ from published_models import MODELS
 
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.model import kernel_checks as checks
-from mtgrpo_jax.model import spec as specs
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.decoder import bind, weight_shapes
+from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.kernels import grouped_product
-from mtgrpo_jax.model.sharding import make_layout
+from mtgrpo_jax.model.sharding import Layout, make_layout
 from mtgrpo_jax.sampling.embedded.decoding import sampling_spec
 
 
@@ -30,7 +30,7 @@ def launched(monkeypatch):
         return [jnp.zeros(like.shape, like.dtype) for like in outputs]
 
     monkeypatch.setattr(grouped_product, "launch", note)
-    monkeypatch.setattr(specs, "_capability", lambda layout: 90)
+    monkeypatch.setattr(Layout, "capability", 90)
     yield forms
     jax.clear_caches()
 
@@ -50,10 +50,8 @@ def total(spec, rows, trained, frozen):
 )
 def test_the_check_covers_the_tilings_of_the_sampler_and_the_trainer(launched, monkeypatch, model, settings, devices):
     config, architecture = resolve(settings), Architecture.from_hf(MODELS[model][0])
-    on_cpu = specs.ModelSpec.from_config(
-        config.model, architecture, make_layout(config.mesh, architecture, jax.devices()[:devices])
-    )
-    spec = specs.ModelSpec.from_config(config.model, architecture, as_if_on_gpu(on_cpu).layout)
+    on_cpu = make_spec(config.model, architecture, make_layout(config.mesh, architecture, jax.devices()[:devices]))
+    spec = make_spec(config.model, architecture, as_if_on_gpu(on_cpu).layout)
     weights = spec.split(weight_shapes(spec))
     for rows in (16, 64, 200, 512, 2048):
         jax.eval_shape(functools.partial(total, sampling_spec(spec), rows), *weights)
