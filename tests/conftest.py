@@ -49,3 +49,9 @@ def drawers(tmp_path_factory):
         if not (workdir / "summary.json").exists():
             train(workdir, {"sft.steps": 200, "optim.beta2": 0.9, "train.steps": 0, "eval.enabled": False}, TWO_TURNS)
     return {"model.name": workdir / "export"}
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The quick suite does not even import the files that hold only slow and soak tests."""
+    is_quick_suite = config.option.markexpr == "not slow and not soak"
+    return (is_quick_suite and collection_path.name.endswith("_slow.py")) or None
