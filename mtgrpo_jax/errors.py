@@ -2,8 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from difflib import get_close_matches
+from typing import Self
 
 
 class UserError(Exception):
@@ -12,6 +13,56 @@ class UserError(Exception):
 
 class RunStopped(UserError):
     """The run cannot go on for now, but its state is sound: it saves, and the same command resumes it."""
+
+
+class SeveralErrors(UserError):
+    """Independent problems that one check found. It reads as the first of them, and `mtgrpo doctor` lists them all."""
+
+    def __init__(self, errors: Sequence[UserError]) -> None:
+        super().__init__(errors)
+        self.errors = errors
+
+    def __str__(self) -> str:
+        return str(self.errors[0])
+
+
+class Problems:
+    """Collects independent problems, and raises them together when the block ends.
+
+    with Problems() as problems:
+        for name in names:
+            with problems.catching():
+                check(name)
+        if not names:
+            problems.add("There are no names.")
+    """
+
+    def __init__(self) -> None:
+        self.errors: list[UserError] = []
+
+    def add(self, problem: str | UserError) -> None:
+        if isinstance(problem, SeveralErrors):
+            self.errors += problem.errors
+        else:
+            self.errors.append(UserError(problem) if isinstance(problem, str) else problem)
+
+    @contextlib.contextmanager
+    def catching(self) -> Iterator[None]:
+        """Adds the `UserError` that ends the block, and carries on after it."""
+        try:
+            yield
+        except UserError as error:
+            self.add(error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if not self.errors or not isinstance(error, UserError | None):
+            return
+        if error:
+            self.add(error)
+        raise self.errors[0] if len(self.errors) == 1 else SeveralErrors(self.errors)
 
 
 # Takes a problem that a check has found. If it returns, the check goes on without the faulty part.
