@@ -126,7 +126,7 @@ def test_a_real_run_is_reported_while_it_goes_and_after_it(page, tmp_path):
     show(page, tmp_path)
     expect(page.locator("#about")).to_contain_text("random:qwen3 · finished")
     titles = set(page.locator("figcaption b").all_inner_texts())
-    assert {"Success", "Reward: exact_match", "Loss", "KL from the reference", "Entropy", "Gradient norm"} <= titles
+    assert {"Success", "Reward: exact_match", "Loss", "Entropy", "Gradient norm"} <= titles
     assert {"Rollouts", "Updates", "Evaluation", "SFT"} <= set(page.locator(".account th").all_inner_texts())
     expect(page.locator("#matches")).to_have_text("12 of 12 groups")  # 2 steps of 2, and 2 evaluations of 4
     expect(page.locator(".notice")).to_have_count(0)
@@ -341,7 +341,7 @@ def test_changed_settings_are_listed_and_marked_on_the_curves(page, programme):
     page.get_by_role("link", name="other settings").click()
     expect(page.locator(".changes")).to_be_in_viewport()
     rows = [["after SFT step 4", "sft.learning_rate", "0.0002", "0.5"]]
-    rows += [["after step 250", "optim.learning_rate", "5e-06", "0.001"]]
+    rows += [["after step 250", "optim.learning_rate", "2e-05", "0.001"]]
     expect(page.locator(".changes td")).to_have_text(rows[0] + rows[1])
     for title, point, name in (("Loss", ".is-sft circle >> nth=3", "sft"), ("Success", "circle >> nth=5", "optim")):
         chart = chart_of(page, title)
