@@ -12,8 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mtgrpo_jax.agents import variables
-from mtgrpo_jax.agents.command import CommandAgent
+from mtgrpo_jax.agents.command import CommandAgent, check_allowed, withheld
 from mtgrpo_jax.agents.function import FunctionAgent
 from mtgrpo_jax.agents.protocol import Agent
 from mtgrpo_jax.config import EnvConfig
@@ -46,8 +45,8 @@ def find_agent(config: EnvConfig, given: Callable[..., Any] | None = None, repor
 
 def _command_agent(config: EnvConfig) -> CommandAgent:
     command = _command(config.agent_command)
-    variables.check_allowed(config.agent_variables)
-    if names := variables.withheld(config.agent_variables):
+    check_allowed(config.agent_variables)
+    if names := withheld(config.agent_variables):
         logger.info("The agent does not get your %s. env.agent_variables names any that it needs.", ", ".join(names))
     return CommandAgent(command, _with_files(config.max_agents or _COMMANDS_AT_ONCE), config.agent_variables)
 

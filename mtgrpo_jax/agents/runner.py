@@ -9,7 +9,7 @@ from typing import Any
 
 from mtgrpo_jax.agents.endpoint.server import Endpoint
 from mtgrpo_jax.agents.endpoint.transcript import Transcript
-from mtgrpo_jax.agents.event_loops import Blocked
+from mtgrpo_jax.agents.function import Blocked
 from mtgrpo_jax.agents.hidden_columns import HiddenColumns
 from mtgrpo_jax.agents.protocol import MODEL_NAME, Agent, AgentEndpoint, Crash, Output
 from mtgrpo_jax.chat.tokens import without_surrogates

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
+import json
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +22,8 @@ from mtgrpo_jax.system.user_code import bundled, load_file
 from mtgrpo_jax.tools import ToolSession
 
 logger = logging.getLogger(__name__)
+
+LARGEST_STATE = 64 * 2**20  # characters of JSON
 
 
 class Environment:
@@ -164,6 +168,42 @@ def ignore_tools_column(environment: Environment, sources: set[str], ignored: bo
     before = environment._other_tools_columns
     if (after := before | sources if ignored else before - sources) != before:
         vars(environment)["_other_tools_columns"] = after
+
+
+def _has_hook(environment: Environment, name: str, *arguments: Any) -> bool:
+    """An environment may use the name for something else, such as `self.state = {}` or `state(episode)`."""
+    try:
+        inspect.signature(getattr(environment, name)).bind(*arguments)
+    except TypeError:
+        return False
+    return overrides(environment, name)
+
+
+def saved_state(environment: Environment) -> Any:
+    """A copy, which later episodes cannot change while it is written."""
+    can_save, can_restore = _has_hook(environment, "state"), _has_hook(environment, "restore", None)
+    if can_save != can_restore:
+        raise UserError(
+            "The environment has only one of state() and restore(state), so a resumed run would lose its state. "
+            "Define the other too, or rename the method if it means something else."
+        )
+    if not can_save:
+        return None
+    with blaming(environment.state, "The environment's state() failed"):
+        state = environment.state()
+    try:
+        text = json.dumps(state)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(f"The environment's state() gave something that is not JSON: {error}") from error
+    if len(text) > LARGEST_STATE:
+        raise UserError(f"The environment's state() gave more than {LARGEST_STATE // 2**20} MiB of JSON.")
+    return json.loads(text)
+
+
+def restore_state(environment: Environment, state: Any) -> None:
+    if state is not None:
+        with blaming(environment.restore, "The environment's restore() failed"):
+            environment.restore(state)
 
 
 def load_named(spec: str, setting: str) -> Any:

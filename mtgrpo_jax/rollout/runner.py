@@ -1,8 +1,10 @@
 """What every episode goes through, whether our loop plays it or the user's agent."""
 
 import abc
+import asyncio
 import contextlib
 import copy
+import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
@@ -11,12 +13,11 @@ from mtgrpo_jax.chat.tokens import without_surrogates
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.episode import Episode, Message, Task
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.rollout.deadline import TimedSampler
 from mtgrpo_jax.rollout.environment import Environment, overrides
 from mtgrpo_jax.rollout.failures import EpisodeError, NoRoom, rank_errors_last
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.rollout.user_calls import blaming, call
-from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampler
+from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampler, Sampling
 from mtgrpo_jax.tasks.identity import task_digest
 from mtgrpo_jax.tools import SessionLost, ToolFault, ToolPool, ToolSession
 
@@ -31,6 +32,43 @@ def prompt_of(environment: Environment, task: Task) -> list[Message]:
 def check_messages(messages: Any, hook: str, task: Task) -> None:
     if not (isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)):
         raise UserError(f"The environment's {hook}() gave {messages!r:.80} for task {task.id}, not a list of messages.")
+
+
+class TimedSampler:
+    """A sampler that knows since when each episode has been waiting for it."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self._asked_at: dict[EpisodeKey, dict[int, float]] = {}  # by episode, then by branch
+
+    async def generate(self, key: EpisodeKey, ids: list[int], sampling: Sampling) -> Generation:
+        asked_at = self._asked_at.get(key._replace(branch=0), {})
+        asked_at[key.branch] = time.monotonic()
+        generation = await self._sampler.generate(key, ids, sampling)
+        asked_at.pop(key.branch, None)  # a call that the deadline cancels stays noted
+        return generation
+
+    def release(self, key: EpisodeKey) -> None:
+        self._sampler.release(key)
+
+    @contextlib.asynccontextmanager
+    async def deadline(self, key: EpisodeKey, seconds: float) -> AsyncIterator[None]:
+        """Raises `EpisodeError` after `seconds`, or `ToolFault` if one unanswered call took most of them."""
+        asked_at = self._asked_at[key] = {}
+        end = time.monotonic() + seconds
+        try:
+            async with asyncio.timeout(seconds) as timeout:
+                yield
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            late = f"The episode ran past rollout.episode_timeout={seconds:g} s."
+            waited = end - min(asked_at.values(), default=end)
+            if waited > seconds / 2:
+                raise ToolFault(f"{late} The sampler had not answered for {waited:.3g} s.") from None
+            raise EpisodeError(late) from None
+        finally:
+            self._asked_at.pop(key, None)
 
 
 class Runner(abc.ABC):

@@ -22,7 +22,7 @@ from mtgrpo_jax.monitor.metrics import Stopwatch, batch_metrics, held_out_metric
 from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.monitor.speed import Speedometer, traced
 from mtgrpo_jax.rollout.collector import Collector, evaluate
-from mtgrpo_jax.rollout.environment_state import saved_state
+from mtgrpo_jax.rollout.environment import saved_state
 from mtgrpo_jax.rollout.user_calls import blaming
 from mtgrpo_jax.run import results
 from mtgrpo_jax.run.checkpoints import SaveFailed, checkpoint_size

@@ -21,7 +21,7 @@ from mtgrpo_jax.model.files.random_model import PREFIX
 from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher
 from mtgrpo_jax.monitor.console import log_to, mask_notices
-from mtgrpo_jax.rollout.environment_state import restore_state
+from mtgrpo_jax.rollout.environment import restore_state
 from mtgrpo_jax.run.inputs import NOTHING, Given, Inputs, model_source
 from mtgrpo_jax.run.progress import (
     WEIGHTS,

@@ -17,7 +17,7 @@ from episode_bench import KEY, QWEN, SECRET, TASK
 from running import environment
 
 from mtgrpo_jax import Environment, ToolFault, UserError
-from mtgrpo_jax.agents import event_loops, find_agent
+from mtgrpo_jax.agents import find_agent, function
 from mtgrpo_jax.agents.function import _Call
 from mtgrpo_jax.config import EnvConfig, resolve
 from mtgrpo_jax.errors import RunStopped
@@ -275,7 +275,7 @@ def test_async_agents_share_one_loop_across_sessions_and_may_use_a_blocking_clie
 
 
 def test_an_async_agent_that_blocks_for_ever_stalls_no_other(released, monkeypatch, caplog):
-    monkeypatch.setattr(event_loops, "BLOCKED_AFTER", 0.2)
+    monkeypatch.setattr(function, "BLOCKED_AFTER", 0.2)
 
     async def agent(task, endpoint):
         task.extra["starts"] = task.extra.get("starts", 0) + 1

@@ -4,7 +4,7 @@ import pytest
 from running import TWO_TURNS, episodes, metrics
 
 from mtgrpo_jax import Environment, Trainer, UserError
-from mtgrpo_jax.rollout.environment_state import saved_state
+from mtgrpo_jax.rollout.environment import saved_state
 
 
 class WithData(Environment):

@@ -16,7 +16,7 @@ from mtgrpo_jax.config.recipes import overridden, parse_overrides
 from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.distributed.hosts import HostPlace
 from mtgrpo_jax.distributed.leader_follower import Follower
-from mtgrpo_jax.rollout.environment_state import restore_state, saved_state
+from mtgrpo_jax.rollout.environment import restore_state, saved_state
 from mtgrpo_jax.run.inputs import Given, Inputs, model_source
 from mtgrpo_jax.run.progress import Progress, check_resumable, identity
 from mtgrpo_jax.run.provenance import scoring_digest

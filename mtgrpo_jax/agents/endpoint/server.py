@@ -8,17 +8,18 @@ import os
 import re
 import secrets
 import socket
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Self
 
 from aiohttp import web
 
-from mtgrpo_jax.agents.endpoint.calls import Model, Refusal
+from mtgrpo_jax.agents.endpoint.calls import Call, Model, Refusal
 from mtgrpo_jax.agents.endpoint.chat_completions import ChatCompletion
 from mtgrpo_jax.agents.endpoint.exchange import Answer, Exchange, Json
 from mtgrpo_jax.agents.endpoint.messages import AnthropicMessage
 from mtgrpo_jax.agents.endpoint.responses import Response
-from mtgrpo_jax.agents.endpoint.retries import Retries
 from mtgrpo_jax.agents.endpoint.store import ResponseStore
 from mtgrpo_jax.errors import UserError, printable
 from mtgrpo_jax.system.masking import ENDPOINT_KEY_PREFIX, without_endpoint_keys
@@ -29,6 +30,7 @@ MAX_REQUEST_BYTES = 16 * 2**20
 KEEP_ALIVE_SECONDS = 3.0  # below the 5 seconds for which httpx waits by default
 RETRY_SECONDS = 30.0  # for which a call without a key goes on after its client hung up; SDKs retry within 8
 MAX_NOTICES = 100
+KEPT_CALLS = 1024  # of one key, for retries
 
 _COUNT = "/messages/count_tokens"
 _ROUTES: dict[str, type[Exchange]] = {
@@ -52,6 +54,62 @@ class _HttpRefusal(Refusal):
 class _KeyEnded(_HttpRefusal):
     def __init__(self) -> None:
         super().__init__(401, "The API key's episode has ended.")
+
+
+@dataclass(eq=False)
+class _Try:
+    digest: bytes
+    task: "asyncio.Task[Answer | Exception]"
+    waiting: int = 0
+    is_delivered: bool = False
+    timer: asyncio.TimerHandle | None = None
+
+
+class Retries:
+    """Sampling outlives a client that hangs up, since its retry may follow. With `patience`, for so many seconds."""
+
+    def __init__(self, model: Model, patience: float | None = None) -> None:
+        self._model, self._patience = model, patience
+        self._recent: deque[_Try] = deque(maxlen=KEPT_CALLS)
+        self._running: set[asyncio.Task[Answer | Exception]] = set()
+
+    @contextlib.contextmanager
+    def sampling(self, call: Call, digest: bytes, *, is_retry: bool) -> Iterator["asyncio.Task[Answer | Exception]"]:
+        """The task that answers the request with this digest. Leaving without an exception counts as delivery.
+
+        Not every client marks its retries, so a request also counts as one if its like was hung up on.
+        """
+        same = [each for each in self._recent if each.digest == digest and not each.task.cancelled()]
+        same = [each for each in same if is_retry or not (each.is_delivered or each.waiting)]
+        if same:  # of equal requests, the one to be retried is the latest that nobody has received or waits for
+            chosen = min(reversed(same), key=lambda each: (each.is_delivered, each.waiting))
+        else:
+            self._recent.append(chosen := _Try(digest, asyncio.create_task(self._answer(call))))
+            self._running.add(chosen.task)
+            chosen.task.add_done_callback(self._running.discard)
+        if chosen.timer:
+            chosen.timer.cancel()
+        chosen.waiting += 1
+        try:
+            yield chosen.task
+            chosen.is_delivered = True
+        finally:
+            chosen.waiting -= 1
+            if self._patience is not None and not (chosen.waiting or chosen.task.done()):
+                chosen.timer = asyncio.get_running_loop().call_later(self._patience, chosen.task.cancel)
+
+    def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+
+    async def _answer(self, call: Call) -> Answer | Exception:
+        try:
+            return Answer(await self._model.complete(call))
+        except Exception as error:
+            # A refusal is kept for a retry, but not its frames, which hold the whole request.
+            if isinstance(error, Refusal):
+                error.__traceback__ = error.__context__ = error.__cause__ = None
+            return error
 
 
 class _Account:
