@@ -16,7 +16,7 @@ from mtgrpo_jax.agents.command import CommandAgent, check_allowed, withheld
 from mtgrpo_jax.agents.function import FunctionAgent
 from mtgrpo_jax.agents.protocol import Agent
 from mtgrpo_jax.config import EnvConfig
-from mtgrpo_jax.errors import Report, UserError, refuse, reporting
+from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.environment import load_named
 
 logger = logging.getLogger(__name__)
@@ -29,18 +29,16 @@ _QUOTED = re.compile(r'''\\.|'[^']*'|"(\\.|[^"\\])*"''', re.DOTALL)
 _SCRIPTS = (".py", ".js", ".mjs", ".ts", ".sh")
 
 
-def find_agent(config: EnvConfig, given: Callable[..., Any] | None = None, report: Report = refuse) -> Agent | None:
-    """None if our own loop plays the episodes. `given` is the function that `env.agent` names."""
+def find_agent(config: EnvConfig, given: Callable[..., Any] | None = None) -> Agent | None:
+    """Returns the user's agent, or None if our own loop plays. `given` is the function that `env.agent` names."""
     if not (given or config.agent or config.agent_command):
         return None
     _bypass_proxies()  # before the agent's file is run, since a client reads the variables when it is made
     _quieten_sdks()
     os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # or the Agents SDK uploads every episode to OpenAI
-    with reporting(report):
-        if config.agent_command:
-            return _command_agent(config)
-        return FunctionAgent(_function(config.agent, given), _with_files(config.max_agents or _FUNCTIONS_AT_ONCE))
-    return None
+    if config.agent_command:
+        return _command_agent(config)
+    return FunctionAgent(_function(config.agent, given), _raise_file_limit(config.max_agents or _FUNCTIONS_AT_ONCE))
 
 
 def _command_agent(config: EnvConfig) -> CommandAgent:
@@ -48,7 +46,7 @@ def _command_agent(config: EnvConfig) -> CommandAgent:
     check_allowed(config.agent_variables)
     if names := withheld(config.agent_variables):
         logger.info("The agent does not get your %s. env.agent_variables names any that it needs.", ", ".join(names))
-    return CommandAgent(command, _with_files(config.max_agents or _COMMANDS_AT_ONCE), config.agent_variables)
+    return CommandAgent(command, _raise_file_limit(config.max_agents or _COMMANDS_AT_ONCE), config.agent_variables)
 
 
 def _function(spec: str, given: Callable[..., Any] | None) -> Callable[..., Any]:
@@ -104,7 +102,7 @@ def _is_no_refusal(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith(("Error getting response", "Error streaming response"))
 
 
-def _with_files(agents: int) -> int:
+def _raise_file_limit(agents: int) -> int:
     """Raises this process's limit on open files for so many agents. Returns how many it then has room for."""
     wanted = _OTHER_FILES + agents * _FILES_PER_AGENT
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -17,7 +17,7 @@ from mtgrpo_jax.errors import UserError, did_you_mean
 from mtgrpo_jax.rollout.environment_options import constructor_arguments
 from mtgrpo_jax.rollout.matching import matches
 from mtgrpo_jax.rollout.task_tools import names_in, names_in_column
-from mtgrpo_jax.rollout.user_calls import blaming
+from mtgrpo_jax.rollout.user_calls import wrap_user_errors
 from mtgrpo_jax.system.user_code import bundled, load_file
 from mtgrpo_jax.tools import ToolSession
 
@@ -129,7 +129,7 @@ def load_environment(config: EnvConfig, given: Environment | type[Environment] |
         advice = " A name goes in env.name." if isinstance(given, str) else ""
         raise UserError(f"environment takes a subclass of mtgrpo_jax.Environment or its object, not {what}.{advice}")
     options = constructor_arguments(kind, config.options)
-    with blaming(kind, f"The environment {config.name or kind.__name__} failed to start"):
+    with wrap_user_errors(kind, f"The environment {config.name or kind.__name__} failed to start"):
         environment = kind(**options)
     environment.system_prompt = config.system_prompt or environment.system_prompt
     if environment.servers:
@@ -152,7 +152,7 @@ def with_default_rewards(config: EnvConfig, environment: Environment) -> EnvConf
 
 
 def own_tools(environment: Environment) -> Sequence[Any]:
-    with blaming(environment.own_tools, "The environment's own_tools() failed"):
+    with wrap_user_errors(environment.own_tools, "The environment's own_tools() failed"):
         return list(environment.own_tools())
 
 
@@ -160,7 +160,7 @@ def chosen_tools(environment: Environment, task: Task) -> Sequence[str] | None:
     """What `choose_tools` gives, as names."""
     if not overrides(environment, "choose_tools"):
         return None if task.source in environment._other_tools_columns else names_in_column(task)
-    with blaming(environment.choose_tools, f"The environment's choose_tools() failed on task {task.id}"):
+    with wrap_user_errors(environment.choose_tools, f"The environment's choose_tools() failed on task {task.id}"):
         return names_in(environment.choose_tools(task))
 
 
@@ -189,7 +189,7 @@ def saved_state(environment: Environment) -> Any:
         )
     if not can_save:
         return None
-    with blaming(environment.state, "The environment's state() failed"):
+    with wrap_user_errors(environment.state, "The environment's state() failed"):
         state = environment.state()
     try:
         text = json.dumps(state)
@@ -202,7 +202,7 @@ def saved_state(environment: Environment) -> Any:
 
 def restore_state(environment: Environment, state: Any) -> None:
     if state is not None:
-        with blaming(environment.restore, "The environment's restore() failed"):
+        with wrap_user_errors(environment.restore, "The environment's restore() failed"):
             environment.restore(state)
 
 

@@ -12,18 +12,18 @@ from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.chat.tokens import without_surrogates
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.episode import Episode, Message, Task
-from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.errors import SeveralErrors, UserError
 from mtgrpo_jax.rollout.environment import Environment, overrides
 from mtgrpo_jax.rollout.failures import EpisodeError, NoRoom, rank_errors_last
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
-from mtgrpo_jax.rollout.user_calls import blaming, call
+from mtgrpo_jax.rollout.user_calls import UserCodeError, call, wrap_user_errors
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampler, Sampling
 from mtgrpo_jax.tasks.identity import task_digest
 from mtgrpo_jax.tools import SessionLost, ToolFault, ToolPool, ToolSession
 
 
 def prompt_of(environment: Environment, task: Task) -> list[Message]:
-    with blaming(environment.prompt, f"The environment's prompt() failed on task {task.id}"):
+    with wrap_user_errors(environment.prompt, f"The environment's prompt() failed on task {task.id}"):
         messages = environment.prompt(task)
     check_messages(messages, "prompt", task)
     return messages
@@ -111,12 +111,12 @@ class Runner(abc.ABC):
         """The environment's block is left without the episode's error, so it always cleans up and hides none."""
         hook, held = self._environment.open_episode, contextlib.AsyncExitStack()
         what = f"The environment's open_episode() failed on task {episode.task.id}"
-        with blaming(hook, what):
+        with wrap_user_errors(hook, what):
             await held.enter_async_context(hook(episode))
         try:
             yield
         finally:
-            with blaming(hook, what):
+            with wrap_user_errors(hook, what):
                 await held.aclose()
 
     def _deadline(self, key: EpisodeKey) -> contextlib.AbstractAsyncContextManager[None]:
@@ -180,7 +180,10 @@ class Runner(abc.ABC):
                 else:
                     episode.end_reason, episode.fault, episode.reward = "fault", text, None
         except UserError as error:
-            error.args = (self._pool.mask(str(error)),)
+            for each in error.errors if isinstance(error, SeveralErrors) else [error]:
+                each.args = (self._pool.mask(str(each)),)
+                if isinstance(each, UserCodeError):
+                    each.problem = self._pool.mask(each.problem)
             raise
 
     def _clear_rewards(self, episode: Episode) -> None:

@@ -14,7 +14,7 @@ from mtgrpo_jax.rollout.rewards import expected_names
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.rollout.runner import prompt_of
 from mtgrpo_jax.rollout.task_tools import matching, names_in_column, offered
-from mtgrpo_jax.rollout.user_calls import blaming
+from mtgrpo_jax.rollout.user_calls import wrap_user_errors
 from mtgrpo_jax.tasks.choices import choice_columns, unseen_choices
 from mtgrpo_jax.tools.catalog import Tool
 
@@ -52,7 +52,7 @@ class TaskChecks:
         try:
             problem = self._hook(task)
         except BaseException:
-            with blaming(self._hook, f"The environment's check_task() failed on task {task.id}"):
+            with wrap_user_errors(self._hook, f"The environment's check_task() failed on task {task.id}"):
                 raise
         if problem is None:
             return self._unseen_choices(task) or self._scorer.check(task)
@@ -62,7 +62,7 @@ class TaskChecks:
 
     def check_tools(self, tools: Sequence[Tool]) -> None:
         """Once the servers have listed theirs. Where no built-in reward pays for expected ones, a notice is enough."""
-        is_other = not self._by_hook and bool(self._chosen) and not _speaks_of(list(self._chosen), tools)
+        is_other = not self._by_hook and bool(self._chosen) and not _column_names_our_tools(list(self._chosen), tools)
         ignore_tools_column(self._environment, self._choosing, is_other)
         if is_other:
             logger.warning(
@@ -109,7 +109,7 @@ class TaskChecks:
         return ""
 
 
-def _speaks_of(names: Sequence[str], tools: Sequence[Tool]) -> bool:
+def _column_names_our_tools(names: Sequence[str], tools: Sequence[Tool]) -> bool:
     """Whether a column is about this run's tools, even if misspelt. A table of trades might list hammer and saw."""
     if not tools or any(matching(name, tools) for name in names):
         return bool(tools)

@@ -13,23 +13,32 @@ from mtgrpo_jax.system.user_code import describe
 from mtgrpo_jax.tools import ToolFault
 
 
+class UserCodeError(UserError):
+    """A user's function has raised an error. `what` says which function, and `problem` gives its line and error."""
+
+    def __init__(self, what: str, problem: str) -> None:
+        super().__init__(f"{what}: {problem}")
+        self.problem = problem
+
+
 @contextlib.contextmanager
-def blaming(function: Callable[..., Any], what: str) -> Iterator[None]:
-    """Turns an error of `function` into a message that starts with `what`."""
+def wrap_user_errors(function: Callable[..., Any], what: str) -> Iterator[None]:
+    """Turns an error of `function` into a `UserCodeError` whose message starts with `what`."""
     try:
         yield
     except (EpisodeError, ToolFault, RunStopped):
         raise
     except UserError as error:  # written for the user already, so it needs no line of code
-        raise UserError(f"{what}: {error}") from error
+        raise UserCodeError(what, str(error)) from error
     except BaseException as error:
         if is_interruption(error):
             raise
-        raise UserError(f"{what}: {describe(error, source_of(function)[0])}") from error
+        raise UserCodeError(what, describe(error, source_of(function)[0])) from error
 
 
 async def call(function: Callable[..., Any], *arguments: Any, what: str) -> Any:
-    with blaming(function, what):
+    """Calls a plain or an async function inside `wrap_user_errors`, without blocking the event loop."""
+    with wrap_user_errors(function, what):
         return await without_blocking(functools.partial(function, *arguments))
 
 

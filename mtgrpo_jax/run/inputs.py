@@ -79,8 +79,8 @@ class Inputs:
             plain.system_prompt, plain.prefill = environment.system_prompt, environment.prefill
         scoring = EnvConfig(rewards=()) if for_chat else config.env
         mixed = bool(config.data.mix) or len(config.data.held_out) > 1
-        self.scorer = Scorer(scoring, self.environment, given.rewards, report, config.judge, mixed=mixed)
-        self.agent = find_agent(config.env, given.agent, report)
+        self.scorer = Scorer(scoring, self.environment, given.rewards, config.judge, mixed=mixed)
+        self.agent = find_agent(config.env, given.agent)
         self.callbacks = given.callbacks
         self.pool = ToolPool(
             config.tools,

@@ -23,7 +23,7 @@ from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.monitor.speed import Speedometer, traced
 from mtgrpo_jax.rollout.collector import Collector, evaluate
 from mtgrpo_jax.rollout.environment import saved_state
-from mtgrpo_jax.rollout.user_calls import blaming
+from mtgrpo_jax.rollout.user_calls import wrap_user_errors
 from mtgrpo_jax.run import results
 from mtgrpo_jax.run.checkpoints import SaveFailed, checkpoint_size
 from mtgrpo_jax.run.inputs import Inputs
@@ -183,7 +183,7 @@ class Run:
         """Each callback gets its own copy of the phase's newest line of metrics.jsonl."""
         answers = []
         for callback in self.inputs.callbacks:
-            with blaming(callback, f"A callback failed after {self.progress}"):
+            with wrap_user_errors(callback, f"A callback failed after {self.progress}"):
                 answer = callback(dict(self.records.lines[phase][-1]))
                 answers.append(self.loop.submit(answer).result() if inspect.iscoroutine(answer) else answer)
         if any(answer is False or answer is np.False_ for answer in answers):

@@ -11,7 +11,7 @@ from mtgrpo_jax.errors import Report, UserError, reporting
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.rollout.task_checks import TaskChecks
-from mtgrpo_jax.rollout.user_calls import blaming
+from mtgrpo_jax.rollout.user_calls import wrap_user_errors
 from mtgrpo_jax.tasks import Listed, Mix, fingerprint, open_conversations, open_tasks
 from mtgrpo_jax.tasks.earlier_reading import EARLIER_READINGS
 from mtgrpo_jax.tasks.source_names import by_name, source_names
@@ -127,7 +127,7 @@ class TaskSources:
 
     def _rewritten(self, conversation: Conversation) -> Conversation | str:
         hook, what = self._environment.rewrite_demonstration, "The environment's rewrite_demonstration()"
-        with blaming(hook, f"{what} failed on {conversation.place}"):
+        with wrap_user_errors(hook, f"{what} failed on {conversation.place}"):
             kept = hook(conversation)
         if not isinstance(kept, Conversation | str):
             raise UserError(f"{what} gave {kept!r:.80} for {conversation.place}, not a Conversation or a reason.")
@@ -148,7 +148,7 @@ class TaskSources:
 def own_items(kind: type[T], hook: Callable[..., Any], *arguments: str) -> Sequence[T]:
     """What an environment's `tasks` or `demonstrations` gives."""
     what = f"The environment's {'tasks' if kind is Task else 'demonstrations'}()"
-    with blaming(hook, f"{what} failed"):
+    with wrap_user_errors(hook, f"{what} failed"):
         items = hook(*arguments) or []
     if not (hasattr(items, "__getitem__") and isinstance(next(iter(items), None), kind | None)):
         raise UserError(f"{what} gave {items!r:.80}, not a list of {kind.__name__}s.")

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mtgrpo_jax.config import EnvConfig, JudgeConfig
-from mtgrpo_jax.errors import Report, UserError, did_you_mean, reporting
+from mtgrpo_jax.errors import Problems, UserError, did_you_mean
 from mtgrpo_jax.rollout.environment import Environment, load_named
 from mtgrpo_jax.rollout.rewards import BUILT_IN
 from mtgrpo_jax.rollout.rewards.judge import NAME as JUDGE
 from mtgrpo_jax.rollout.rewards.judge import Judge
-from mtgrpo_jax.rollout.user_calls import blaming
+from mtgrpo_jax.rollout.user_calls import wrap_user_errors
 
 Functions = Mapping[str, Callable[..., Any]]
 
@@ -32,22 +32,21 @@ class Rewards(NamedTuple):
     success: list[Reward]  # the one that env.success names, if any
 
 
-def find_rewards(
-    config: EnvConfig, environment: Environment, given: Functions, judge: JudgeConfig, report: Report
-) -> Rewards:
+def find_rewards(config: EnvConfig, environment: Environment, given: Functions, judge: JudgeConfig) -> Rewards:
+    """Looks each name up among the `given` functions, the environment's and the built-in ones, in that order."""
     known: dict[str, Callable[..., Any]] = {name: built_in.reward for name, built_in in BUILT_IN.items()}
-    with reporting(report), blaming(environment.rewards, "The environment's rewards() failed"):
+    with wrap_user_errors(environment.rewards, "The environment's rewards() failed"):
         known |= environment.rewards()
     known |= given
 
     def resolve(
         setting: str, specs: Sequence[str], weights: Sequence[float] = (), beside: Sequence[str] = ()
     ) -> dict[str, Reward]:
-        """By spec. `beside` are the specs of other rewards whose values are kept in the same dict."""
-        every, rewards = [*specs, *beside], {}
-        short_names = [spec.rpartition(":")[2] for spec in every]
+        """Returns the rewards by their spec. `beside` are other specs whose values are kept in the same dict."""
+        rewards = {}
+        short_names = [spec.rpartition(":")[2] for spec in (*specs, *beside)]
         for spec, name, weight in zip(specs, short_names, [*weights, *[1.0] * len(specs)], strict=False):
-            with reporting(report):
+            with problems.catching():
                 if specs.count(spec) > 1:
                     raise UserError(f"{setting} names {spec} twice.")
                 if spec in beside:
@@ -56,18 +55,21 @@ def find_rewards(
                 rewards[spec] = Reward(name if short_names.count(name) == 1 else spec, function, weight)
         return rewards
 
-    if JUDGE in given and JUDGE in config.group_rewards and _is_set(judge):
-        report("judge.url, judge.model and judge.rubric are for the built-in judge, whose name your function takes.")
-    outcome = resolve("env.rewards", config.rewards, config.reward_weights, config.group_rewards)
-    turn = resolve("env.turn_rewards", config.turn_rewards, config.turn_reward_weights)
-    group = resolve("env.group_rewards", config.group_rewards, config.group_reward_weights, config.rewards)
-    by_name = {reward.name: reward for reward in (*outcome.values(), *group.values())}  # as the metrics call them
-    if config.success in config.group_rewards:
-        success = [reward for spec, reward in group.items() if spec == config.success]
-    elif config.success not in known and config.success in by_name:
-        success = [by_name[config.success]]
-    else:
-        success = list(resolve("env.success", [config.success] if config.success else []).values())
+    with Problems() as problems:
+        if JUDGE in given and JUDGE in config.group_rewards and _is_set(judge):
+            problems.add(
+                "judge.url, judge.model and judge.rubric are for the built-in judge, whose name your function takes."
+            )
+        outcome = resolve("env.rewards", config.rewards, config.reward_weights, config.group_rewards)
+        turn = resolve("env.turn_rewards", config.turn_rewards, config.turn_reward_weights)
+        group = resolve("env.group_rewards", config.group_rewards, config.group_reward_weights, config.rewards)
+        by_name = {reward.name: reward for reward in (*outcome.values(), *group.values())}  # as the metrics call them
+        if config.success in config.group_rewards:
+            success = [reward for spec, reward in group.items() if spec == config.success]
+        elif config.success not in known and config.success in by_name:
+            success = [by_name[config.success]]
+        else:
+            success = list(resolve("env.success", [config.success] if config.success else []).values())
     return Rewards(list(outcome.values()), list(turn.values()), list(group.values()), success)
 
 

@@ -1,27 +1,38 @@
 """Scores finished episodes with the rewards that the settings name. A reward's None means "not for this task"."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mtgrpo_jax.config import EnvConfig, JudgeConfig
 from mtgrpo_jax.episode import Episode, Task, Turn
-from mtgrpo_jax.errors import Report, UserError, refuse, reporting
+from mtgrpo_jax.errors import Problems, UserError
 from mtgrpo_jax.rollout.environment import Environment, overrides, with_default_rewards
 from mtgrpo_jax.rollout.failures import EpisodeError
 from mtgrpo_jax.rollout.rewards import BUILT_IN, well_formed
 from mtgrpo_jax.rollout.rewards.judge import Judge
 from mtgrpo_jax.rollout.rewards.lookup import Reward, find_rewards
-from mtgrpo_jax.rollout.user_calls import call, source_of
+from mtgrpo_jax.rollout.user_calls import UserCodeError, call, source_of
+from mtgrpo_jax.tools import ToolFault
 
 logger = logging.getLogger(__name__)
 
 # These are quick and never block, so they need no thread.
 _OURS = tuple(built_in.reward for built_in in BUILT_IN.values())
 _FULL_REWARD = 1 - 1e-9  # parts that add up to 1 may fall short of it by rounding
+
+
+class RewardError(UserCodeError):
+    """A reward has raised an error, or returned something that is no score."""
+
+    def __init__(self, reward: str, task_id: str, problem: str) -> None:
+        super().__init__(f"The reward {reward} failed on task {task_id}", problem)
+        self.reward = reward
+        self.task_id = task_id
 
 
 class Scorer:
@@ -36,18 +47,18 @@ class Scorer:
         config: EnvConfig,
         environment: Environment,
         given: Mapping[str, Callable[..., Any]] | None = None,
-        report: Report = refuse,
         judge: JudgeConfig | None = None,
         *,
         mixed: bool = False,
     ) -> None:
         config = with_default_rewards(config, environment)
-        self.rewards = find_rewards(config, environment, given or {}, judge or JudgeConfig(), report)
+        self.rewards = find_rewards(config, environment, given or {}, judge or JudgeConfig())
         self._outcome, self._turn, self._group, chosen = self.rewards
         own_rule = [Reward("success", environment.success)] if overrides(environment, "success") else []
         self._success_rules = [*chosen, *own_rule]  # the first that applies decides
         self._sole_reward = _sole_reward(self._outcome)
-        self._environment, self._report, self._timeout = environment, report, config.reward_timeout
+        self._environment = environment
+        self._timeout = config.reward_timeout
         self._may_pass_over = mixed or bool(config.group_rewards)
         used = [reward.function for reward in (*self._outcome, *chosen)]
         self._built_ins = {name: built_in for name, built_in in BUILT_IN.items() if built_in.reward in used}
@@ -82,10 +93,11 @@ class Scorer:
         """Fills in rewards, and success unless that waits for group rewards. A late reward raises `EpisodeError`."""
         if episode.error:
             return
-        for turn in _answered_turns(episode):
-            turn.rewards = await self._values(self._turn, episode, turn)
-            turn.reward = _weighted(self._turn, turn.rewards)
-        episode.rewards = await self._values(self._outcome, episode)
+        with Problems() as problems:
+            for turn in _answered_turns(episode):
+                turn.rewards = await self._values(self._turn, problems, episode, turn)
+                turn.reward = _weighted(self._turn, turn.rewards)
+            episode.rewards = await self._values(self._outcome, problems, episode)
         episode.reward = _weighted(self._outcome, episode.rewards)
         if not self._group:
             await self._conclude(episode)
@@ -98,22 +110,23 @@ class Scorer:
         if not (self._group and episodes):
             return
         columns = {}
-        for reward in self._group:
-            with reporting(self._report):
-                columns[reward.name] = await self._group_values(reward, episodes, mask)
+        with Problems() as problems:
+            for reward in self._group:
+                with _collecting(problems):
+                    columns[reward.name] = await self._group_values(reward, episodes, mask)
         for at, episode in enumerate(episodes):
             episode.rewards |= {name: value for name, column in columns.items() if (value := column[at]) is not None}
             episode.reward = _weighted([*self._outcome, *self._group], episode.rewards)
             await self._conclude(episode)
 
     async def _conclude(self, episode: Episode) -> None:
-        """Once the episode has all its rewards."""
+        """Decides whether the episode is a success, once it has all its rewards."""
         asked = [*self._outcome, *self._group, *self._turn]
         # An episode that ends with its first turn has no turn to reward, whatever its task.
-        had_its_chance = not self._turn or bool(_answered_turns(episode))
-        if asked and had_its_chance and not (episode.rewards or any(turn.rewards for turn in episode.turns)):
+        any_reward_could_apply = not self._turn or bool(_answered_turns(episode))
+        if asked and any_reward_could_apply and not (episode.rewards or any(turn.rewards for turn in episode.turns)):
             blamed = next((reward for reward in asked if reward.function not in _OURS), asked[0])
-            self._report(_wrong(blamed, episode.task, "it returned None, and no other reward applies to the task"))
+            raise _wrong(blamed, episode.task, "it returned None, and no other reward applies to the task")
         episode.success = await self._succeeded(episode)
 
     async def _succeeded(self, episode: Episode) -> bool | None:
@@ -143,16 +156,20 @@ class Scorer:
             place = f"task {task.id} of {task.source}" if task.source else f"task {task.id}"
             logger.warning("The reward %s is left out for %s, and for any like it: it %s.", name, place, reason)
 
-    async def _values(self, rewards: Sequence[Reward], episode: Episode, *turn: Turn) -> dict[str, float]:
-        values = {reward.name: await self._value(reward, episode, *turn) for reward in rewards}
-        return {name: value for name, value in values.items() if value is not None}
+    async def _values(
+        self, rewards: Sequence[Reward], problems: Problems, episode: Episode, *turn: Turn
+    ) -> dict[str, float]:
+        values = {}
+        for reward in rewards:
+            with _collecting(problems):
+                if (value := await self._value(reward, episode, *turn)) is not None:
+                    values[reward.name] = value
+        return values
 
     async def _value(self, reward: Reward, episode: Episode, *turn: Turn) -> float | None:
         if reward.function in _OURS:
             return None if self._passes_over(reward, episode.task) else float(reward.function(episode))
-        with reporting(self._report):
-            return self._number(reward, episode.task, await self._ask(reward, episode.task, episode, *turn))
-        return 0.0
+        return self._number(reward, episode.task, await self._ask(reward, episode.task, episode, *turn))
 
     async def _group_values(
         self, reward: Reward, episodes: Sequence[Episode], mask: Callable[[str], str]
@@ -162,19 +179,21 @@ class Scorer:
         task, handed = episodes[0].task, list(episodes)
         values = await self._ask(reward, task, handed)
         if len(handed) != len(episodes) or not all(map(operator.is_, handed, episodes)):
-            raise UserError(_wrong(reward, task, "it changed the list of episodes, whose order its values must have"))
+            raise _wrong(reward, task, "it changed the list of episodes, whose order its values must have")
         values = [None] * len(episodes) if values is None else values
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple):
-            raise UserError(_wrong(reward, task, f"it returned {values!r:.80}, which is not a list of numbers"))
+            raise _wrong(reward, task, f"it returned {values!r:.80}, which is not a list of numbers")
         if len(values) != len(episodes):
-            raise UserError(_wrong(reward, task, f"it returned {len(values)} values for {len(episodes)} episodes"))
+            raise _wrong(reward, task, f"it returned {len(values)} values for {len(episodes)} episodes")
         return [self._number(reward, task, value) for value in values]
 
     async def _ask(self, reward: Reward, task: Task, *arguments: Any) -> Any:
         try:
             async with asyncio.timeout(self._timeout):
-                return await call(reward.function, *arguments, what=_failed(reward, task))
+                return await call(reward.function, *arguments, what=reward.name)
+        except UserCodeError as error:
+            raise RewardError(reward.name, task.id, error.problem) from error.__cause__
         except TimeoutError:
             late = f"The reward {reward.name} ran past env.reward_timeout={self._timeout:g} s."
             raise EpisodeError(late) from None
@@ -184,7 +203,7 @@ class Scorer:
             self._notice_passing_over(reward.name, task, "returned None")
             return None
         if not _is_finite(value):
-            raise UserError(_wrong(reward, task, f"it returned {value!r:.80}, which is not a finite number"))
+            raise _wrong(reward, task, f"it returned {value!r:.80}, which is not a finite number")
         return float(value)
 
 
@@ -201,13 +220,21 @@ def _sole_reward(outcome: Sequence[Reward]) -> Reward | None:
     return paid[0] if is_sole else None
 
 
-def _failed(reward: Reward, task: Task) -> str:
-    return f"The reward {reward.name} failed on task {task.id}"
+@contextlib.contextmanager
+def _collecting(problems: Problems) -> Iterator[None]:
+    """Goes on after a reward's error, so that `mtgrpo doctor` can list them all."""
+    try:
+        yield
+    except RewardError as error:
+        problems.add(error)
+    except (EpisodeError, ToolFault):
+        if not problems.errors:  # a later reward's time-out must not hide an error that stops the run
+            raise
 
 
-def _wrong(reward: Reward, task: Task, problem: str) -> str:
+def _wrong(reward: Reward, task: Task, problem: str) -> RewardError:
     file, line = source_of(reward.function)
-    return f"{_failed(reward, task)}: {file}:{line}: {problem}."
+    return RewardError(reward.name, task.id, f"{file}:{line}: {problem}.")
 
 
 def _is_finite(value: Any) -> bool:
