@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
 # Set before JAX starts. Programs that tests start inherit all but the simulated devices: see `running.py`.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -39,16 +38,13 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def drawers(tmp_path_factory):
-    """Settings for `running.TWO_TURNS` with a tiny model that SFT has taught to call the tools."""
-    from running import TWO_TURNS, train
+def drawers():
+    """Settings for `running.TWO_TURNS` with a tiny random model that SFT has taught to call the tools.
 
-    base = tmp_path_factory.getbasetemp()
-    workdir = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "drawers"
-    with FileLock(f"{workdir}.lock"):
-        if not (workdir / "summary.json").exists():
-            train(workdir, {"sft.steps": 200, "optim.beta2": 0.9, "train.steps": 0, "eval.enabled": False}, TWO_TURNS)
-    return {"model.name": workdir / "export"}
+    The folder is the export of: mtgrpo train --config benchmarks/two_turns/recipe.py --config.sft.steps=200
+    --config.optim.beta2=0.9 --config.train.steps=0 --config.eval.enabled=false
+    """
+    return {"model.name": Path(__file__).with_name("drawers_model")}
 
 
 def pytest_ignore_collect(collection_path, config):
