@@ -15,8 +15,8 @@ from mtgrpo_jax.tasks.columns import PROMPT, BadRow, Row, names_of, snake_case
 from mtgrpo_jax.tasks.files import file_rows
 from mtgrpo_jax.tasks.messages import messages_in
 from mtgrpo_jax.tasks.padding import unpadded_rows
-from mtgrpo_jax.tasks.recorded import sequence_rows
 from mtgrpo_jax.tasks.row_formats import RowReader
+from mtgrpo_jax.tasks.sft_rows import sequence_rows
 from mtgrpo_jax.tasks.source_names import source_names
 from mtgrpo_jax.tasks.sources import source_files
 from mtgrpo_jax.tasks.store import Store, Without

@@ -19,11 +19,9 @@ from mtgrpo_jax.tasks.answers import (
 from mtgrpo_jax.tasks.choices import choice_columns, unseen_choices
 from mtgrpo_jax.tasks.columns import BadRow, Column, CsvRow, Row, candidates, chosen, decoded, kind_of, listing, pick
 from mtgrpo_jax.tasks.literals import parsed
-from mtgrpo_jax.tasks.marks import NumberedLabels, mark_columns, marks_as_bad
-from mtgrpo_jax.tasks.messages import history_in, messages_in, tool_schemas
+from mtgrpo_jax.tasks.messages import check_results, history_in, messages_in, tool_schemas
 from mtgrpo_jax.tasks.padding import is_padded, unpadded_row
-from mtgrpo_jax.tasks.sft_keys import add_sft_keys
-from mtgrpo_jax.tasks.tool_results import check_results
+from mtgrpo_jax.tasks.sft_rows import NumberedLabels, add_sft_keys, mark_columns, marks_as_bad
 from mtgrpo_jax.tasks.unread import suspect_columns, unread_notices
 
 _PROMPT, _ANSWER, _ID = "data.prompt_column", "data.answer_column", "data.id_column"
