@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
-from mtgrpo_jax.config import Config, changed, flatten, resolve
-from mtgrpo_jax.config.recipes import find_config, overridden, with_kept_settings
+from mtgrpo_jax.config import Config, changed, flatten
+from mtgrpo_jax.config.recipes import find_config, overridden
 from mtgrpo_jax.config.source_syntax import format_of
 from mtgrpo_jax.distributed.hosts import find_place
 from mtgrpo_jax.episode import Episode, Message, Task
@@ -93,11 +93,8 @@ class Trainer:
         path = find_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else None
         refuse_url(workdir, "workdir")
         self.workdir = Path(workdir or Path("runs") / (path.stem if path else "python")).expanduser().absolute()
-        self.config: Config = (
-            overridden(path, changes | values, workdir=self.workdir)
-            if path
-            else resolve(with_kept_settings(flatten(config or {}) | changes | values, self.workdir))
-        )
+        start_values = {} if path else flatten(config or {})
+        self.config: Config = overridden(path, start_values | changes | values, self.workdir)
         self._given = Given(
             rows,
             _many(tools or ()),

@@ -32,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     gc.set_threshold(50_000)  # at Python's own, a fifth of the imports' time goes to looking for garbage
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(prog="mtgrpo", description="Multi-turn GRPO for models that use MCP tools.")
+    parser.set_defaults(debug=False, overrides=None)  # the commands that take these set their own
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (module, help) in COMMANDS.items():
         subparser = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
@@ -39,21 +40,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
             command = load_file(bundled("envs") / module) if "/" in module else importlib.import_module(module)
             command.add_arguments(subparser)
     args, rest = parser.parse_known_args(arguments)
-    if rest and not hasattr(args, "overrides"):
+    if rest and args.overrides is None:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.overrides = rest
 
     from mtgrpo_jax.monitor.console import show_notices
 
-    debug = getattr(args, "debug", False)
-    show_notices(debug=debug)
+    show_notices(debug=args.debug)
     try:
         _refuse_urls(args)
         command.run(args)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
-        if debug:
+        if args.debug:
             raise
         with discarding_if_gone(sys.stderr):
             print(f"Error: {error}", file=sys.stderr)

@@ -5,17 +5,17 @@ import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
-from mtgrpo_jax.config import settings
-from mtgrpo_jax.config.recipes import find_config
+from mtgrpo_jax.config import Config, settings
+from mtgrpo_jax.config.recipes import find_config, load_config
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--workdir", type=Path, metavar="DIR", help="the run's folder; default: runs/<config name>")
+    parser.add_argument("--workdir", type=Path, metavar="DIR", help="default: runs/<config name>, or runs/default")
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", required=True, metavar="FILE_OR_RECIPE", help="a config file, or a recipe's name")
+    parser.add_argument("--config", metavar="FILE_OR_RECIPE", help="what the flags change; default: the values below")
     parser.set_defaults(overrides=[])
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.epilog = "settings, given as --config.NAME=VALUE, with their defaults:\n" + "\n".join(
@@ -29,12 +29,22 @@ def _help(about: Mapping) -> str:
     return textwrap.fill(about["help"] + choices, 100)
 
 
+def config_file(args: argparse.Namespace) -> Path | None:
+    return None if args.config is None else find_config(args.config)
+
+
+def config_of(args: argparse.Namespace, workdir: Path | None = None) -> Config:
+    return load_config(config_file(args), args.overrides, workdir)
+
+
 def work_folder(args: argparse.Namespace) -> Path:
-    return (args.workdir or Path("runs") / find_config(args.config).stem).expanduser()
+    path = config_file(args)
+    return (args.workdir or Path("runs") / (path.stem if path else "default")).expanduser()
 
 
 def trained_folder(args: argparse.Namespace) -> Path:
     """For commands that read a run: a saved config stands for the run that it lies in."""
-    path = find_config(args.config)
-    is_saved = path.suffix == ".json" and path.with_name("checkpoints").is_dir()
-    return path.parent if is_saved and not args.workdir else work_folder(args)
+    path = config_file(args)
+    if path and not args.workdir and path.suffix == ".json" and path.with_name("checkpoints").is_dir():
+        return path.parent
+    return work_folder(args)

@@ -5,9 +5,8 @@ import json
 import logging
 from pathlib import Path
 
-from mtgrpo_jax.cli.arguments import add_run_arguments, trained_folder
+from mtgrpo_jax.cli.arguments import add_run_arguments, config_of, trained_folder
 from mtgrpo_jax.config import DataConfig, changed
-from mtgrpo_jax.config.recipes import find_config, load_config
 from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.monitor.console import steps_with_bar
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     workdir = trained_folder(args)
-    config = load_config(find_config(args.config), args.overrides, workdir=workdir)
+    config = config_of(args, workdir)
     if not config.train.runs:
         raise UserError(
             "collect samples what the GRPO steps would, and there are none. Set train.steps or train.epochs."

@@ -4,8 +4,7 @@ import argparse
 import os
 import textwrap
 
-from mtgrpo_jax.cli.arguments import add_run_arguments, work_folder
-from mtgrpo_jax.config.recipes import find_config
+from mtgrpo_jax.cli.arguments import add_run_arguments, config_file, work_folder
 from mtgrpo_jax.doctor.examination import Examination
 from mtgrpo_jax.errors import UserError, printable
 
@@ -23,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     examination = Examination(
         work_folder(args), say=lambda area, fact: print(printable(f"{area:10}{fact}"), flush=True)
     )
-    problems = examination.run(find_config(args.config), args.overrides, args.rollouts)
+    problems = examination.run(config_file(args), args.overrides, args.rollouts)
     for number, problem in enumerate(problems, 1):
         print(printable(f"\n{number:2}. {textwrap.indent(problem, '    ').lstrip()}"), flush=True)
     if problems:

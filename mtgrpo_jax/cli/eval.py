@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mtgrpo_jax.cli.arguments import add_run_arguments, trained_folder
-from mtgrpo_jax.config.recipes import find_config, load_config
+from mtgrpo_jax.cli.arguments import add_run_arguments, config_of, trained_folder
 from mtgrpo_jax.errors import printable
 from mtgrpo_jax.run import model_names
 from mtgrpo_jax.system.files import new_folder
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     from mtgrpo_jax.run.evaluation import evaluate_models, usual_samples
 
     workdir = trained_folder(args)
-    config = load_config(find_config(args.config), args.overrides, workdir=workdir)
+    config = config_of(args, workdir)
     samples, names = usual_samples(config, args.samples), args.model or [model_names.usual_model(config, workdir)]
     folder = new_folder(workdir / "evaluations", args.output)
     summary = evaluate_models(config, names, folder, samples)

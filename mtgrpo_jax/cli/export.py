@@ -18,6 +18,5 @@ def run(args: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # a run may be using the GPUs
     from mtgrpo_jax.run.exports import export_checkpoint
 
-    output = args.output and args.output.expanduser()
-    how = {"merge": args.merge, "output": output, "best": getattr(args, "best", False)}
-    print(export_checkpoint(args.workdir.expanduser(), args.checkpoint, **how))
+    workdir, output = args.workdir.expanduser(), args.output and args.output.expanduser()
+    print(export_checkpoint(workdir, args.checkpoint, merge=args.merge, output=output, best=args.best))

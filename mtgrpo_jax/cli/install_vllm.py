@@ -13,5 +13,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    package = install_vllm(cpu=args.cpu, gpu=args.gpu, chosen=getattr(args, "python", None))
+    package = install_vllm(cpu=args.cpu, gpu=args.gpu, chosen=args.python)
     print(f"{package} is installed in {home()}.")

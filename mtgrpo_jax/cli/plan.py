@@ -5,8 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from mtgrpo_jax.cli.arguments import add_config_arguments
-from mtgrpo_jax.config.recipes import find_config, load_config
+from mtgrpo_jax.cli.arguments import add_config_arguments, config_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(find_config(args.config), args.overrides)
+    config = config_of(args)
     os.environ["JAX_PLATFORMS"] = "cpu"
 
     from mtgrpo_jax.run.inputs import model_source

@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import os
 import sys
 from collections.abc import Iterator
 
@@ -45,20 +44,17 @@ def run(args: argparse.Namespace) -> None:
     read = open_conversations if args.sft else open_tasks
     items = read(args.file, columns) if args.mix is None else _epoch(args.mix, columns)
     has_warned = False
-    try:
-        for item in items:
-            # A run refuses this, unless its environment or agent shows the choices, which is not known here.
-            if isinstance(item, Task) and (problem := unseen_choices(item.extra, item.messages, item.answers, hidden)):
-                if not has_warned:
-                    logger.warning("A run may refuse task %s: %s", item.id, problem)
-                has_warned = True
-            # Only a mix names sources, so that the same tasks in two files give the same lines.
-            fields = {name: value for name, value in vars(item).items() if args.mix or name != "source"}
-            line = json.dumps(fields, ensure_ascii=False) + "\n"
-            sys.stdout.buffer.write(line.encode(errors="backslashreplace"))
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:  # `| head` has seen enough; Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for item in items:
+        # A run refuses this, unless its environment or agent shows the choices, which is not known here.
+        if isinstance(item, Task) and (problem := unseen_choices(item.extra, item.messages, item.answers, hidden)):
+            if not has_warned:
+                logger.warning("A run may refuse task %s: %s", item.id, problem)
+            has_warned = True
+        # Only a mix names sources, so that the same tasks in two files give the same lines.
+        fields = {name: value for name, value in vars(item).items() if args.mix or name != "source"}
+        line = json.dumps(fields, ensure_ascii=False) + "\n"
+        sys.stdout.buffer.write(line.encode(errors="backslashreplace"))
+    sys.stdout.buffer.flush()
 
 
 def _epoch(text: str, columns: DataConfig) -> Iterator[Task]:

@@ -9,6 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.errors import UserError, printable
 from mtgrpo_jax.tools.catalog import Tool
@@ -77,9 +80,6 @@ def _arguments(text: str) -> Any:
 
 
 def _token_counter(model: str) -> Callable[[str], int]:
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
     try:
         local = Path(model).expanduser()
         path = local / "tokenizer.json" if local.is_dir() else hf_hub_download(model, "tokenizer.json")

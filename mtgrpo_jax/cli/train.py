@@ -2,8 +2,7 @@
 
 import argparse
 
-from mtgrpo_jax.cli.arguments import add_run_arguments, work_folder
-from mtgrpo_jax.config.recipes import find_config, load_config
+from mtgrpo_jax.cli.arguments import add_run_arguments, config_of, work_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(find_config(args.config), args.overrides, workdir=work_folder(args))
+    config = config_of(args, work_folder(args))
 
     from mtgrpo_jax.run.start import train
 
-    train(config, work_folder(args), profile=getattr(args, "profile", False))
+    train(config, work_folder(args), profile=args.profile)

@@ -8,9 +8,10 @@ from typing import Any
 
 from mtgrpo_jax.config import Config, derived_defaults, flatten, resolve, settings, spec_of, value_type
 from mtgrpo_jax.config.list_flags import read_literal, split_items
+from mtgrpo_jax.config.resolving import BadSettings
 from mtgrpo_jax.config.saved import masked_settings, read_config
 from mtgrpo_jax.config.source_syntax import is_local, looks_like_a_source
-from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, reporting
+from mtgrpo_jax.errors import Problems, UserError, did_you_mean
 from mtgrpo_jax.system.concurrency import is_interruption
 from mtgrpo_jax.system.user_code import bundled, describe, load_file
 
@@ -32,12 +33,24 @@ def find_config(name: str) -> Path:
     return recipes[name]
 
 
-def load_config(path: Path, flags: Sequence[str] = (), report: Report = refuse, workdir: Path | None = None) -> Config:
-    """`path` is a Python file with `get_config()`, or a run's `config.json`. `workdir` may hold a run to resume."""
-    return overridden(path, parse_overrides(flags, report), report, workdir)
+def load_config(path: Path | None, flags: Sequence[str] = (), workdir: Path | None = None) -> Config:
+    """The settings of a config file, or else the defaults, with the flags' changes. `workdir` may hold a run to resume.
+
+    `path` is a Python file with `get_config()`, or a run's `config.json`.
+    """
+    overrides, flag_errors = _read_flags(flags)
+    try:
+        config = overridden(path, overrides, workdir)
+    except BadSettings as bad:
+        raise BadSettings([*flag_errors, *bad.errors], bad.config) from None
+    if flag_errors:
+        raise BadSettings(flag_errors, config)
+    return config
 
 
-def overridden(path: Path, overrides: dict[str, Any], report: Report = refuse, workdir: Path | None = None) -> Config:
+def overridden(path: Path | None, overrides: dict[str, Any], workdir: Path | None = None) -> Config:
+    if path is None:
+        return resolve(_with_kept_settings(overrides, workdir))
     values = read_config(path) if path.suffix == ".json" else _run_file(path)
     for lengths in ({"sft.steps", "sft.epochs"}, {"train.steps", "train.epochs"}):
         if any(overrides.get(name) is not None for name in lengths):
@@ -47,13 +60,14 @@ def overridden(path: Path, overrides: dict[str, Any], report: Report = refuse, w
     if path.suffix == ".json":  # a saved config has its defaults filled in, and flags may call for others
         filled, wanted = derived_defaults(values), derived_defaults(values | overrides)
         values |= {name: None for name in filled if values.get(name) == filled[name] != wanted.get(name)}
-        for name in masked_settings(path):
-            if name not in overrides:
-                report(f"{path} was saved with a secret in {name} masked. Give it again: --config.{name}=...")
-    return resolve(with_kept_settings(values | overrides, workdir), report)
+        with Problems() as problems:
+            for name in masked_settings(path):
+                if name not in overrides:
+                    problems.add(f"{path} was saved with a secret in {name} masked. Give it again: --config.{name}=...")
+    return resolve(_with_kept_settings(values | overrides, workdir))
 
 
-def with_kept_settings(values: dict[str, Any], workdir: Path | None) -> dict[str, Any]:
+def _with_kept_settings(values: dict[str, Any], workdir: Path | None) -> dict[str, Any]:
     """Fills the unset ones of `_KEPT_ON_RESUME` from the run in `workdir`, so that a new default cannot change it."""
     if not (workdir and any(workdir.glob("checkpoints/*/manifest")) and (workdir / "config.json").is_file()):
         return values
@@ -87,15 +101,22 @@ def _no_such_key(key: str) -> str:
     return f"There is no setting {key} here." + f" Did you mean {meant}?" * bool(meant)
 
 
-def parse_overrides(flags: Sequence[str], report: Report = refuse) -> dict[str, Any]:
+def parse_overrides(flags: Sequence[str]) -> dict[str, Any]:
     """ml_collections' forms: `--config.a.b=value`, `--config.a.b value`, and `--config.a.b` alone for true."""
-    overrides: dict[str, Any] = {}
-    rest = list(flags)
+    overrides, errors = _read_flags(flags)
+    if errors:
+        raise errors[0]
+    return overrides
+
+
+def _read_flags(flags: Sequence[str]) -> tuple[dict[str, Any], list[UserError]]:
+    """The values of the flags that are understood, and an error for each of the others."""
+    overrides, problems, rest = {}, Problems(), list(flags)
     while rest:
-        with reporting(report):
+        with problems.catching():
             name, value = _next_override(rest)
             overrides[name] = value
-    return overrides
+    return overrides, problems.errors
 
 
 def _next_override(rest: list[str]) -> tuple[str, Any]:

@@ -11,9 +11,17 @@ from typing import Any
 
 from mtgrpo_jax.config.contradictions import contradictions
 from mtgrpo_jax.config.sections import PRESETS, Config, ModelConfig, default_learning_rate
-from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, refuse_url, reporting
+from mtgrpo_jax.errors import Problems, SeveralErrors, UserError, did_you_mean, refuse_url
 
 _LOCAL_PATHS = ("model.name", "model.init_from", "teacher.name", "vllm.python", "vllm.snapshot_dir")
+
+
+class BadSettings(SeveralErrors):
+    """`config` has the default in place of each faulty value, so that `mtgrpo doctor` can check the rest."""
+
+    def __init__(self, errors: Sequence[UserError], config: Config | None = None) -> None:
+        super().__init__(errors)
+        self.config = config
 
 
 def default_config() -> Any:
@@ -53,11 +61,11 @@ def spec_of(name: str) -> dataclasses.Field[Any]:
     return specs[name]
 
 
-def resolve(values: Any = types.MappingProxyType({}), report: Report = refuse) -> Config:
+def resolve(values: Any = types.MappingProxyType({})) -> Config:
     """Checks a ConfigDict, or a dict with nested or dotted names, and fills in the defaults and the preset."""
-    given = {}
+    given, problems = {}, Problems()
     for name, value in flatten(values).items():
-        with reporting(report):
+        with problems.catching():
             given[name] = _checked(name, value)
     given |= {name: value for name, value in derived_defaults(given).items() if given.get(name) is None}
     sections = {
@@ -67,7 +75,9 @@ def resolve(values: Any = types.MappingProxyType({}), report: Report = refuse) -
     }
     config = Config(seed=given.get("seed", Config.seed), **typing.cast(Any, sections))
     for problem in contradictions(config):
-        report(problem)
+        problems.add(problem)
+    if problems.errors:
+        raise BadSettings(problems.errors, config)
     return config
 
 

@@ -42,7 +42,7 @@ class Examination:
         """The problems. Nothing is written into the work folder."""
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                config = load_config(path, flags, self._report, self._workdir)
+                config = load_config(path, flags, self._workdir)
                 has_sft = self._examine(config, Path(scratch), groups > 0).sft_steps > 0
                 if groups and self._problems:
                     self._say("rollouts", "not sampled until the problems are mended")

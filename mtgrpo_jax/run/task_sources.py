@@ -64,7 +64,7 @@ class TaskSources:
             return self._rewritten(conversation)
 
         if source := self.given_or("sft.data", self._config.sft.data):
-            return open_conversations(source, self._config.data, rewrite, self._report)
+            return open_conversations(source, self._config.data, rewrite)
         if conversations := own_items(Conversation, self._environment.demonstrations):
             return conversations
         raise UserError("SFT is asked for, but has no conversations. Set sft.data, or sft.steps=0.")
@@ -112,7 +112,7 @@ class TaskSources:
             return checks.problem(task)
 
         if source:
-            return open_tasks(source, self._config.data, check, self._report, name)
+            return open_tasks(source, self._config.data, check, name)
         tasks = own_items(Task, self._environment.tasks, split)
         if not tasks and split == "train":
             raise UserError("There are no training tasks. Set data.train, or train.steps=0 to skip GRPO.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from mtgrpo_jax.episode import Message
 from mtgrpo_jax.tasks.answers import as_text
-from mtgrpo_jax.tasks.columns import Row, member, snake_case
+from mtgrpo_jax.tasks.columns import Row, member, snake_case, visible_names
 from mtgrpo_jax.tasks.literals import parsed
 
 _ALL_CHOICES = re.compile(r"(answer_|candidate_)?(choices|options)|endings|mc[12]_targets|multiple_choice_targets")
@@ -36,11 +36,10 @@ def unseen_choices(
 
 
 @functools.lru_cache(maxsize=256)
-def choice_columns(keys: tuple[str, ...], hidden: tuple[str, ...] = ()) -> list[list[str]]:
+def choice_columns(keys: tuple[str, ...], hidden: tuple[str, ...]) -> list[list[str]]:
     """Each column that holds all the choices, and then together the columns that hold one each."""
-    names = {key: snake_case(str(key)) for key in keys}
+    names = visible_names(keys, hidden)
     letters = {*"abcde"} if {*"ABC"} <= {*keys} else set()
-    names = {key: name for key, name in names.items() if name not in map(snake_case, hidden)}
     one_each = [key for key, name in names.items() if name in letters or _ONE_CHOICE.fullmatch(name)]
     return [[key] for key, name in names.items() if _ALL_CHOICES.fullmatch(name)] + [one_each] * bool(one_each)
 

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,9 @@ class CsvRow(Row):
 class BadRow(Exception):
     """Why a row cannot be used. The caller adds the row's file and line."""
 
+
+# A row of a file after its place, as in `("tasks.csv, line", 3, row)`. A row that cannot be read is a `BadRow`.
+PlacedRow = tuple[str, int, Row | BadRow]
 
 # Usual names, best first. Names in one string rank equally, so a row that gives them different values is ambiguous.
 PROMPT = ("prompt", "messages conversations conversation", "question problem query instruction", "input", "task")
@@ -52,6 +55,12 @@ def snake_case(name: str) -> str:
 
 def names_of(ranks: Iterable[str]) -> set[str]:
     return {name.partition(".")[0] for names in ranks for name in names.split()}
+
+
+def visible_names(keys: Iterable[str], hidden: Collection[str]) -> dict[str, str]:
+    """Each key's name in snake case, without the columns in `hidden`."""
+    names = {key: snake_case(str(key)) for key in keys}
+    return {key: name for key, name in names.items() if name not in map(snake_case, hidden)}
 
 
 def candidates(keys: tuple[str, ...], ranks: Iterable[str]) -> list[Column]:

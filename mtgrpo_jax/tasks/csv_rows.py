@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator, Set
 from typing import Any, NamedTuple, TextIO
 
-from mtgrpo_jax.errors import Report, UserError, refuse
+from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.tasks import columns
-from mtgrpo_jax.tasks.columns import BadRow, CsvRow, Row, decoded, snake_case
+from mtgrpo_jax.tasks.columns import BadRow, CsvRow, PlacedRow, decoded, snake_case
 from mtgrpo_jax.tasks.json_rows import MAX_ROW_CHARS
 from mtgrpo_jax.tasks.literals import parsed
 
@@ -28,9 +28,7 @@ class _Record(NamedTuple):
     cells: list[str]
 
 
-def csv_rows(
-    text: TextIO, name: str, prompt_names: Set[str], *, tabs: bool, report: Report = refuse
-) -> Iterator[tuple[str, int, Row]]:
+def csv_rows(text: TextIO, name: str, prompt_names: Set[str], *, tabs: bool) -> Iterator[PlacedRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     lines = (line.removeprefix("\ufeff") for line in text)  # each of several joined files has a byte-order mark
     head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
@@ -74,7 +72,7 @@ def csv_rows(
                 if is_row(cells := list(map(str.strip, cells))):
                     yield unit, line, _row(empty_row, keys, cells)
             except BadRow as problem:
-                report(f"{unit} {line}: {problem}")
+                yield unit, line, problem
             line = end + 1 + reader.line_num
     except csv.Error as error:
         raise UserError(f"{unit} {line}: {_cause(error)}") from None

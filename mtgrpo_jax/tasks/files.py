@@ -6,14 +6,14 @@ from collections.abc import Iterator, Set
 from pathlib import Path, PurePath
 
 from mtgrpo_jax.config.source_syntax import format_of
-from mtgrpo_jax.errors import Report, UserError, refuse
-from mtgrpo_jax.tasks.columns import Row
+from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.tasks.columns import PlacedRow
 from mtgrpo_jax.tasks.csv_rows import csv_rows
 from mtgrpo_jax.tasks.json_rows import json_rows
 
 
-def file_rows(path: Path, name: str, prompt_names: Set[str], report: Report = refuse) -> Iterator[tuple[str, int, Row]]:
-    """Each row with its place, in two parts: `("tasks.csv, line", 3, row)`. Messages call the file `name`."""
+def file_rows(path: Path, name: str, prompt_names: Set[str]) -> Iterator[PlacedRow]:
+    """Each row with its place. Messages call the file `name`."""
     kind = format_of(name) or ("json" if not PurePath(name).suffix else None)  # a pipe has no suffix
     if kind is None:
         raise UserError(
@@ -28,9 +28,9 @@ def file_rows(path: Path, name: str, prompt_names: Set[str], report: Report = re
     try:
         with opener(path, "rt", encoding="utf-8-sig") as text:
             if kind == "json":
-                yield from json_rows(text, name, prompt_names, report)
+                yield from json_rows(text, name, prompt_names)
             else:
-                yield from csv_rows(text, name, prompt_names, tabs=kind == "tsv", report=report)
+                yield from csv_rows(text, name, prompt_names, tabs=kind == "tsv")
     except UnicodeDecodeError:
         with opener(path, "rt", encoding="utf-8", errors="replace") as text:
             line = next((number for number, content in enumerate(text, 1) if "\ufffd" in content), 1)

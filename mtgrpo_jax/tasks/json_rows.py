@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Set
 from typing import Any, TextIO
 
-from mtgrpo_jax.errors import Report, UserError, refuse
-from mtgrpo_jax.tasks.columns import Row, kind_of, snake_case
+from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.tasks.columns import BadRow, PlacedRow, Row, kind_of, snake_case
 
 MAX_ROW_CHARS = 1 << 28
 _CHUNK_CHARS = 1 << 18
@@ -15,14 +15,14 @@ _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # pandas writes NaN 
 _LONGEST_TOKEN = len("-Infinity")
 
 
-def json_rows(
-    text: TextIO, name: str, prompt_names: Set[str], report: Report = refuse
-) -> Iterator[tuple[str, int, Row]]:
+def json_rows(text: TextIO, name: str, prompt_names: Set[str]) -> Iterator[PlacedRow]:
     """Goes by the content, because `.json` files often hold lines and `.jsonl` files lists."""
     unit, unwrapped = f"{name}, line", 0
-    for position, (line, value) in enumerate(_values(text, name, report)):
-        if type(value) is not dict:
-            report(f'{unit} {line}: a row must be an object like {{"prompt": ...}}, not {kind_of(value)}.')
+    for position, (line, value) in enumerate(_values(text, name)):
+        if isinstance(value, BadRow):
+            yield unit, line, value
+        elif type(value) is not dict:
+            yield unit, line, BadRow(f'a row must be an object like {{"prompt": ...}}, not {kind_of(value)}.')
         elif position == unwrapped and (rows := _wrapped_rows(value, prompt_names)):
             unwrapped += 1
             yield from ((f"{unit} {line}, row", number, row) for number, row in enumerate(rows, 1))
@@ -30,8 +30,8 @@ def json_rows(
             yield unit, line, value
 
 
-def _values(text: TextIO, name: str, report: Report) -> Iterator[tuple[int, Any]]:
-    """Each value at the top, or in a list at the top, with the line on which it starts."""
+def _values(text: TextIO, name: str) -> Iterator[tuple[int, Any]]:
+    """Each value at the top, or in a list at the top, with the line on which it starts. Broken JSON is a `BadRow`."""
     buffer, start, counted, line, in_list = "", 0, 0, 1, False
     while True:
         start = _GAP.match(buffer, start).end()  # type: ignore[union-attr]
@@ -53,7 +53,7 @@ def _values(text: TextIO, name: str, report: Report) -> Iterator[tuple[int, Any]
                 if ran_out and (more := text.read(max(_CHUNK_CHARS, len(buffer) - start))):
                     buffer, start, counted = buffer[start:] + more, 0, 0
                     continue
-                report(f"{name}, line {line}: {_syntax_problem(error, start, line)}")
+                yield line, BadRow(_syntax_problem(error, start, line))
                 while (resume := buffer.find("\n{", start)) < 0:  # the next row that starts a line
                     if not (more := text.read(len(buffer))):
                         return

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mtgrpo_jax.config import DataConfig
 from mtgrpo_jax.config.source_syntax import without_limit
 from mtgrpo_jax.episode import Conversation, Task
-from mtgrpo_jax.errors import Report, UserError, refuse
+from mtgrpo_jax.errors import Problems, UserError
 from mtgrpo_jax.tasks.columns import PROMPT, BadRow, Row, names_of, snake_case
 from mtgrpo_jax.tasks.files import file_rows
 from mtgrpo_jax.tasks.messages import messages_in
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 _Record = tuple[Any, ...]
 _USUAL_COLUMNS = DataConfig()
 MAX_DEPTH = 100  # of lists and objects in a row; a run copies and saves rows by recursion
-_MOST_REPORTED = 20  # faults of one source; a wrong column is a fault in every row
+_MOST_FAULTS = 20  # that are listed of one source, since a wrong column is a fault in every row
 
 
 class Listed(NamedTuple):
@@ -43,7 +43,6 @@ def open_tasks(
     source: str | Listed,
     columns: DataConfig = _USUAL_COLUMNS,
     check: Callable[[Task], str | None] | None = None,
-    report: Report = refuse,
     name: str = "",
     reading: type[RowReader] = RowReader,
 ) -> Sequence[Task]:
@@ -59,22 +58,21 @@ def open_tasks(
         number = next(numbers)
         fields: _Record
         if isinstance(row, Task):
-            fields = (*task_fields(row), str(row.source or name))
+            fields = (*_task_fields(row), str(row.source or name))
         else:
-            fields = (*reader.task(as_row(row) if listed else row, number), name)
+            fields = (*reader.task(_as_row(row) if listed else row, number), name)
         _check_depth(fields)
         if check and (problem := check(Task(*fields))):
             raise BadRow(problem)
         return fields
 
-    return Store(_records(source, columns, read, reader.notices, report), Task)
+    return Store(_records(source, columns, read, reader.notices), Task)
 
 
 def open_conversations(
     source: str | Listed,
     columns: DataConfig = _USUAL_COLUMNS,
     rewrite: Callable[[Conversation], Conversation | str] | None = None,
-    report: Report = refuse,
     reading: type[RowReader] = RowReader,
 ) -> Sequence[Conversation]:
     """The finished conversations of a source, for SFT. Each ends with a message of the assistant.
@@ -84,7 +82,7 @@ def open_conversations(
     reader, positions = reading(columns, for_sft=True), itertools.count()
 
     def read(row: Row, unit: str, line: int) -> _Record | None:
-        row = as_row(row) if isinstance(source, Listed) else row
+        row = _as_row(row) if isinstance(source, Listed) else row
         if not (fields := reader.conversation(row)):
             return None
         _check_depth(fields)
@@ -96,7 +94,7 @@ def open_conversations(
         reader.note_label(next(positions), row, found.messages)
         return kept.messages, kept.tools, found.place
 
-    stored = Store(_records(source, columns, read, reader.notices, report, sequence_rows), Conversation)
+    stored = Store(_records(source, columns, read, reader.notices, sequence_rows), Conversation)
     if not (bad := reader.labels.bad_rows()):
         return stored
     if len(bad) == len(stored):
@@ -110,45 +108,38 @@ def _records(
     columns: DataConfig,
     read: Callable[[Any, str, int], _Record | None],
     notices: list[str],
-    report: Report,
     split: Callable[[Any], list[Any]] | None = None,
 ) -> Iterator[bytes]:
-    """Each usable row, marshalled. `read` adds to `notices`, and each of those is logged once at the end.
+    """Each usable row, marshalled. The faults of all the others are raised together.
 
-    `split` gives the rows that one row stands for.
+    `read` adds to `notices`, and each of those is logged once at the end. `split` gives the rows that one stands for.
     """
     counts: dict[str, tuple[str, int]] = {}  # each notice's first place and count
-    is_empty, faults = True, 0
-
-    def fault(problem: str) -> None:
-        nonlocal faults
-        if (faults := faults + 1) <= _MOST_REPORTED:
-            report(problem)
-
-    rows = _rows(source, columns, fault)
+    is_empty = True
+    rows = _rows(source, columns)
     if split:
         rows = ((unit, line, part) for unit, line, row in rows for part in split(row))
-    for unit, line, row in rows:
-        record = None
-        try:
-            fields = read(row, unit, line)
-            record = None if fields is None else _marshalled(fields)
-        except BadRow as problem:
-            fault(f"{unit} {line}: {problem}")
-        except RecursionError:
-            fault(f"{unit} {line}: the row is nested too deeply. The limit is {MAX_DEPTH} levels.")
-        for notice in notices and dict.fromkeys(notices):
-            place, count = counts.get(notice) or (f"{unit} {line}", 0)
-            counts[notice] = place, count + 1
-        notices.clear()
-        if record is not None:
-            is_empty = False
-            yield record
+    with Problems() as faults:
+        for unit, line, row in rows:
+            try:
+                if isinstance(row, BadRow):
+                    raise row
+                if (fields := read(row, unit, line)) is not None:
+                    yield _marshalled(fields)
+                    is_empty = False
+            except BadRow as problem:
+                faults.add(f"{unit} {line}: {problem}")
+            except RecursionError:
+                faults.add(f"{unit} {line}: the row is nested too deeply. The limit is {MAX_DEPTH} levels.")
+            if len(faults.errors) == _MOST_FAULTS:
+                raise UserError(f"{source} has {_MOST_FAULTS} faulty rows so far, and the rest of it was not read.")
+            for notice in notices and dict.fromkeys(notices):
+                place, count = counts.get(notice) or (f"{unit} {line}", 0)
+                counts[notice] = place, count + 1
+            notices.clear()
     for notice, (place, count) in counts.items():
         _log_notice(place, count, notice)
-    if faults > _MOST_REPORTED:
-        report(f"{source} has {faults - _MOST_REPORTED:,} more faulty rows.")
-    if is_empty and not faults:
+    if is_empty:
         raise UserError(f"{source} has no rows{' that can be used' if counts else ''}.")
 
 
@@ -172,7 +163,7 @@ def _marshalled(fields: _Record) -> bytes:
         raise BadRow("it may hold only text, numbers, lists, dicts and None.") from None
 
 
-def _rows(source: str | Listed, columns: DataConfig, report: Report) -> Iterator[tuple[str, int, Any]]:
+def _rows(source: str | Listed, columns: DataConfig) -> Iterator[tuple[str, int, Any]]:
     if isinstance(source, Listed):
         return ((f"{source}, item", number, item) for number, item in enumerate(unpadded_rows(source.items)))
     source, prompt_names = str(source), names_of(PROMPT)
@@ -180,11 +171,11 @@ def _rows(source: str | Listed, columns: DataConfig, report: Report) -> Iterator
         prompt_names |= {named, named.partition(".")[0]}
     whole, limit = without_limit(source)
     files = source_files(whole, held_out=source in columns.held_out)
-    rows = itertools.chain.from_iterable(file_rows(path, name, prompt_names, report) for path, name in files)
+    rows = itertools.chain.from_iterable(file_rows(path, name, prompt_names) for path, name in files)
     return rows if limit is None else itertools.islice(rows, limit)
 
 
-def as_row(item: Any) -> Row:
+def _as_row(item: Any) -> Row:
     """An item of a `Listed`, as a file would have held it."""
     row = _as_json(vars(item) if isinstance(item, Conversation) else item)
     if isinstance(row, str | list):
@@ -194,7 +185,7 @@ def as_row(item: Any) -> Row:
     return row
 
 
-def task_fields(task: Task) -> tuple[Any, ...]:
+def _task_fields(task: Task) -> tuple[Any, ...]:
     name, messages, answers, extra = _as_json([task.id, task.messages, task.answers, task.extra])
     if not (isinstance(answers, list) and all(isinstance(answer, str) for answer in answers)):
         raise BadRow(f"a Task's answers must be a list of texts, not {task.answers!r:.60}.")

@@ -8,7 +8,7 @@ from mtgrpo_jax.episode import Message
 from mtgrpo_jax.tasks.answers import as_text
 from mtgrpo_jax.tasks.columns import BadRow, decoded, kind_of, member
 from mtgrpo_jax.tasks.literals import parsed
-from mtgrpo_jax.tasks.padding import is_padded, unpadded
+from mtgrpo_jax.tasks.padding import SCHEMA_KEYS, is_padded, unpadded
 
 _ROLES = {
     "system": "system", "developer": "system",
@@ -16,7 +16,7 @@ _ROLES = {
     "assistant": "assistant", "gpt": "assistant", "model": "assistant", "function_call": "assistant",
     "tool": "tool", "function": "tool", "observation": "tool", "ipython": "tool",
 }  # fmt: skip
-_ID_KEYS = ("tool_call_id", "tool_use_id", "call_id", "id")
+CALL_ID_KEYS = ("tool_call_id", "tool_use_id", "call_id", "id")
 _KEPT_KEYS = ("name", "tool_call_id", "reasoning_content")
 _THINKING_PARTS = ("thinking", "reasoning", "reasoning_text")
 _CALL = re.compile(r"\s*<tool_call>((?:(?!<tool_call>).)*?)</tool_call>\s*", re.DOTALL)
@@ -54,9 +54,9 @@ def messages_in(
         except BadRow as problem:
             raise BadRow(f"message {number} of column {column}: {problem}") from None
         if messages and messages[-1]["role"] == "tool":
-            answered[len(messages) - 1] = answered_id(raw)
+            answered[len(messages) - 1] = _answered_id(raw)
     if answered:
-        sort_results(messages, answered)
+        _sort_results(messages, answered)
     return messages
 
 
@@ -180,13 +180,16 @@ def _append(messages: list[Message], message: Message) -> None:
         messages.append(message | {"role": "tool"} if "tool_calls" in last else message)
 
 
-def answered_id(raw: dict[str, Any]) -> str:
+def _answered_id(raw: dict[str, Any]) -> str:
     """The id of the call that a stored result answers, if it gives one."""
-    return next((str(found) for key in _ID_KEYS if (found := member(raw, key)) is not None), "")
+    return next((str(found) for key in CALL_ID_KEYS if (found := member(raw, key)) is not None), "")
 
 
-def sort_results(messages: list[Message], ids: dict[int, str]) -> None:
-    """Goes by the `ids` that the results answer, by position in `messages`, else by the names of the tools."""
+def _sort_results(messages: list[Message], ids: dict[int, str]) -> None:
+    """Puts the results of parallel calls in the calls' order, since most chat templates pair them by position.
+
+    `ids` has the id that each result answers, by its position in `messages`. Without ids, the tools' names decide.
+    """
     for calls, run in _parallel_calls(messages):
         by_id = _call_ids(calls), [ids.get(at, "") for at in run]
         by_name = [call["function"]["name"] for call in calls], [messages[at].get("name", "") for at in run]
@@ -238,8 +241,7 @@ def _schema(tool: Any) -> dict[str, Any]:
     function = decoded(member(tool, "function") or tool)
     if type(function) is not dict or not function.get("name"):
         raise BadRow("each of its tools must be a schema with a name. Drop the column to use the run's tools.")
-    spelling = {"inputSchema": "parameters", "input_schema": "parameters"}
-    function = {spelling.get(key, key): value for key, value in function.items() if key != "type"}
+    function = {"parameters" if key in SCHEMA_KEYS else key: value for key, value in function.items() if key != "type"}
     if "parameters" in function:
         function["parameters"] = decoded(function["parameters"])
     return {"type": "function", "function": function}

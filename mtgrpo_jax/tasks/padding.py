@@ -5,7 +5,7 @@ from typing import Any
 
 from mtgrpo_jax.tasks.columns import Row
 
-_SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
+SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
 _MAY_HOLD_NULL = ("default", "const", "enum", "examples", "example")  # the keywords of JSON Schema that hold values
 
 
@@ -37,7 +37,7 @@ def is_padded(cell: Any) -> bool:
     if "role" in first:
         return first["role"] != "assistant" and first.get("tool_calls", ()) is None
     functions = [tool.get("function") or tool for tool in cell if type(tool) is dict]
-    schemas = [function.get(key) for function in functions if type(function) is dict for key in _SCHEMA_KEYS]
+    schemas = [function.get(key) for function in functions if type(function) is dict for key in SCHEMA_KEYS]
     return any(_has_stray_null(schema) for schema in schemas if schema)
 
 

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.tasks.columns import Row
+from mtgrpo_jax.tasks.columns import PlacedRow
 
 _BATCH_ROWS = 512
 
 
-def parquet_rows(path: Path, name: str) -> Iterator[tuple[str, int, Row]]:
+def parquet_rows(path: Path, name: str) -> Iterator[PlacedRow]:
     unit, number = f"{name}, row", 0
     try:
         # Without these two settings a whole row group is in memory at once, and that may be the whole file.

@@ -7,16 +7,16 @@ from typing import Any
 
 from mtgrpo_jax.episode import Message
 from mtgrpo_jax.tasks.answers import as_text
-from mtgrpo_jax.tasks.columns import BadRow, Row, kind_of, snake_case
+from mtgrpo_jax.tasks.columns import BadRow, Row, kind_of, snake_case, visible_names
+from mtgrpo_jax.tasks.messages import CALL_ID_KEYS
 
 # OpenAI has weight, ms-swift loss and loss_scale, Axolotl training, slime step_loss_mask. 0 or false skips the message.
 _WEIGHT_KEYS = {"weight", "loss", "loss_scale", "loss_mask", "step_loss_mask", "train", "training", "trainable"}
 _SPAN_KEYS = {"train_detail", "training_detail"}  # Axolotl's ranges of characters
-_READ_ELSEWHERE = {"role", "from", "content", "value", "name", "tool_calls", "function_call", "id", "type"}
-_READ_ELSEWHERE |= {"tool_call_id", "tool_use_id", "call_id"}
+_READ_ELSEWHERE = {"role", "from", "content", "value", "name", "tool_calls", "function_call", "type", *CALL_ID_KEYS}
 _THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
-MARKS = frozenset({"label", "kto_tag", "weight", "sample_weight", "loss_weight", "success", "is_success"})
+_MARKS = frozenset({"label", "kto_tag", "weight", "sample_weight", "loss_weight", "success", "is_success"})
 _BAD_WORDS = frozenset({"false", "bad", "undesirable", "rejected", "fail", "failed", "failure"})
 _ROWS_OF_A_CLASS = 10  # with one and the same reply, before a label counts as that reply's class
 
@@ -54,7 +54,7 @@ def _weights(given: dict[str, Any]) -> dict[str, bool]:
 
 
 def mark_columns(keys: tuple[str, ...], hidden: Collection[str]) -> list[str]:
-    return [key for key in keys if snake_case(key) in MARKS.difference(map(snake_case, hidden))]
+    return [key for key, name in visible_names(keys, hidden).items() if name in _MARKS]
 
 
 def marks_as_bad(key: str, cell: Any) -> bool:

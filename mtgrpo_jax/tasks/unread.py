@@ -6,17 +6,16 @@ from typing import Any
 
 from mtgrpo_jax.episode import Message
 from mtgrpo_jax.tasks.answers import as_text
-from mtgrpo_jax.tasks.columns import Row, decoded, member, snake_case
+from mtgrpo_jax.tasks.columns import Row, decoded, member, snake_case, visible_names
 
 _FOR_THE_MODEL = re.compile(r"contexts?|passages?|(chat_|conversation_)?history")
 _FOR_TRAINING = re.compile(r"(sample_|loss_)?weights?|loss(_mask|_scale)?|reasoning(_content)?|thinking")
 
 
 def suspect_columns(keys: tuple[str, ...], hidden: Collection[str], *, for_sft: bool) -> list[str]:
-    names = {key: snake_case(key) for key in keys if snake_case(key) not in map(snake_case, hidden)}
     return [
         key
-        for key, name in names.items()
+        for key, name in visible_names(keys, hidden).items()
         if _FOR_THE_MODEL.fullmatch(name) or (for_sft and _FOR_TRAINING.fullmatch(name))
     ]
 
