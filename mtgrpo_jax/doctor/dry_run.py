@@ -113,7 +113,7 @@ def _without_judge(inputs: Inputs, report: Report) -> Scorer:
             report(problem)
 
     zeros = {judge.NAME: lambda episodes: [0.0] * len(episodes)}
-    scorer = Scorer(with_default_rewards(config.env, inputs.environment), inputs.environment, zeros, new_problem)
+    scorer = Scorer(with_default_rewards(config.env, inputs.environment), inputs.environment, zeros)
     is_made = True
     return scorer
 
