@@ -11,7 +11,15 @@ from mtgrpo_jax.episode import Episode, Metrics, Task, Turn
 from mtgrpo_jax.learn.advantages import Group
 from mtgrpo_jax.learn.losses import Objective
 from mtgrpo_jax.learn.passes import finish
-from mtgrpo_jax.learn.samples import Sample, sft_samples, target_columns, to_samples
+from mtgrpo_jax.learn.samples import (
+    Sample,
+    needs_predictions,
+    sft_samples,
+    target_columns,
+    to_samples,
+    with_predictions,
+    without_zero_advantages,
+)
 from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.spec import Weights
 
@@ -28,7 +36,12 @@ def read_groups(path: Path) -> list[list[Episode]]:
 
 
 def grpo_samples(learner: Learner, groups: Sequence[Group]) -> list[Sample]:
-    return to_samples(groups, learner.config, lambda samples: finish(learner.predict(samples)))
+    config = learner.config
+    samples = to_samples(groups, config)
+    if samples and needs_predictions(config):
+        episodes = list(itertools.chain(*groups))
+        samples = with_predictions(samples, finish(learner.predict(samples)), episodes, config.algo)
+    return without_zero_advantages(samples, config.algo)
 
 
 def grpo_step(learner: Learner, groups: Sequence[Group], step: int, rate: float) -> Metrics:

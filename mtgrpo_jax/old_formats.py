@@ -1,13 +1,65 @@
-"""Upgrades what earlier releases stored, at the place where it is read."""
+"""Upgrades what earlier releases stored, once, at the place where it is read. Other files know only today's formats.
 
+To change a format, raise its number and add the upgrade here. What can only be judged with the run's own tasks and
+rewards at hand is in `run/earlier_releases.py`.
+"""
+
+from collections.abc import Iterable
 from typing import Any
 
+from mtgrpo_jax.episode import EPISODE_FORMAT
+from mtgrpo_jax.errors import UserError
+
+Record = dict[str, Any]
+
+CHECKPOINT_FORMAT = 2
 REMOVED_SETTINGS = frozenset({"tools.timeout_is_mistake", "vllm.host"})
 
 
-def upgrade_config(settings: dict[str, Any], stored_format: int) -> dict[str, Any]:
+class NewerFormat(UserError):
+    """A later release wrote it. That is not damage, so nothing older may be used in its place."""
+
+
+def stored_format(record: Record, newest: int, where: object) -> int:
+    """Returns the record's format number, and refuses one that this release does not know."""
+    found = record.get("format", 1)
+    if found not in range(1, newest + 1):
+        raise NewerFormat(f"{where} has format {found}, which this release cannot read. Upgrade mtgrpo_jax.")
+    return found
+
+
+def upgrade_config(settings: Record, stored_format: int) -> Record:
     """Returns a saved config's dotted settings as today's format has them."""
     if stored_format == 1:
         kept = {name: value for name, value in settings.items() if name not in REMOVED_SETTINGS}
         return {"algo.trust_region": 0.0} | kept  # those runs had none
     return settings
+
+
+def upgrade_manifest(manifest: Record, where: object) -> Record:
+    """Takes and returns a checkpoint's manifest."""
+    is_first_format = stored_format(manifest, CHECKPOINT_FORMAT, where) == 1
+    progress = dict(manifest["progress"])
+    progress["identity"] = {"model.quantise": "none", "optim.name": "adamw"} | progress["identity"]
+    if is_first_format:
+        progress["place"] = progress["place"] | {"streaks": ""}
+        progress["environment"] = None
+    return {"dtype": None} | manifest | {"progress": progress}
+
+
+def upgrade_episode(record: Record) -> Record:
+    """Takes and returns a line of an episode file. `source` and `task_digest` are None where they were not stored."""
+    stored_format(record, EPISODE_FORMAT, "An episode file")
+    added_later: Record = dict.fromkeys(("source", "extra", "notes", "task_digest", "error"))
+    if "turns" not in record:  # format 1: one sequence, whose last reply is the answer
+        last = record["messages"][-1]
+        added_later["answer"] = last["content"] if last["role"] == "assistant" and not last.get("tool_calls") else ""
+        added_later["turns"] = [{"sequence": 0, "rewards": {}} for _ in record["turn_rewards"]]
+        added_later["branches"] = []
+    return added_later | record
+
+
+def stored_failures_without_a_rule(settings: Record, metrics: Iterable[Record]) -> bool:
+    """Whether a run had no rule of success, as with a teacher alone. Earlier releases stored its episodes as failed."""
+    has_rewards = settings.get("env.rewards", True) or settings.get("env.group_rewards") or settings.get("env.success")
+    return not has_rewards and not any(line.get("success_rate") for line in metrics)

@@ -13,11 +13,11 @@ from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.distributed.hosts import HostGroup
 from mtgrpo_jax.learn.passes import finish
-from mtgrpo_jax.learn.samples import note_advantages, to_samples
+from mtgrpo_jax.learn.samples import note_advantages, teacher_gap, to_samples, with_predictions, with_teacher_advantage
 from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.model.files.source import find_model
-from mtgrpo_jax.run.teacher import find_teacher
-from mtgrpo_jax.run.teacher_scores import TeacherScores
+from mtgrpo_jax.model.files.teacher_source import find_teacher
+from mtgrpo_jax.run.loop import make_distillation
 from mtgrpo_jax.run.worker import HostWorker
 
 END_OF_TEXT, IM_END = 256, 258  # in `byte_tokenizer`
@@ -44,10 +44,12 @@ def distil(worker, groups, stop_ids=()):
     """The samples, the scored episodes' advantages in the order of their turns, and the teacher's metrics."""
     config, tokenizer = worker.learner.config, byte_tokenizer()
     chat = Chat(tokenizer, [], thinking=False, stop_ids=stop_ids)
-    inputs = types.SimpleNamespace(config=config, chat=chat, tokenizer=tokenizer)
-    session = types.SimpleNamespace(inputs=inputs, worker=worker, serve_during=finish, wait_for=asyncio.run)
-    samples = to_samples(groups, config, lambda some: finish(worker.predict(some)), scores := TeacherScores(session))
-    return samples, noted(groups, samples), scores.metrics()
+    session = types.SimpleNamespace(worker=worker, serve_during=finish, wait_for=asyncio.run)
+    samples = to_samples(groups, config)
+    samples = with_predictions(samples, finish(worker.predict(samples)), flat(groups), config.algo)
+    logprobs = make_distillation(session, chat, tokenizer).logprobs(samples)
+    samples = with_teacher_advantage(samples, logprobs, config.teacher.coef)
+    return samples, noted(groups, samples), {"teacher/kl": -teacher_gap(samples, logprobs).mean()}
 
 
 def noted(groups, samples):

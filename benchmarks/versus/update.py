@@ -21,7 +21,7 @@ from benchmarks.versus.start_model import MODEL
 from benchmarks.versus.workloads import LEARNING_RATE, LORA_RANK
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.episode import Episode, Task, Turn
-from mtgrpo_jax.learn.samples import target_columns, to_samples
+from mtgrpo_jax.learn.samples import target_columns, to_samples, without_zero_advantages
 from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.files.export import write_adapter
 from mtgrpo_jax.model.files.load import load_weights
@@ -90,7 +90,8 @@ def torch_update(case: Case, source: ModelSource, groups: list[list[Episode]], a
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(trained, lr=LEARNING_RATE, weight_decay=0, fused=True)
     decoder, head = model.get_decoder(), model.get_output_embeddings()
-    samples = to_samples(groups, resolve({"algo.kl_coef": 0.0}))  # without the episodes whose advantage is 0
+    config = resolve({"algo.kl_coef": 0.0})
+    samples = without_zero_advantages(to_samples(groups, config), config.algo)
     rows = case.micro_batch_tokens // max(len(sample.token_ids) for sample in samples)
 
     def update() -> float:

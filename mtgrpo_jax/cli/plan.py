@@ -16,8 +16,8 @@ def run(args: argparse.Namespace) -> None:
     config = config_of(args)
     os.environ["JAX_PLATFORMS"] = "cpu"
 
+    from mtgrpo_jax.model.files.teacher_source import find_teacher
     from mtgrpo_jax.run.inputs import model_source
-    from mtgrpo_jax.run.teacher import find_teacher
 
     with tempfile.TemporaryDirectory() as folder:
         architecture = model_source(config, Path(folder)).architecture

@@ -20,9 +20,10 @@ from mtgrpo_jax.monitor.console import mask_notices
 from mtgrpo_jax.rollout.environment import Environment, load_environment
 from mtgrpo_jax.rollout.rewards import BUILT_IN, judge
 from mtgrpo_jax.run.inputs import Given, Inputs, model_source
-from mtgrpo_jax.run.progress import check_base_weights, newest_progress
+from mtgrpo_jax.run.progress import newest_progress
+from mtgrpo_jax.run.provenance import check_base_weights
 from mtgrpo_jax.run.resuming import check_resume
-from mtgrpo_jax.run.teacher import check_teacher
+from mtgrpo_jax.run.teacher_checks import check_teacher
 from mtgrpo_jax.run.workdir import check_usable
 
 _MEASURED_ROWS = 5000  # tokenising takes milliseconds a row

@@ -19,10 +19,10 @@ from packaging.requirements import Requirement
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.distributed.hosts import find_place
 from mtgrpo_jax.errors import Report, UserError, reporting
+from mtgrpo_jax.model.files.locate import checkpoint_folders
 from mtgrpo_jax.model.files.source import ModelSource
-from mtgrpo_jax.run.progress import checkpoint_folders
+from mtgrpo_jax.model.files.teacher_source import find_teacher
 from mtgrpo_jax.run.start import check_hosts, sidecar_gpus
-from mtgrpo_jax.run.teacher import find_teacher
 from mtgrpo_jax.sampling.vllm.client import Client, ServerFault, checked_url
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
 from mtgrpo_jax.sampling.vllm.install import find_python

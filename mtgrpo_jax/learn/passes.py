@@ -56,9 +56,8 @@ class Passes:
                 results += pairs.in_threads(lambda n: jax.block_until_ready(start(n)), numbers)
             else:
                 results.append(start(numbers[0]))
-                jax.block_until_ready(
-                    results[-2:-1]
-                )  # the host stays only one ahead, so it yields at the devices' pace
+                # The host stays only one micro-batch ahead, so it yields at the devices' pace.
+                jax.block_until_ready(results[-2:-1])
         return results
 
     def predict(

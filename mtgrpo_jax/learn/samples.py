@@ -1,8 +1,9 @@
 """From scored episodes to Samples, the flat data that an update takes. Advantages and denominators are settled here."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from mtgrpo_jax.learn.losses import Predictions, Targets
 class Sample:
     """One sequence to train on. The fields that may be None are those of `Targets`, with a value per sampled id."""
 
-    episode: int  # its place among the step's episodes
+    episode: int  # its index among the step's episodes
     token_ids: np.ndarray
     sampled: np.ndarray  # a mask over `token_ids`
     minibatch: int = 0  # the samples of one minibatch make one update of the weights
@@ -29,62 +30,88 @@ class Sample:
     reference_logprobs: np.ndarray | None = None
     returns: np.ndarray | None = None
     old_values: np.ndarray | None = None
-    sequence: int = 0  # its place in `Episode.sequences`
+    sequence: int = 0  # its index in `Episode.sequences`
+    group: int = 0  # its episode's
 
     @property
     def sampled_positions(self) -> np.ndarray:
         return np.flatnonzero(self.sampled)
 
 
-def to_samples(
-    groups: Sequence[Group],
-    config: Config,
-    predict: Callable[[list[Sample]], Predictions] | None = None,
-    teach: Callable[[list[Sample]], np.ndarray] | None = None,
-) -> list[Sample]:
-    """A GRPO step's samples: one for each sequence that is trained on.
+def to_samples(groups: Sequence[Group], config: Config) -> list[Sample]:
+    """Returns a GRPO step's samples: one for each sequence that is trained on, with its weights and advantages.
 
-    GAE asks `predict` for the policy's values, and without it gets no advantages. `teach` gives a teacher's log-prob of
-    each sampled token. It needs `predict` too, and its samples already have the policy's as `old_logprobs`.
+    Under GAE they get their advantages only from `with_predictions`.
     """
-    algo, everything = config.algo, list(itertools.chain(*groups))
+    algo, rollout = config.algo, config.rollout
+    longest = min(rollout.max_turns * rollout.max_turn_tokens, rollout.max_episode_tokens)
+    everything = list(itertools.chain(*groups))
     numbers = {id(episode): number for number, episode in enumerate(everything)}
     samples: list[Sample] = []
     for minibatch, part in enumerate(np.array_split(np.arange(len(groups)), algo.minibatches)):
         episodes, advantages = _trained_episodes([groups[group] for group in part.tolist()], algo)
         if not episodes:
             continue
-        own = [sample for episode in episodes for sample in _samples(episode, numbers[id(episode)], minibatch)]
-        for sample in own:
-            logprobs = everything[sample.episode].sequences[sample.sequence].logprobs
-            sample.sampler_logprobs = np.array(logprobs)[sample.sampled]
-        _set_weights(own, episodes, config)
+        columns = {"weight": loss_weights(episodes, algo.denominator, longest)}
+        if algo.entropy_coef:
+            columns["entropy_weight"] = loss_weights(episodes) / columns["weight"]
         if algo.advantage != "gae":
-            set_targets(own, advantage=np.concatenate(advantages)[_by_sequence(episodes)])
-        if predict and (teach or algo.advantage == "gae"):
-            old = predict(own)
-            set_targets(own, old_logprobs=np.asarray(old.logprobs))
-            if algo.advantage == "gae":
-                _set_gae(own, episodes, np.asarray(old.values), algo)
-        samples += own
-    if teach and samples:
-        columns = target_columns(samples)
-        gap = teach(samples) - columns["old_logprobs"]
-        set_targets(samples, advantage=columns["advantage"] + config.teacher.coef * gap)
-    if algo.kl_coef or algo.entropy_coef or algo.advantage == "gae":
+            columns["advantage"] = np.concatenate(advantages)[_by_sequence(episodes)]
+        own = [sample for episode in episodes for sample in _samples(episode, numbers[id(episode)], minibatch)]
+        columns["sampler_logprobs"] = np.concatenate([_sampler_logprobs(sample, everything) for sample in own])
+        samples += _with_targets(own, **columns)
+    return samples
+
+
+def needs_predictions(config: Config) -> bool:
+    """Whether a step's advantages need a forward pass of the policy."""
+    return config.algo.advantage == "gae" or config.teacher.is_set
+
+
+def with_predictions(
+    samples: Sequence[Sample], predictions: Predictions, episodes: Sequence[Episode], algo: AlgoConfig
+) -> list[Sample]:
+    """Adds the policy's log-probs, and under GAE the advantages and returns. `episodes` are all the step's."""
+    samples = _with_targets(samples, old_logprobs=np.asarray(predictions.logprobs))
+    if algo.advantage != "gae":
         return samples
-    return [sample for part in minibatches(samples) for sample in _without_zero_advantages(part, everything)]
+    samples = _with_targets(samples, old_values=np.asarray(predictions.values))
+    return [sample for part in minibatches(samples) for sample in _with_gae(part, episodes, algo)]
+
+
+def teacher_gap(samples: Sequence[Sample], teacher_logprobs: np.ndarray) -> np.ndarray:
+    """Returns the teacher's log-prob of each sampled token minus the policy's. Its mean is minus the KL."""
+    return teacher_logprobs - target_columns(samples)["old_logprobs"]
+
+
+def with_teacher_advantage(samples: Sequence[Sample], teacher_logprobs: np.ndarray, coef: float) -> list[Sample]:
+    advantage = target_columns(samples)["advantage"] + coef * teacher_gap(samples, teacher_logprobs)
+    return _with_targets(samples, advantage=advantage)
+
+
+def without_zero_advantages(samples: Sequence[Sample], algo: AlgoConfig) -> list[Sample]:
+    """Drops the episodes that add nothing to the gradient. The denominators are set by now, so the loss is the same.
+
+    An episode's sequences stay or go together, since GSPO's ratio needs them all. If a whole minibatch would go, its
+    first group stays, so that the step still reports entropy and the sampler's gap.
+    """
+    if algo.kl_coef or algo.entropy_coef or algo.advantage == "gae":  # these terms have a gradient anyway
+        return list(samples)
+    kept: list[Sample] = []
+    for part in minibatches(samples):
+        useful = {sample.episode for sample in part if np.any(np.asarray(sample.advantage))}
+        first_group = [sample for sample in part if sample.group == part[0].group]
+        kept += [sample for sample in part if sample.episode in useful] or first_group
+    return kept
 
 
 def sft_samples(episodes: Sequence[Episode]) -> list[Sample]:
     samples = [sample for number, episode in enumerate(episodes) for sample in _samples(episode, number)]
-    if samples:
-        set_targets(samples, weight=loss_weights(episodes))
-    return samples
+    return _with_targets(samples, weight=loss_weights(episodes)) if samples else []
 
 
 def _trained_episodes(groups: Sequence[Group], algo: AlgoConfig) -> tuple[list[Episode], list[np.ndarray]]:
-    """With the advantages of their tokens, in the order of their turns. GAE's come later, so they are empty here."""
+    """Returns the episodes to train on, and their tokens' advantages in the order of the turns. GAE's are empty."""
     episodes, advantages = [], []
     for group in groups:
         scored = [episode for episode in group if episode.scored and episode.turns]
@@ -97,12 +124,20 @@ def _trained_episodes(groups: Sequence[Group], algo: AlgoConfig) -> tuple[list[E
 
 
 def _samples(episode: Episode, number: int, minibatch: int = 0) -> list[Sample]:
-    """Only a turn's own sequence trains its ids. A sequence in which nothing was sampled gives no sample."""
+    """Returns a sample for each sequence in which something was sampled. Only a turn's own sequence trains its ids."""
     ids = [np.array(sequence.token_ids, np.int32) for sequence in episode.sequences]
     sampled = [np.zeros(len(each), bool) for each in ids]
     for turn in episode.turns:
         sampled[turn.sequence][turn.start : turn.end] = True
-    return [Sample(number, ids[n], sampled[n], minibatch, sequence=n) for n in range(len(ids)) if sampled[n].any()]
+    return [
+        Sample(episode=number, token_ids=ids[n], sampled=mask, minibatch=minibatch, sequence=n, group=episode.group)
+        for n, mask in enumerate(sampled)
+        if mask.any()
+    ]
+
+
+def _sampler_logprobs(sample: Sample, episodes: Sequence[Episode]) -> np.ndarray:
+    return np.array(episodes[sample.episode].sequences[sample.sequence].logprobs)[sample.sampled]
 
 
 def _by_sequence(episodes: Sequence[Episode]) -> np.ndarray | slice:
@@ -117,37 +152,13 @@ def _by_sequence(episodes: Sequence[Episode]) -> np.ndarray | slice:
     return np.lexsort(np.repeat(keys[::-1], lengths, axis=1))
 
 
-def _set_weights(samples: Sequence[Sample], episodes: Sequence[Episode], config: Config) -> None:
-    """An episode's tokens all have one weight, whichever sequence they are in."""
-    algo, rollout = config.algo, config.rollout
-    longest = min(rollout.max_turns * rollout.max_turn_tokens, rollout.max_episode_tokens)
-    set_targets(samples, weight=(weights := loss_weights(episodes, algo.denominator, longest)))
-    if algo.entropy_coef:
-        set_targets(samples, entropy_weight=loss_weights(episodes) / weights)
-
-
-def _set_gae(samples: Sequence[Sample], episodes: Sequence[Episode], values: np.ndarray, algo: AlgoConfig) -> None:
-    order, by_turn = _by_sequence(episodes), np.empty_like(values)
-    by_turn[order] = values
-    estimates, returns = gae.advantages_and_returns(episodes, by_turn, algo)
-    set_targets(samples, advantage=gae.whitened(estimates)[order], returns=returns[order], old_values=values)
-
-
-def _without_zero_advantages(samples: Sequence[Sample], everything: Sequence[Episode]) -> list[Sample]:
-    """An episode's sequences stay or go together, since GSPO's ratio needs them all."""
-    parts = by_episode(samples)
-    advantages = [np.concatenate([np.asarray(sample.advantage) for sample in part]) for part in parts]
-    useful = worth_training([everything[part[0].episode] for part in parts], advantages)
-    return list(itertools.chain(*itertools.compress(parts, useful)))
-
-
-def worth_training(episodes: Sequence[Episode], advantages: Sequence[np.ndarray | None]) -> list[bool]:
-    """The policy loss has no gradient where advantages are 0, so those episodes can go once denominators are set.
-
-    If that is all of them the first group stays, so that the step still reports entropy and the sampler's gap.
-    """
-    useful = [each is None or bool(each.any()) for each in advantages]
-    return useful if any(useful) else [episode.group == episodes[0].group for episode in episodes]
+def _with_gae(minibatch: Sequence[Sample], everything: Sequence[Episode], algo: AlgoConfig) -> list[Sample]:
+    episodes = [everything[part[0].episode] for part in by_episode(minibatch)]
+    values, order = target_columns(minibatch)["old_values"], _by_sequence(episodes)
+    values_by_turn = np.empty_like(values)
+    values_by_turn[order] = values
+    estimates, returns = gae.advantages_and_returns(episodes, values_by_turn, algo)
+    return _with_targets(minibatch, advantage=gae.whitened(estimates)[order], returns=returns[order])
 
 
 def sampled_counts(episodes: Sequence[Episode]) -> np.ndarray:
@@ -173,16 +184,15 @@ def by_episode(samples: Sequence[Sample]) -> list[list[Sample]]:
     return [list(part) for _, part in itertools.groupby(samples, lambda sample: sample.episode)]
 
 
-def set_targets(samples: Sequence[Sample], **columns: np.ndarray) -> None:
-    """Gives each sample its part of each column, which has a value for every sampled id of them all."""
+def _with_targets(samples: Sequence[Sample], **columns: np.ndarray) -> list[Sample]:
+    """Returns copies that each have their part of each column, which has a value for every sampled id of them all."""
     ends = np.cumsum([np.count_nonzero(sample.sampled) for sample in samples])
-    for name, column in columns.items():
-        for sample, part in zip(samples, np.split(column, ends[:-1]), strict=True):
-            setattr(sample, name, part)
+    parts: dict[str, Any] = {name: np.split(column, ends[:-1]) for name, column in columns.items()}
+    return [replace(sample, **{name: parts[name][n] for name in parts}) for n, sample in enumerate(samples)]
 
 
 def target_columns(samples: Sequence[Sample]) -> dict[str, np.ndarray]:
-    """The reverse of `set_targets`."""
+    """Returns each target that the samples have, as one array with a value for every sampled id of them all."""
     names = (name for name in Targets._fields if getattr(samples[0], name, None) is not None)
     return {name: np.concatenate([getattr(sample, name) for sample in samples]) for name in names}
 
@@ -191,8 +201,8 @@ def note_advantages(episodes: Sequence[Episode], samples: Sequence[Sample]) -> N
     """Writes the advantages into the step's episodes, for their files. Ids that were not trained on get 0."""
     trained = {(sample.episode, sample.sequence): sample for sample in samples}
     for number, episode in enumerate(episodes):
-        for place, sequence in enumerate(episode.sequences):
+        for index, sequence in enumerate(episode.sequences):
             per_id = np.zeros(len(sequence.token_ids))
-            if sample := trained.get((number, place)):
+            if sample := trained.get((number, index)):
                 per_id[sample.sampled] = sample.advantage
             sequence.advantages = per_id.tolist()

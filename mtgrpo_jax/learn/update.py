@@ -57,11 +57,8 @@ class Learner:
 
     def update(self, samples: Sequence[Sample], step: int, rate: float) -> Yielding[Metrics]:
         """A GRPO step: `algo.passes` times, one update of the weights for each minibatch."""
-        algo, objective, temperature = (
-            self.config.algo,
-            grpo_objective(self.config, step),
-            self.config.rollout.temperature,
-        )
+        algo, temperature = self.config.algo, self.config.rollout.temperature
+        objective = grpo_objective(self.config, step)
         packed = [(part, target_columns(part), self.passes.pack(part)) for part in minibatches(samples)]
         for _, columns, batches in packed:
             yield from self.add_logprobs(columns, batches, needs_old=len(packed) * algo.passes > 1)
@@ -72,9 +69,8 @@ class Learner:
             results.append(metrics | self._apply(gradient, batches, 0.0 if objective.only_value_head else rate, rate))
             del gradient  # before the next one is made
             if "returns" in columns:
-                results[-1]["value/explained_variance"] = gae.explained_variance(
-                    columns["old_values"], columns["returns"]
-                )
+                explained = gae.explained_variance(columns["old_values"], columns["returns"])
+                results[-1]["value/explained_variance"] = explained
         self._move_reference(step)
         if step == algo.critic_warmup:  # Adam has counted steps in which the policy's moments stayed 0
             self._forget_moments()

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
-from mtgrpo_jax.episode import EPISODE_FORMAT, Message
-from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.episode import Message
 from mtgrpo_jax.model.files import random_model
+from mtgrpo_jax.model.files.locate import locate
 from mtgrpo_jax.model.files.source import find_model
+from mtgrpo_jax.old_formats import upgrade_episode
 from mtgrpo_jax.report.metrics import Line, parsed
 
 logger = logging.getLogger(__name__)
@@ -68,36 +69,29 @@ def find_token_text(workdir: Path, model_name: str) -> TokenText | None:
 
 
 def _tokenizer(workdir: Path, name: str) -> Any:
-    """From the work folder if it is there, so that the hub is asked only as a last resort."""
+    """Loads the tokenizer from the work folder if it is there, so that the hub is asked only as a last resort."""
     for folder in ("export", "random_model"):
         if (path := workdir / folder / "tokenizer.json").is_file():
             return Tokenizer.from_file(str(path))
-    if name.startswith(random_model.PREFIX):
+    if locate(name).kind == "random":
         return random_model.byte_tokenizer().backend_tokenizer
-    if name.count("/") == 1 and not Path(name).expanduser().is_dir():
+    if "/" in name and locate(name).kind == "hub":
         cached = try_to_load_from_cache(name, "tokenizer.json")
         name = str(Path(cached).parent) if isinstance(cached, str) else name
     return find_model(name).tokenizer().backend_tokenizer
 
 
-def packed_group(
-    stored: StoredGroup, phase: str, tokens: TokenText | None, unnamed_source: str = ""
-) -> dict[str, Any] | None:
-    """None if no line of it can be read. `unnamed_source` is for lines of format 1, which name none."""
-    records = [record for record in map(parsed, stored.lines) if record]
-    for record in records:
-        if record.get("format", EPISODE_FORMAT) not in range(1, EPISODE_FORMAT + 1):
-            raise UserError(
-                f"The episodes have format {record['format']}, which this release cannot read. Upgrade mtgrpo_jax."
-            )
+def packed_group(stored: StoredGroup, phase: str, tokens: TokenText | None, only_source: str) -> dict[str, Any] | None:
+    """Returns None if no line of the group can be read. An episode that names no source gets `only_source`."""
     try:
+        records = [upgrade_episode(record) for record in map(parsed, stored.lines) if record]
         episodes = [_episode(record, tokens) for record in records]
         return {
             "phase": phase,
             "step": stored.step,
             "number": records[0]["group"],
             "task": str(records[0]["task_id"]),
-            "source": _text(records[0].get("source", unnamed_source)),
+            "source": only_source if records[0]["source"] is None else _text(records[0]["source"]),
             "question": next(filter(None, map(question_of, records)), "")[:QUESTION_LENGTH],
             "results": [[_outcome(record), record["end_reason"]] for record in records],
             "packed": base64.b64encode(zlib.compress(json.dumps(episodes, separators=(",", ":")).encode())).decode(),
@@ -121,31 +115,29 @@ def _outcome(record: Line) -> str:
 
 def _episode(record: Line, tokens: TokenText | None) -> dict[str, Any]:
     """Its own `prompt`, `messages` and `runs` are those of the first sequence."""
-    sequences = enumerate([record, *record.get("branches", ())])
+    sequences = enumerate([record, *record["branches"]])
     first, *branches = (_sequence(sequence, _turns_in(record, number), tokens) for number, sequence in sequences)
     return first | {
         "branches": branches,
-        "answer": _text(record.get("answer")),
+        "answer": _text(record["answer"]),
         "reward": record["reward"],
         "rewards": list(record["rewards"].items()),
         "turnRewards": record["turn_rewards"],
-        "namedTurnRewards": [list(turn["rewards"].items()) for turn in record.get("turns", ())],
-        "extra": _fields(record.get("extra")),
-        "notes": [[name, _fields(note)] for name, note in _items(record.get("notes"))],
-        "fault": record.get("fault") or record.get("error"),
+        "namedTurnRewards": [list(turn["rewards"].items()) for turn in record["turns"]],
+        "extra": _fields(record["extra"]),
+        "notes": [[name, _fields(note)] for name, note in _items(record["notes"])],
+        "fault": record["fault"] or record["error"],
         "version": record["policy_version"],
     }
 
 
 def _turns_in(record: Line, sequence: int) -> list[int]:
-    """The places of that sequence's turns among all the episode's, which are in the order of their requests."""
-    if "turns" not in record:  # format 1 has one sequence
-        return list(range(len(record["turn_rewards"])))
-    return [place for place, turn in enumerate(record["turns"]) if turn["sequence"] == sequence]
+    """Returns the indices of that sequence's turns among the episode's, which are in the order of their requests."""
+    return [index for index, turn in enumerate(record["turns"]) if turn["sequence"] == sequence]
 
 
 def _replies(messages: list[Message], turns: list[int]) -> dict[int, int]:
-    """The turn of each message that is one. These are the last replies, since a prompt may hold replies of its own."""
+    """Maps the index of each sampled message to its turn. They are the last replies, as a prompt may hold some too."""
     replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
     return dict(zip(replies[-len(turns) :], turns, strict=False))
 
@@ -183,11 +175,11 @@ def _text(value: Any) -> str:
 
 def _runs(sequence: Line, turns: list[int], tokens: TokenText | None) -> list[dict[str, Any]]:
     """The ids, cut where the mask changes. Only a sampled run, which is a turn, has values for each token."""
-    runs, start, places = [], 0, iter(turns)
+    runs, start, indices = [], 0, iter(turns)
     for sampled, same in itertools.groupby(sequence["sampled"]):
         span = slice(start, start := start + len(list(same)))
         ids = sequence["token_ids"][span]
-        run: dict[str, Any] = {"count": len(ids), "turn": next(places, None) if sampled else None}
+        run: dict[str, Any] = {"count": len(ids), "turn": next(indices, None) if sampled else None}
         if sampled:
             run["pieces"] = tokens and tokens.pieces(ids)
             for name in ("logprobs", "advantages"):  # significant digits, so that a small value does not become 0

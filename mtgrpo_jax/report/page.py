@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+import itertools
 import json
 import string
 import time
@@ -11,6 +12,7 @@ from typing import Any
 
 from mtgrpo_jax.config.saved import read_config
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.old_formats import stored_failures_without_a_rule
 from mtgrpo_jax.report.changes import setting_changes
 from mtgrpo_jax.report.metrics import (
     Phases,
@@ -60,7 +62,7 @@ def _gather(workdir: Path) -> dict[str, Any]:
     phases, model = read_metrics(workdir), str(settings.get("model.name", ""))
     totals, unsolved = counts(phases), unsolved_tasks(workdir)
     sources = {phase: tasks["onlySource"] for phase, tasks in unsolved["phases"].items()}
-    if not _measures_success(settings, phases):
+    if stored_failures_without_a_rule(settings, itertools.chain(*phases.values())):
         unsolved["phases"] = {}
     compared = _compared(phases, ScoringLog(workdir))
     has_teacher = settings.get("teacher.name") or settings.get("teacher.url")
@@ -91,12 +93,6 @@ def _compared(phases: Phases, log: ScoringLog) -> Phases:
         "grpo": [line for line in phases["grpo"] if line["step"] > since],
         "eval": [line | log.at(line["step"]) for line in log.compared(phases["eval"])],
     }
-
-
-def _measures_success(settings: dict[str, Any], phases: Phases) -> bool:
-    """Earlier releases stored a failure for each episode of a run with no rule of success, such as a teacher alone."""
-    has_rewards = settings.get("env.rewards", True) or settings.get("env.group_rewards") or settings.get("env.success")
-    return bool(has_rewards) or any(line.get("success_rate") for lines in phases.values() for line in lines)
 
 
 def _page(data: dict[str, Any]) -> str:

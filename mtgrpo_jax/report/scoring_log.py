@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax.config.saved import read_config
-from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.old_formats import stored_format
 from mtgrpo_jax.report.changes import setting_changes
 from mtgrpo_jax.report.metrics import Line, parsed, read_metrics
 from mtgrpo_jax.report.tasks import held_out_questions
@@ -41,14 +41,14 @@ class ScoringLog:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._path = folder, folder / "eval_scoring.json"
+        self._folder = folder
+        self._path = folder / "eval_scoring.json"
         stored = parsed(self._path.read_bytes()) if self._path.is_file() else {}
-        if stored.get("format", SCORING_FORMAT) != SCORING_FORMAT:
-            raise UserError(f"{self._path} has a format that this release cannot read. Upgrade mtgrpo_jax.")
+        stored_format(stored, SCORING_FORMAT, self._path)
         self._steps: dict[str, dict[str, Any]] = stored.get("steps", {})
 
     def at(self, step: int) -> dict[str, Any]:
-        """Empty for an evaluation that an earlier release made."""
+        """Returns what was noted for the evaluation at this step, which may be nothing."""
         return self._steps.get(str(step), {})
 
     def note(self, step: int, *, digest: str, tasks: int, held_out: int) -> None:

@@ -32,11 +32,9 @@ class _Supply:
     too_large: int = 0
 
 
-def select_episodes(
-    workdir: Path, model_name: str, budget: int, unnamed_sources: dict[str, str] | None = None
-) -> dict[str, Any]:
-    """The groups take at most `budget` bytes as JSON. `unnamed_sources` are by phase, for lines of format 1."""
-    (training, held_out), names = files_by_phase(workdir).values(), unnamed_sources or {}
+def select_episodes(workdir: Path, model_name: str, budget: int, only_sources: dict[str, str]) -> dict[str, Any]:
+    """Chooses groups that take at most `budget` bytes as JSON. `only_sources` has that of each phase with just one."""
+    training, held_out = files_by_phase(workdir).values()
     tokens = find_token_text(workdir, model_name) if training or held_out else None
     supplies = [
         _Supply("grpo", len(training), drawn_groups(training, in_order=False), _TRAINING_SHARE),
@@ -48,7 +46,7 @@ def select_episodes(
         supply = min(left, key=lambda supply: supply.used / supply.share)
         if not (stored := next(supply.groups, None)):
             supply.drained = True
-        elif not (group := packed_group(stored, supply.phase, tokens, names.get(supply.phase, ""))):
+        elif not (group := packed_group(stored, supply.phase, tokens, only_sources.get(supply.phase, ""))):
             unreadable += 1
         elif (size := max(len(as_json(group)) + 1, sum(map(len, stored.lines)) // _READ_PER_BYTE)) > budget:
             supply.too_large += 1

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mtgrpo_jax.old_formats import upgrade_episode
 from mtgrpo_jax.report.groups import QUESTION_LENGTH, question_of
 from mtgrpo_jax.report.intervals import Outcomes
 from mtgrpo_jax.report.metrics import parsed
@@ -21,9 +22,9 @@ _IDS = b', "token_ids": ['
 
 
 class _Attempt(NamedTuple):
-    source: str | None  # format 1 has none
+    source: str | None
     task: str
-    digest: str | None  # tells tasks with one id apart; formats 1 and 2 have none
+    digest: str | None  # tells tasks with one id apart
     group: int
     question: str
     is_scored: bool
@@ -81,7 +82,7 @@ def unsolved_tasks(workdir: Path) -> dict[str, Any]:
 
 
 def _unsolved(tallies: dict[_TaskKey, _Tally]) -> dict[str, Any]:
-    """Older formats have no source or no digest. Their lines get those of later lines, where there is only one."""
+    """Lists the unsolved tasks. A tally without a source or digest joins one that has them, if only one fits."""
     sources = {source for source, _, _ in tallies if source is not None}
     only = sources.pop() if len(sources) == 1 else ""
     digests = collections.defaultdict(list)
@@ -106,17 +107,18 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def _attempt(line: bytes) -> _Attempt | None:
-    """Most of a line is the ids and their values, which come last and are not parsed.
+    """Parses a line up to its ids. Those and their values come last, and are most of it.
 
     If a tool's arguments have a key of the same name, the part before it is no whole object, and all is parsed.
     """
     record = parsed(line[:end] + b"}") if (end := line.find(_IDS)) > 0 else {}
     record = record if "success" in record else parsed(line)
     with contextlib.suppress(LookupError, TypeError, AttributeError):  # half written, or not an episode
+        record = upgrade_episode(record)
         return _Attempt(
-            source=record.get("source"),
+            source=record["source"],
             task=str(record["task_id"]),
-            digest=record.get("task_digest") or None,
+            digest=record["task_digest"] or None,
             group=record["group"],
             question=question_of(record),
             is_scored=record["reward"] is not None,

@@ -43,7 +43,7 @@ class Cursor(NamedTuple):
 class Batch(NamedTuple):
     groups: list[Group]
     replaced: list[Group]  # had no signal
-    place: Cursor  # from which a run goes on once this batch is trained on
+    cursor: Cursor  # from which a run goes on once this batch is trained on
     idle: float  # seconds before it in which the sampler had nothing to do
     sources: Sequence[str] = ()  # of all the run's training tasks
     curriculum: Mapping[str, float] = {}  # its metrics

@@ -19,8 +19,10 @@ from mtgrpo_jax.distributed.coordination import gather, on_each_host
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.learn import offload, step
 from mtgrpo_jax.learn.step import TrainState
+from mtgrpo_jax.model.files.locate import checkpoint_folders
 from mtgrpo_jax.model.spec import ModelSpec, Weights
-from mtgrpo_jax.run.progress import CHECKPOINT_FORMAT, Damaged, Progress, checkpoint_folders, read_manifest
+from mtgrpo_jax.old_formats import CHECKPOINT_FORMAT
+from mtgrpo_jax.run.progress import Damaged, Progress, read_manifest
 from mtgrpo_jax.run.workdir import SAVED_MARKER
 
 logger = logging.getLogger(__name__)
@@ -37,7 +39,8 @@ class SaveFailed(UserError):
 
 class CheckpointStore:
     def __init__(self, workdir: Path, keep: int) -> None:
-        self._workdir, self._keep = workdir.resolve(), keep
+        self._workdir = workdir.resolve()
+        self._keep = keep
         arrays: Any = {part: _handler() for part in ("trained", "optimiser", "reference")}
         self._saver = ocp.AsyncCheckpointer(
             ocp.CompositeCheckpointHandler(manifest=ocp.JsonCheckpointHandler(), **arrays)
@@ -83,7 +86,7 @@ class CheckpointStore:
         (self._workdir / SAVED_MARKER).touch()
 
     def restore(self, spec: ModelSpec, config: Config) -> Restored:
-        """From the newest checkpoint that is whole. Damaged newer ones are renamed, not removed."""
+        """Reads the newest checkpoint that is whole. Damaged newer ones are renamed, not removed."""
         damaged: dict[Path, str] = {}
         for folder in checkpoint_folders(self._workdir):
             try:
@@ -126,7 +129,7 @@ def checkpoint_size(state: TrainState, reference: Weights | None) -> int:
 
 
 def read_part(folder: Path, part: str, like: dict[str, Any]) -> Weights:
-    """A checkpoint's arrays in their saved types, sharded as in `like`. Those that `like` lacks are left out."""
+    """Reads a checkpoint's arrays in their saved types, sharded as in `like`. Those that `like` lacks are left out."""
     saved = read_manifest(folder)["parts"][part]
     wanted = {
         name: jax.ShapeDtypeStruct(like[name].shape, jnp.dtype(about["dtype"]), sharding=like[name].sharding)
@@ -162,7 +165,7 @@ def read_part(folder: Path, part: str, like: dict[str, Any]) -> Weights:
 
 
 def _handler() -> Any:
-    """Without Orbax's per-process metadata files, which it lists by a pattern that SageMaker's marker files match."""
+    """Returns a handler that writes no per-process metadata. Orbax would take SageMaker's marker files for those."""
     arrays = ocp.type_handlers.ArrayHandler(array_metadata_store=None)
     return ocp.PyTreeCheckpointHandler(
         type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
@@ -170,7 +173,7 @@ def _handler() -> Any:
 
 
 def _is_damage(error: BaseException) -> bool:
-    """Any other failure, such as a lost mount or a missing permission, says nothing about what the files hold."""
+    """Whether a read failed because of what the files hold, and not because of a lost mount or a permission, say."""
     if isinstance(error, FileNotFoundError | json.JSONDecodeError | UnicodeError):
         return True
     if _BAD_DATA.search(str(error)):
@@ -202,7 +205,7 @@ def _restore(folder: Path, spec: ModelSpec, config: Config) -> Restored:
 
 
 def _safe_from_updates(array: jax.Array) -> jax.Array:
-    """Of an array in host memory, Orbax's copy may be the very buffer that the next update overwrites."""
+    """Copies an array that is in host memory. Orbax would keep its very buffer, which the next update overwrites."""
     if array.sharding.memory_kind == offload.HOST:
         return offload.to_host(offload.to_device(array)).block_until_ready()
     return jnp.copy(array) if next(iter(array.devices())).platform == "cpu" else array

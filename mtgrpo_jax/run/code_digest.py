@@ -25,7 +25,7 @@ _first_seen: dict[int, tuple[Any, str]] = {}
 
 
 def code_digest(subject: Any) -> str:
-    """Of a function, a class or an object, with the user's other functions, classes and constants that it names.
+    """Returns a digest of a function, class or object, and of the user's other code and constants that it names.
 
     Comments, docstrings and line numbers play no part, and nor does the code of this package or of a library.
     """
@@ -38,10 +38,14 @@ def _digest(description: Any) -> str:
 
 
 class _Describer:
-    """`package` counts as the user's own even if it is installed among the libraries."""
+    """Turns values into nested plain data.
+
+    `package` counts as the user's own even if it is installed among the libraries.
+    """
 
     def __init__(self, package: str) -> None:
-        self._package, self._visited = package, set[int]()
+        self._package = package
+        self._visited: set[int] = set()
 
     def describe(self, value: Any, depth: int) -> Any:
         if isinstance(value, str | bytes | int | float | re.Pattern | None):
@@ -95,9 +99,8 @@ class _Describer:
             elif name not in reassigned:  # a counter, say
                 values.append(value)
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
-        return [(operation, self.describe(argument, depth)) for operation, argument in steps], self.describe(
-            (*values, defaults), depth
-        )
+        code = [(operation, self.describe(argument, depth)) for operation, argument in steps]
+        return code, self.describe((*values, defaults), depth)
 
     def _class(self, kind: type, depth: int) -> Any:
         if not self._is_users(kind.__module__):
@@ -108,7 +111,7 @@ class _Describer:
         return self.describe((*kind.__bases__, *members), depth)
 
     def _instance(self, instance: Any, depth: int) -> Any:
-        """Of its attributes, only those that are named after its constructor's arguments: the others may be state."""
+        """Describes its class, and the attributes named after its constructor's arguments. The others may be state."""
         kind, constructor = type(instance), type(instance).__init__
         taken = inspect.signature(constructor).parameters if isinstance(constructor, FunctionType) else ()
         attributes = getattr(instance, "__dict__", {}) if self._is_users(kind.__module__) else {}
@@ -116,7 +119,7 @@ class _Describer:
         return self.describe((kind, *given), depth)
 
     def _is_users(self, module: str | None, file: str = "") -> bool:
-        """Code in a notebook has no file."""
+        """Whether code is the user's own. That in a notebook is, and has no file."""
         package = (module or "").partition(".")[0]
         file = file or getattr(sys.modules.get(module or ""), "__file__", None) or ""
         if file.startswith(_OURS) or package in sys.stdlib_module_names:
@@ -125,7 +128,7 @@ class _Describer:
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
-    """With those of the functions and comprehensions inside it."""
+    """Yields the code's instructions, with those of the functions and comprehensions inside it."""
     for step in dis.get_instructions(code):
         if isinstance(step.argval, CodeType):
             yield from _instructions(step.argval)

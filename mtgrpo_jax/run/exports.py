@@ -18,13 +18,15 @@ from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.files import export
 from mtgrpo_jax.model.files.hf_names import Tensors
 from mtgrpo_jax.model.files.load import load_adapter
-from mtgrpo_jax.model.files.source import TOKENIZER_FILES, ModelSource
+from mtgrpo_jax.model.files.locate import checkpoint_folders
+from mtgrpo_jax.model.files.source import TOKENIZER_FILES, ModelSource, model_source
 from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.run.checkpoints import read_part
-from mtgrpo_jax.run.inputs import model_source
-from mtgrpo_jax.run.progress import Damaged, check_base_weights, checkpoint_folders, read_manifest
+from mtgrpo_jax.run.earlier_releases import as_trained
+from mtgrpo_jax.run.progress import Damaged, read_manifest
+from mtgrpo_jax.run.provenance import check_base_weights
 from mtgrpo_jax.system.files import new_folder, read_json, replace_folder, writing_to
 
 logger = logging.getLogger(__name__)
@@ -44,7 +46,10 @@ def write_model(
     stop_ids: list[int],
     config: Config | None = None,
 ) -> None:
-    """All but the chat template. Without `whole` the adapter stands alone. `config` says how it was sampled."""
+    """Writes all of an export but its chat template. Without `whole`, it holds only the adapter.
+
+    `config` says how the model was sampled.
+    """
     if jax.process_index() == 0:
         shutil.rmtree(folder, ignore_errors=True)
     if whole is None:
@@ -67,21 +72,21 @@ def write_model(
 
 
 def _copy_tokenizer(source: ModelSource, folder: Path) -> None:
-    """The base's own files, since those that transformers saves do not load in its older versions."""
+    """Copies the base's own files, since those that transformers saves do not load in its older versions."""
     for name in TOKENIZER_FILES:
         if (source.folder / name).is_file():
             shutil.copyfile(source.folder / name, folder / name)
 
 
 def _write_template(folder: Path, template: str) -> None:
-    """In both places where transformers has kept it. The base's may have no tools, or another default for thinking."""
+    """Writes the run's template to both places where transformers looks. The base's may lack tools, for one."""
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     settings = read_json(path) if (path := folder / "tokenizer_config.json").is_file() else {}
     export.write_json(path, settings | {"chat_template": template})
 
 
 def _generation_config(source: ModelSource, stop_ids: list[int], config: Config) -> dict[str, Any]:
-    """Sampling as in the run's evaluations. The base's own, such as its top_k or its penalties, was never in use."""
+    """Returns settings that sample as the run's evaluations did. The base's top_k or penalties were never in use."""
     ids = {name: value for name, value in source.generation_config.items() if name in ("bos_token_id", "pad_token_id")}
     sampling: dict[str, Any] = {"do_sample": False, "temperature": 0.0}  # vLLM reads only the temperature
     if temperature := config.eval.temperature:  # without a top_k, transformers would take 50
@@ -90,7 +95,7 @@ def _generation_config(source: ModelSource, stop_ids: list[int], config: Config)
 
 
 @contextlib.contextmanager
-def export_folder(output: Path, tokenizer: Any, chat: Chat, partial: Path) -> Iterator[None]:
+def export_folder(output: Path, chat: Chat, partial: Path) -> Iterator[None]:
     """Once the body has written the model into `partial`, this adds the chat template and makes the whole `output`.
 
     A `partial` inside an empty `output` is moved up instead, since a user's folder may be a mount point.
@@ -119,7 +124,7 @@ def export_folder(output: Path, tokenizer: Any, chat: Chat, partial: Path) -> It
 def export_checkpoint(
     workdir: Path, number: int | None = None, *, merge: bool = False, output: Path | None = None, best: bool = False
 ) -> Path:
-    """Under LoRA the base is never in memory as a whole. Returns the folder that it wrote."""
+    """Exports a checkpoint, and returns the folder. Under LoRA the base is never in memory as a whole."""
     checkpoint = _find_checkpoint(workdir, number)
     given = output is not None
     usual = workdir / ("export_best_merged" if best else "export" if number is None else f"export_{number}")
@@ -137,7 +142,7 @@ def export_checkpoint(
     elif merge or best or spec.merges_cheaply or (output / "config.json").is_file():  # a merged export stays merged
         whole = export.merged_tensors(spec, source.weight_files(), trained)
     partial = output / ".exporting" if given else output.with_name(f".{output.name}.exporting")
-    with export_folder(output, tokenizer, chat, partial):
+    with export_folder(output, chat, partial):
         write_model(partial, spec, source, trained, whole, sorted(chat.stop_ids), config)
     return output
 
@@ -166,12 +171,12 @@ def _find_checkpoint(workdir: Path, number: int | None) -> Path:
 
 
 def _model(workdir: Path, manifest: dict[str, Any]) -> tuple[ModelSpec, ModelSource, Config]:
-    """As the checkpoint was trained, whatever this machine's devices are."""
+    """Returns the model as the checkpoint was trained, whatever this machine's devices are."""
     saved = read_config(workdir / "config.json")
-    dtype = manifest.get("dtype", saved["model.dtype"])
+    dtype = manifest["dtype"] or saved["model.dtype"]
     name = manifest["progress"]["identity"]["model.name"]  # a folder's is absolute there
     config = resolve(saved | {"model.name": name, "model.dtype": dtype, "model.attention": "auto"})
-    source = model_source(config, workdir, write=False).as_trained(manifest["parts"]["trained"])
+    source = as_trained(model_source(config, workdir, write=False), workdir)
     if config.model.lora_rank or source.architecture.recurrent:  # otherwise no base weight is read
         check_base_weights(manifest["progress"]["identity"], source)
     spec = make_spec(config.model, source.architecture, make_layout(MeshConfig(), source.architecture))

@@ -15,8 +15,7 @@ from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import Config, EnvConfig, SftConfig, TrainConfig
 from mtgrpo_jax.episode import Conversation, Episode, Task
 from mtgrpo_jax.errors import Report, UserError, refuse, reporting
-from mtgrpo_jax.model.files import random_model
-from mtgrpo_jax.model.files.source import ModelSource, find_model
+from mtgrpo_jax.model.files.source import ModelSource, model_source  # noqa: F401
 from mtgrpo_jax.rollout.environment import Environment, load_environment, load_named, own_tools
 from mtgrpo_jax.rollout.episodes import prompt_length, with_system_prompt
 from mtgrpo_jax.rollout.lengths import excessive_sft_length
@@ -24,7 +23,6 @@ from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.run.code_digest import code_digest
 from mtgrpo_jax.run.held_out import held_out_rows, scored_tasks, without_held_out
 from mtgrpo_jax.run.task_sources import TaskSources
-from mtgrpo_jax.system.files import writing_to
 from mtgrpo_jax.tasks import Mix, TaskStream
 from mtgrpo_jax.tools import ToolPool
 
@@ -32,18 +30,6 @@ logger = logging.getLogger(__name__)
 
 _CHECKED_ROWS = 256
 _MOST_STEPS = 10**12
-
-
-def model_source(config: Config, workdir: Path, *, write: bool = True) -> ModelSource:
-    if not config.model.name.startswith(random_model.PREFIX):
-        return find_model(config.model.name)
-    folder = (workdir / "random_model").resolve()
-    if write:
-        with writing_to(folder):
-            random_model.write_random_model(
-                folder, config.model.name.removeprefix(random_model.PREFIX), seed=config.seed
-            )
-    return find_model(str(folder))
 
 
 @dataclasses.dataclass(frozen=True)

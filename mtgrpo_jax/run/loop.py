@@ -11,12 +11,24 @@ from typing import Any
 
 import numpy as np
 
+from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import OptimConfig, SftConfig
 from mtgrpo_jax.episode import Episode, Metrics
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.learn.optimiser import learning_rate
 from mtgrpo_jax.learn.passes import finish
-from mtgrpo_jax.learn.samples import note_advantages, sft_samples, to_samples
+from mtgrpo_jax.learn.samples import (
+    Sample,
+    needs_predictions,
+    note_advantages,
+    sft_samples,
+    teacher_gap,
+    to_samples,
+    with_predictions,
+    with_teacher_advantage,
+    without_zero_advantages,
+)
+from mtgrpo_jax.learn.teacher import Distillation, LocalTeacher, Teacher
 from mtgrpo_jax.monitor.console import steps_with_bar
 from mtgrpo_jax.monitor.metrics import Stopwatch, batch_metrics, held_out_metrics, token_counts
 from mtgrpo_jax.monitor.records import Records
@@ -29,10 +41,9 @@ from mtgrpo_jax.run.checkpoints import SaveFailed, checkpoint_size
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import Progress
 from mtgrpo_jax.run.reserve import DiskReserve
-from mtgrpo_jax.run.results import is_finished
 from mtgrpo_jax.run.session import Session
-from mtgrpo_jax.run.teacher_scores import TeacherScores
 from mtgrpo_jax.run.worker import HostWorker
+from mtgrpo_jax.sampling.vllm.teacher import ServedTeacher
 from mtgrpo_jax.system.concurrency import BackgroundLoop
 from mtgrpo_jax.system.signals import Signals
 
@@ -57,17 +68,18 @@ class Run:
     profile: bool = False
 
     def __post_init__(self) -> None:
-        self.config, self.session = self.inputs.config, Session(self.inputs, self.worker, self.loop, self.signals)
-        self.runner, self.wait_for = self.session.runner, self.session.wait_for
-        self._saved, self._synced = self.progress.number, -1
+        self.config = self.inputs.config
+        self.session = Session(self.inputs, self.worker, self.loop, self.signals)
+        self._saved = self.progress.number  # the newest checkpoint
+        self._synced = -1  # the step whose weights the engine has
         self._reserve = DiskReserve(self.workdir)
         self._saved_at = self._step_ended_at = time.monotonic()
         self._speed = Speedometer(self.worker.learner.spec, self.config.algo.passes)
-        self._teacher = TeacherScores(self.session) if self.config.teacher.is_set else None
+        self._teacher = make_distillation(self.session, self.inputs.chat, self.inputs.tokenizer)
         self.progress.environment = saved_state(self.inputs.environment)  # a faulty state() fails before the first step
 
     def train(self) -> dict[str, Any]:
-        if finished := is_finished(self.inputs, self.workdir, self.progress):
+        if finished := results.is_finished(self.inputs, self.workdir, self.progress):
             logger.info("This work folder has taken all its steps, so its config.json and export stay as they are.")
         try:
             self.sft()
@@ -85,8 +97,8 @@ class Run:
             self._reserve.release()
         self.worker.finish_saving()
         if not (finished and (self.workdir / "export").is_dir()):
-            self.export()
-        summary = self.summarise()
+            results.export(self.worker, self.inputs, self.workdir / "export")
+        summary = results.summarise(self.workdir, self.progress, self.records.lines)
         self.signals.check()  # one that came during the last save or the export
         return summary
 
@@ -101,7 +113,8 @@ class Run:
             metrics = finish(self.worker.sft_update(sft_samples(episodes), step, rate))
             metrics |= token_counts(episodes) | {"learning_rate": rate}
             metrics |= {"skipped": self.config.sft.batch_size - len(episodes)} | watch.read()
-            progress.sft_step, progress.sft_position = step, progress.sft_position + self.config.sft.batch_size
+            progress.sft_step = step
+            progress.sft_position += self.config.sft.batch_size
             self.end_step("sft", step, metrics | self._speed.read(metrics, episodes))
             self.save_if_due(step, total)
 
@@ -117,7 +130,7 @@ class Run:
         self.evaluate_if_due(total)
         if progress.grpo_step >= total:
             return
-        collector = self.session.collector(progress.place)
+        collector = self.session.collector(progress.cursor)
         profiled = self.profile and min(progress.grpo_step + _PROFILED_STEP, total)
         try:
             for step in steps_with_bar("GRPO", progress.grpo_step, total):
@@ -130,23 +143,32 @@ class Run:
             self.loop.finish(collector.abandon())
 
     def grpo_step(self, collector: Collector, step: int, total: int) -> None:
-        session, worker = self.session, self.worker
-        watch, rate = Stopwatch(), _rate(self.config.optim, step, total)
+        config, session, worker = self.config, self.session, self.worker
+        watch, rate = Stopwatch(), _rate(config.optim, step, total)
         with watch("sync"):
             metrics = self.sync()  # engine.load(learner.weights, version=step - 1)
         with watch("rollout"):
             batch = session.wait_for(collector.batch(version=step - 1, steps_left=total - step + 1))
-        with watch("update"):
-            samples = to_samples(
-                batch.groups, self.config, lambda some: session.serve_during(worker.predict(some)), self._teacher
-            )
-            metrics |= session.serve_during(worker.update(samples, step, rate))
         episodes = [episode for group in batch.groups for episode in group]
+
+        with watch("update"):
+            samples = to_samples(batch.groups, config)
+            if samples and needs_predictions(config):
+                predictions = session.serve_during(worker.predict(samples))
+                samples = with_predictions(samples, predictions, episodes, config.algo)
+        if samples and self._teacher:
+            with watch("teacher"):
+                teacher_logprobs = self._teacher.logprobs(samples)
+            metrics["teacher/kl"] = -float(teacher_gap(samples, teacher_logprobs).mean(dtype=np.float64))
+            samples = with_teacher_advantage(samples, teacher_logprobs, config.teacher.coef)
+        with watch("update"):
+            metrics |= session.serve_during(worker.update(without_zero_advantages(samples, config.algo), step, rate))
+
         note_advantages(episodes, samples)
-        metrics |= batch_metrics(batch, step - 1, self.config.algo) | self.inputs.pool.metrics()
-        metrics |= {"learning_rate": rate} | watch.read() | (self._teacher.metrics() if self._teacher else {})
-        metrics["time/update"] -= metrics.get("time/teacher", 0.0)
-        self.progress.grpo_step, self.progress.place = step, batch.place
+        metrics |= batch_metrics(batch, step - 1, config.algo) | self.inputs.pool.metrics()
+        metrics |= {"learning_rate": rate} | watch.read()
+        self.progress.grpo_step = step
+        self.progress.cursor = batch.cursor
         self.end_step("grpo", step, metrics | self._speed.read(metrics, episodes), episodes)
 
     def is_evaluation_due(self, total: int) -> bool:
@@ -154,24 +176,24 @@ class Run:
         return bool(self.inputs.eval_tasks and (step == 0 or step >= total or (every and step % every == 0)))
 
     def evaluate_if_due(self, total: int) -> None:
-        step, tasks = self.progress.grpo_step, self.inputs.eval_tasks
-        done = any(line["step"] == step for line in self.records.lines["eval"])
-        if self.is_evaluation_due(total) and not done:
-            watch, metrics = Stopwatch(), self.sync()
-            episodes = self.wait_for(evaluate(self.config, self.runner, tasks, step))
-            metrics |= held_out_metrics(episodes) | self.inputs.pool.metrics() | watch.read()
-            results.note_scoring(self.inputs, self.workdir, step, self.records.lines["eval"])
-            if self.config.eval.export_best:
-                results.keep_if_best(
-                    self.worker, self.inputs, self.workdir, {"step": step} | metrics, self.records.lines["eval"]
-                )
-            self.records.write("eval", step, metrics | self._speed.read(metrics), episodes)
-            self.call_back("eval")
+        step, earlier = self.progress.grpo_step, self.records.lines["eval"]
+        if not self.is_evaluation_due(total) or any(line["step"] == step for line in earlier):
+            return
+        watch = Stopwatch()
+        metrics = self.sync()
+        episodes = self.session.wait_for(evaluate(self.config, self.session.runner, self.inputs.eval_tasks, step))
+        metrics |= held_out_metrics(episodes) | self.inputs.pool.metrics() | watch.read()
+        results.note_scoring(self.inputs, self.workdir, step, earlier)
+        if self.config.eval.export_best:
+            results.keep_if_best(self.worker, self.inputs, self.workdir, {"step": step} | metrics, earlier)
+        self.records.write("eval", step, metrics | self._speed.read(metrics), episodes)
+        self.call_back("eval")
 
     def end_step(self, phase: str, step: int, metrics: Metrics, episodes: Sequence[Episode] = ()) -> None:
-        """Records a step that `progress` counts already, so that it is saved even if the disk is too full for this.
+        """Writes a step's records, calls the callbacks, and notes the environment's state.
 
-        It notes the environment's state now, since a run that is stopped saves in the middle of the next step.
+        `progress` must count the step already, so that it is saved even if the disk is too full for the records.
+        The state is noted now, since a run that is stopped saves in the middle of the next step.
         """
         try:
             self.records.write(phase, step, metrics, episodes)
@@ -210,7 +232,7 @@ class Run:
             )
 
     def save_if_due(self, step: int, total: int) -> None:
-        """Only host 0 looks at its clock. The others save when it tells them to."""
+        """Saves by `checkpoint.every` and `checkpoint.minutes`. Only host 0's clock counts: it tells the others."""
         checkpoint, now = self.config.checkpoint, time.monotonic()
         next_step_ends = now + (now - self._step_ended_at)
         is_late = checkpoint.minutes and next_step_ends - self._saved_at >= 60 * checkpoint.minutes
@@ -224,15 +246,31 @@ class Run:
         if self.progress.number > self._saved:
             self.progress.tools = self.inputs.pool.state()
             self.worker.save(self.progress)
-            self._saved, self._saved_at = self.progress.number, time.monotonic()
+            self._saved = self.progress.number
+            self._saved_at = time.monotonic()
         if wait:
             self.worker.finish_saving()
 
-    def export(self) -> None:
-        results.export(self.worker, self.inputs, self.workdir / "export")
 
-    def summarise(self) -> dict[str, Any]:
-        return results.summarise(self.workdir, self.progress, self.records.lines)
+def make_distillation(session: Session, chat: Chat, tokenizer: Any) -> Distillation | None:
+    """Returns None for a run without a teacher."""
+    worker, config = session.worker, session.worker.learner.config
+
+    def policy_logprobs(samples: Sequence[Sample]) -> np.ndarray:
+        return np.asarray(session.serve_during(worker.predict(samples)).logprobs)
+
+    def teacher_logprobs(samples: Sequence[Sample]) -> np.ndarray:
+        return np.asarray(session.serve_during(worker.teach(samples)).logprobs)
+
+    policy = LocalTeacher(policy_logprobs, worker.learner.spec.architecture.vocab, sorted(chat.stop_ids))
+    teacher: Teacher
+    if worker.teacher:
+        teacher = LocalTeacher(teacher_logprobs, worker.teacher.spec.architecture.vocab, worker.teacher.end_ids)
+    elif config.teacher.url:
+        teacher = ServedTeacher(config, tokenizer, policy.vocab, session.wait_for)
+    else:
+        return None
+    return Distillation(teacher, policy, chat)
 
 
 def _rate(config: OptimConfig | SftConfig, step: int, total: int) -> float:

@@ -1,15 +1,29 @@
-"""What a run's model and its held-out scores depend on. It is stored as digests, since settings may hold secrets."""
+"""What a run's model and its held-out scores depend on.
 
+Each checkpoint stores this as its "identity": a dict with the settings and fingerprints that a resume must keep.
+What a resume may change is stored only as digests, since settings may hold secrets.
+"""
+
+import contextlib
 import dataclasses
 import hashlib
 import json
+import tempfile
+from pathlib import Path
 from typing import Any
 
-from mtgrpo_jax.config import flatten
+from mtgrpo_jax.config import Config, ModelConfig, flatten
+from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.model.files.locate import locate
+from mtgrpo_jax.model.files.source import ModelSource, model_source
 from mtgrpo_jax.report.scoring_log import EPISODE_SETTINGS
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.tasks import fingerprint
 
+WEIGHTS = "model.weights"  # in an identity: the fingerprint of the base model's files
+TRAINING = "training"  # in an identity: the digests of what a run with steps left may change
+
+_TARGETS = "model.lora_targets"
 _LEARNING = (
     *("algo.", "optim.", "sft.", "teacher.name", "teacher.coef", "train.groups_per_step", "data.retire_after"),
     *("rollout.group_size", "rollout.temperature", "rollout.max_prompt_tokens", "rollout.max_staleness"),
@@ -18,22 +32,74 @@ _LEARNING = (
 _NOT_LEARNING = ("algo.offload_reference", "optim.offload", "sft.data", "sft.steps", "sft.epochs")
 
 
-def training_digests(inputs: Inputs) -> dict[str, str]:
-    """By the name that a message gives to each thing that shapes the trained model."""
+def model_identity(config: Config) -> dict[str, Any]:
+    """Returns the settings that give the trained weights their meaning."""
+    model = config.model
+    return {
+        "model.name": locate(model.name).name,
+        "model.lora_rank": model.lora_rank,
+        "model.lora_alpha": model.alpha if model.lora_rank else None,
+        "model.lora_targets": sorted(model.lora_targets) if model.lora_rank else None,
+    }
+
+
+def start_identity(config: Config) -> dict[str, Any]:
+    """Returns the settings that say which weights a run starts from."""
+    start = config.model.init_from
+    return model_identity(config) | {"model.init_from": start and str(Path(start).expanduser().resolve())}
+
+
+def identity(inputs: Inputs) -> dict[str, Any]:
+    config = inputs.config
+    return start_identity(config) | {
+        "model.quantise": config.model.quantise,
+        "optim.name": config.optim.name,
+        "seed": config.seed,
+        "data.shuffle": config.data.shuffle,
+        "algo.advantage": "gae" if config.algo.advantage == "gae" else "without a value head",
+        "algo.kl_coef": "above 0" if config.algo.kl_coef else "0",
+        "data.train": inputs.tasks.fingerprint() if inputs.tasks else None,
+        "sft.data": fingerprint(inputs.all_conversations) if inputs.all_conversations else None,
+        TRAINING: _training_digests(inputs),
+    }
+
+
+def differences(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Returns the names that have different values in two identities. Only LoRA targets that the model has count."""
+    names = [name for name in now if name in was and was[name] != now[name]]
+    if "model.name" not in names and _TARGETS in names and was[_TARGETS] and now[_TARGETS]:
+        with contextlib.suppress(UserError), tempfile.TemporaryDirectory() as scratch:
+            model = model_source(Config(model=ModelConfig(name=now["model.name"])), Path(scratch)).architecture
+            if set(model.lora_targets(was[_TARGETS])) == set(model.lora_targets(now[_TARGETS])):
+                names.remove(_TARGETS)
+    return names
+
+
+def check_base_weights(identity: dict[str, Any], source: ModelSource) -> None:
+    """Refuses other base weights than those that a checkpoint was trained on, if it has their fingerprint."""
+    if identity.get(WEIGHTS) and source.fingerprint() != identity[WEIGHTS]:
+        raise UserError(
+            f"The checkpoint was trained on other base weights than {identity['model.name']} has now. "
+            "Put the earlier ones back, or give that run's export as model.name in another --workdir."
+        )
+
+
+def scoring_digest(inputs: Inputs) -> str:
+    """Returns a digest of all that an evaluation's score depends on, apart from the model."""
+    tasks = [fingerprint([task]) for task in inputs.eval_tasks]
+    return _digest([tasks, _scoring(inputs), inputs.code["success"], inputs.config.eval.temperature], inputs)
+
+
+def _training_digests(inputs: Inputs) -> dict[str, str]:
+    """Returns a digest of each thing that shapes the trained model, under the name that messages give it."""
     settings = flatten(dataclasses.asdict(inputs.config))
     learning = {name: settings[name] for name in settings if name.startswith(_LEARNING) and name not in _NOT_LEARNING}
     shaping = _scoring(inputs) | learning | inputs.sources.checksums | {"the code of the tools": inputs.code["tools"]}
     return {name: _digest(value, inputs) for name, value in shaping.items()}
 
 
-def scoring_digest(inputs: Inputs) -> str:
-    """Of all that an evaluation's score depends on, apart from the model."""
-    tasks = [fingerprint([task]) for task in inputs.eval_tasks]
-    return _digest([tasks, _scoring(inputs), inputs.code["success"], inputs.config.eval.temperature], inputs)
-
-
 def _scoring(inputs: Inputs) -> dict[str, Any]:
-    """Code goes by its content and not by its file, so a project may move."""
+    """Returns what decides an episode's reward. Code counts by its content and not its file, so a project may move."""
     settings, rewards = flatten(dataclasses.asdict(inputs.config)), inputs.scorer.rewards
     found = {name: settings[name] for name in (*EPISODE_SETTINGS, "judge.model")}
     found |= {"judge.rubric": inputs.scorer.rubric}
@@ -45,5 +111,5 @@ def _scoring(inputs: Inputs) -> dict[str, Any]:
 
 
 def _digest(value: Any, inputs: Inputs) -> str:
-    """Masked first, so that a new key is no change."""
-    return hashlib.sha256(inputs.pool.mask(json.dumps(value)).encode()).hexdigest()[:16]
+    masked = inputs.pool.mask(json.dumps(value))  # so that a new API key is no change
+    return hashlib.sha256(masked.encode()).hexdigest()[:16]

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.report.scoring_log import MOST_UNSCORED, ScoringLog, is_complete
-from mtgrpo_jax.run.earlier_evaluations import is_like_todays
-from mtgrpo_jax.run.exports import export_folder
+from mtgrpo_jax.run.earlier_releases import was_scored_as_today
 from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import Progress
 from mtgrpo_jax.run.provenance import scoring_digest
@@ -36,23 +35,23 @@ def is_finished(inputs: Inputs, workdir: Path, progress: Progress) -> bool:
 
 
 def export(worker: "HostWorker", inputs: Inputs, folder: Path, evaluation: dict[str, Any] | None = None) -> None:
+    """Exports the worker's weights. `evaluation` is their line of metrics, which is noted beside them."""
+    from mtgrpo_jax.run.exports import export_folder  # it imports JAX
+
     folder = folder.resolve()  # it may be a link to a larger disk
-    with export_folder(folder, inputs.tokenizer, inputs.chat, partial := folder.with_name(".export.partial")):
+    partial = folder.with_name(".export.partial")
+    with export_folder(folder, inputs.chat, partial):
         worker.export(partial, sorted(inputs.chat.stop_ids))
         if evaluation:
-            note = (
-                {"format": SUMMARY_FORMAT, "step": evaluation["step"]}
-                | _merit(evaluation)
-                | {"scoring": scoring_digest(inputs)}
-            )
-            write_text(partial / "evaluation.json", json.dumps(note, indent=2) + "\n")
+            note = {"format": SUMMARY_FORMAT, "step": evaluation["step"], "scoring": scoring_digest(inputs)}
+            write_text(partial / "evaluation.json", json.dumps(note | _ranked_scores(evaluation), indent=2) + "\n")
 
 
 def note_scoring(inputs: Inputs, folder: Path, step: int, earlier: Sequence[dict[str, Any]] = ()) -> None:
     """Records how the evaluation at this step was scored, and which of an earlier release's were scored alike."""
     log, digest = ScoringLog(folder), scoring_digest(inputs)
     unrecorded = [line["step"] for line in earlier if not log.at(line["step"])]
-    for each in [*(old for old in unrecorded if is_like_todays(inputs, folder, old)), step]:
+    for each in [*(old for old in unrecorded if was_scored_as_today(inputs, folder, old)), step]:
         log.note(each, digest=digest, tasks=len(inputs.eval_tasks), held_out=len(inputs.held_out))
 
 
@@ -101,36 +100,36 @@ def _why_not_compared(first: dict[str, Any], last: dict[str, Any], log: ScoringL
     return "" if log.alike(first, last) else "The held-out tasks or their scoring changed during the run"
 
 
-def _merit(evaluation: dict[str, Any]) -> dict[str, float]:
-    """Success first, and the reward between equals or where there is no success. Nothing if no episode was scored."""
+def _ranked_scores(evaluation: dict[str, Any]) -> dict[str, float]:
+    """Returns the scores that rank an evaluation: success, then reward. There are none if no episode was scored."""
     if evaluation.get("unscored", 0) >= evaluation.get("episodes", 1):
         return {}
     return {name: evaluation[name] for name in ("success_rate", "reward/mean") if evaluation.get(name) is not None}
 
 
-def _is_comparable(best: dict[str, Any], inputs: Inputs, workdir: Path) -> bool:
-    """The note in an earlier release's export has another kind of digest, or none."""
-    digest = best.get("scoring") or ScoringLog(workdir).at(best["step"]).get("digest")
-    return digest == scoring_digest(inputs)
+def _ranking_key(evaluation: dict[str, Any]) -> list[float]:
+    return list(_ranked_scores(evaluation).values())
 
 
 def keep_if_best(
     worker: "HostWorker", inputs: Inputs, workdir: Path, evaluation: dict[str, Any], earlier: list[dict[str, Any]]
 ) -> None:
-    folder, best = workdir / "export_best", dict[str, Any]()
+    """Exports the model to export_best/ if its evaluation beats the one that is noted there."""
+    folder, best, ours = workdir / "export_best", dict[str, Any](), _ranking_key(evaluation)
     if earlier:  # else the folder holds a model from before more SFT
         with contextlib.suppress(UserError):
             best = read_json(folder / "evaluation.json")  # its step may be one that a resume has dropped
-    if best and _merit(evaluation) and not _is_comparable(best, inputs, workdir):
+    best_digest = best and (best.get("scoring") or ScoringLog(workdir).at(best["step"]).get("digest"))
+    if best and ours and best_digest != scoring_digest(inputs):
         kept, best = new_folder(workdir / "earlier_best"), {}
         kept.rmdir()
         shutil.move(folder.resolve(), kept)
         logger.warning(
             "The held-out tasks or their scoring have changed, so export_best starts anew. The last is in %s.", kept
         )
-    merit, rival = list(_merit(evaluation).values()), list(_merit(best).values())
     # A teacher teaches what no reward measures, and without rewards all evaluations may tie. So the later one wins.
-    if merit > rival or (merit and merit == rival and inputs.config.teacher.is_set):
+    wins_tie = ours and ours == _ranking_key(best) and inputs.config.teacher.is_set
+    if ours > _ranking_key(best) or wins_tie:
         try:
             export(worker, inputs, folder, evaluation)
         except OSError as error:

@@ -1,29 +1,29 @@
 """Whether a command may go on in a work folder that has a checkpoint."""
 
 import dataclasses
-import json
 import logging
 from pathlib import Path
 from typing import Any
 
-from mtgrpo_jax.config import flatten
-from mtgrpo_jax.config.saved import read_config
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.report.scoring_log import REWARD_SETTINGS
+from mtgrpo_jax.run.earlier_releases import upgrade_identity
 from mtgrpo_jax.run.inputs import Inputs
-from mtgrpo_jax.run.progress import TRAINING, Progress, check_resumable, identity
+from mtgrpo_jax.run.progress import Progress
+from mtgrpo_jax.run.provenance import TRAINING, differences, identity
 from mtgrpo_jax.run.results import is_finished, was_scored_otherwise
-from mtgrpo_jax.system.masking import MASK
+from mtgrpo_jax.tasks.mix import MIX_PREFIX
 
 logger = logging.getLogger(__name__)
+
+_DATA = ("data.train", "sft.data")
 
 
 def check_resume(saved: Progress, inputs: Inputs, workdir: Path) -> None:
     """Refuses changes that the checkpoint cannot go on with, and those that no step is left to act on."""
     wanted = identity(inputs)
-    saved = dataclasses.replace(saved, identity=_upgraded(saved.identity, wanted, inputs))
+    saved = dataclasses.replace(saved, identity=upgrade_identity(saved.identity, wanted, inputs, workdir))
     check_resumable(saved, wanted, inputs.sft_steps)
-    changes = ", ".join(_training_changes(saved, wanted, inputs, workdir))
+    changes = ", ".join(_training_changes(saved, wanted, inputs))
     if not is_finished(inputs, workdir, saved):
         if changes:
             logger.warning("The run goes on from what it has learnt by %s, with a change of %s.", saved, changes)
@@ -39,37 +39,36 @@ def check_resume(saved: Progress, inputs: Inputs, workdir: Path) -> None:
         )
 
 
-def _upgraded(was: dict[str, Any], wanted: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
-    """Earlier releases understood some rows differently, so they have other fingerprints of the same data."""
-    if TRAINING in was:
-        return was
-    differing = [name for name in ("data.train", "sft.data") if was.get(name) and wanted[name] not in (None, was[name])]
-    return was | {name: wanted[name] for name in differing if was[name] in inputs.sources.earlier_fingerprints(name)}
+def check_resumable(saved: Progress, wanted: dict[str, Any], sft_steps: int) -> None:
+    """Refuses an identity `wanted` under which the checkpoint's weights, moments or cursor would lose their meaning."""
+    may_change = {TRAINING} if saved.grpo_step else {TRAINING, "data.train", "algo.kl_coef"}
+    may_change |= {name for name in _DATA if wanted[name] is None}  # that phase is skipped now
+    if wanted["algo.kl_coef"] == "0":
+        may_change.add("algo.kl_coef")  # a reference can be dropped, but not made up later
+    if saved.grpo_step or sft_steps <= saved.sft_step:
+        may_change.add("sft.data")
+    refused = [name for name in differences(saved.identity, wanted) if name not in may_change]
+    changes = [_describe_change(name, saved.identity[name], wanted[name]) for name in refused]
+    if saved.grpo_step and sft_steps > saved.sft_step:
+        changes.append(f"sft.steps (was {saved.sft_step}, now {sft_steps}, and GRPO has begun)")
+    if changes:
+        raise UserError(
+            f"This work folder has a checkpoint that cannot go on with a change of {', '.join(changes)}. "
+            "Undo that, or choose another --workdir; model.init_from starts a new run from this one's weights."
+        )
 
 
-def _training_changes(saved: Progress, wanted: dict[str, Any], inputs: Inputs, workdir: Path) -> list[str]:
-    """Only those of a phase that has taken steps, and that this command asks for too."""
-    if TRAINING in saved.identity:
-        was, now = saved.identity[TRAINING], wanted[TRAINING]
-    else:
-        was, now = _stored_settings(inputs, workdir)
-    names = [name for name in now if was.get(name, now[name]) != now[name]]
+def _describe_change(name: str, was: Any, now: Any) -> str:
+    if name == "data.train" and any(str(each).startswith(MIX_PREFIX) for each in (was, now)):
+        return "the content, order or weights of the sources in data.mix"
+    return f"the content of {name}" if name in _DATA else f"{name} (was {was}, now {now})"
+
+
+def _training_changes(saved: Progress, wanted: dict[str, Any], inputs: Inputs) -> list[str]:
+    """Returns what has changed in the phases that have taken steps, and that this command asks for too."""
+    names = differences(saved.identity[TRAINING], wanted[TRAINING])
     if saved.identity.get("sft.data") not in (None, wanted["sft.data"]):
         names.append("sft.data")
-    has_sft, has_grpo = saved.sft_step and inputs.sft_steps, saved.grpo_step and inputs.steps
+    has_sft = saved.sft_step and inputs.sft_steps
+    has_grpo = saved.grpo_step and inputs.steps
     return [name for name in dict.fromkeys(names) if (has_sft if name.startswith("sft.") else has_grpo)]
-
-
-def _stored_settings(inputs: Inputs, workdir: Path) -> tuple[dict[str, str], dict[str, str]]:
-    """For a checkpoint of an earlier release: the rewards and options in its config.json, and this command's."""
-    path = workdir / "config.json"
-    stored, ours = read_config(path) if path.is_file() else {}, flatten(dataclasses.asdict(inputs.config))
-
-    def comparable(name: str, value: Any) -> str:
-        is_specs = name.endswith("rewards")  # their files may have moved
-        return json.dumps([spec.rpartition(":")[2] for spec in value] if is_specs else value)
-
-    names = [name for name in (*REWARD_SETTINGS, "env.options") if name in stored and MASK not in str(stored[name])]
-    return {name: comparable(name, stored[name]) for name in names}, {
-        name: comparable(name, ours[name]) for name in names
-    }

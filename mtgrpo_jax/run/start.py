@@ -17,22 +17,18 @@ from mtgrpo_jax.distributed.coordination import on_each_host
 from mtgrpo_jax.distributed.hosts import HostGroup, find_place
 from mtgrpo_jax.distributed.leader_follower import Follower, Leader
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model.files.random_model import PREFIX
-from mtgrpo_jax.model.files.source import ModelSource
-from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher
+from mtgrpo_jax.model.files.locate import locate
+from mtgrpo_jax.model.files.source import ModelSource, model_source
+from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher, find_teacher
 from mtgrpo_jax.monitor.console import log_to, mask_notices
 from mtgrpo_jax.rollout.environment import restore_state
-from mtgrpo_jax.run.inputs import NOTHING, Given, Inputs, model_source
-from mtgrpo_jax.run.progress import (
-    WEIGHTS,
-    Progress,
-    as_trained,
-    check_base_weights,
-    identity,
-    newest_progress,
-)
+from mtgrpo_jax.run.earlier_releases import as_trained
+from mtgrpo_jax.run.inputs import NOTHING, Given, Inputs
+from mtgrpo_jax.run.progress import Progress, newest_progress
+from mtgrpo_jax.run.provenance import WEIGHTS, check_base_weights, identity
+from mtgrpo_jax.run.results import is_finished
 from mtgrpo_jax.run.resuming import check_resume
-from mtgrpo_jax.run.teacher import check_teacher, find_teacher
+from mtgrpo_jax.run.teacher_checks import check_teacher
 from mtgrpo_jax.run.workdir import check_usable, locked
 from mtgrpo_jax.system.concurrency import BackgroundLoop
 
@@ -52,7 +48,7 @@ def train(config: Config, workdir: Path, *, profile: bool = False, given: Given 
         if not isinstance(setup.hosts, Follower):
             return _lead(setup, given, profile)
         setup.hosts.start()
-        setup.hosts.follow(setup.worker(as_trained(model_source(config, workdir, write=False), workdir)).obey)
+        setup.hosts.follow(setup.worker(as_trained(model_source(config, workdir, write=False), workdir)).run_command)
         return None
 
 
@@ -95,11 +91,11 @@ def _lead(setup: "_Setup", given: Given, profile: bool) -> dict[str, Any]:
         check_teacher(config, inputs.tokenizer)
 
     from mtgrpo_jax.monitor.records import Records
-    from mtgrpo_jax.run.loop import Run, is_finished  # JAX takes seconds to import, so what needs none comes first
+    from mtgrpo_jax.run.loop import Run  # JAX takes seconds to import, so what needs none comes first
 
     hosts.start()
     worker = setup.worker(source)
-    if not config.model.name.startswith(PREFIX):  # the seed says what a random model is
+    if locate(config.model.name).kind != "random":  # the seed says what a random model is
         fresh.identity[WEIGHTS] = source.fingerprint()
     progress = worker.restore() or fresh
     progress.identity = fresh.identity | {

@@ -3,18 +3,16 @@
 import contextlib
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Any, NamedTuple, TypeVar
 
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.distributed.hosts import HostGroup
 from mtgrpo_jax.episode import Metrics
 from mtgrpo_jax.learn.losses import Predictions
-from mtgrpo_jax.learn.passes import Yielding, finish
+from mtgrpo_jax.learn.passes import Passes, Yielding, finish
 from mtgrpo_jax.learn.samples import Sample
 from mtgrpo_jax.learn.step import TrainState
-from mtgrpo_jax.learn.teacher import Teacher, teacher_spec
+from mtgrpo_jax.learn.teacher import teacher_spec
 from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.decoder import snapshot
 from mtgrpo_jax.model.files.export import model_tensors
@@ -23,7 +21,7 @@ from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher
 from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import Layout, make_layout
-from mtgrpo_jax.model.spec import ModelSpec
+from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.run.checkpoints import CheckpointStore
 from mtgrpo_jax.run.exports import write_model
 from mtgrpo_jax.run.init_from import find_start, start_weights
@@ -33,24 +31,20 @@ from mtgrpo_jax.sampling.protocol import Engine
 
 T = TypeVar("T")
 
-# The methods that all hosts run, with their arguments, and how those come back from arrays and JSON.
-_COMMANDS = {
-    "restore": (),
-    "start_grpo": (),
-    "sync": ("version",),
-    "predict": ("samples",),
-    "teach": ("samples",),
-    "sft_update": ("samples", "step", "rate"),
-    "update": ("samples", "step", "rate"),
-    "save": ("progress",),
-    "finish_saving": (),
-    "export": ("folder", "stop_ids"),
-}
+# How the arguments of a command come back from arrays and JSON.
 _DECODE: dict[str, Callable[[Any], Any]] = {
     "samples": lambda rows: [Sample(**row) for row in rows],
     "progress": Progress.from_record,
     "folder": Path,
 }
+
+
+class TeacherModel(NamedTuple):
+    """The model of `teacher.name`, on the policy's mesh."""
+
+    spec: ModelSpec
+    weights: Weights
+    end_ids: list[int]
 
 
 class HostWorker:
@@ -68,27 +62,26 @@ class HostWorker:
         devices: Sequence[Any] | None = None,
         teacher: TeacherSource | None = None,
     ) -> None:
-        self._source, self._hosts = source, hosts
+        self._source = source
+        self._hosts = hosts
         layout = make_layout(config.mesh, source.architecture, devices)
         spec = make_spec(config.model, source.architecture, layout, value_head=config.algo.advantage == "gae")
         self._checkpoints = CheckpointStore(workdir, config.checkpoint.keep)
-        start = (
-            find_start(config, spec.lora_targets) if config.model.init_from and not self._checkpoints.exist() else None
-        )
+        starts_from_other_run = config.model.init_from and not self._checkpoints.exist()
+        start = find_start(config, spec.lora_targets) if starts_from_other_run else None
         files = source.weight_files()
         engine = sidecar(spec) if sidecar else None  # it boots while the weights load
         weights = load_weights(spec, files, seed=config.seed)
         if start:
             weights |= start_weights(start, spec)
         self.learner = Learner(config, spec, weights, trains=trains)
-        self.teacher = load_teacher(config, teacher, layout) if teacher else None
+        self.teacher = _load_teacher(config, teacher, layout) if teacher else None
         self.engine: Engine = engine or EmbeddedEngine(spec, config.rollout)
 
-    def obey(self, name: str, data: dict[str, Any]) -> None:
+    def run_command(self, name: str, data: dict[str, Any]) -> None:
         """Makes the call that host 0 has sent."""
-        result = getattr(self, name)(
-            **{key: _DECODE[key](data[key]) if key in _DECODE else data[key] for key in _COMMANDS[name]}
-        )
+        arguments = {key: _DECODE[key](value) if key in _DECODE else value for key, value in data.items()}
+        result = getattr(self, name)(**arguments)
         if isinstance(result, Generator):
             finish(result)
 
@@ -107,20 +100,23 @@ class HostWorker:
     def predict(self, samples: Sequence[Sample]) -> Yielding[Predictions]:
         return self._stoppable(self.learner.predict(samples), "predict", samples)
 
-    def teach(self, samples: Sequence[Sample]) -> Yielding[np.ndarray]:
+    def teach(self, samples: Sequence[Sample]) -> Yielding[Predictions]:
+        """As `predict`, but by the teacher."""
         assert self.teacher is not None
-        return self._stoppable(self.teacher.logprobs(samples), "teach", samples)
+        config = self.learner.config
+        passes = Passes(self.teacher.spec, config.train.budget)
+        work = passes.predict(passes.pack(samples), self.teacher.weights, config.rollout.temperature)
+        return self._stoppable(work, "teach", samples)
 
     def sft_update(self, samples: Sequence[Sample], step: int, rate: float) -> Yielding[Metrics]:
-        return self._stoppable(
-            self.learner.sft_update(samples, step, rate), "sft_update", samples, step=step, rate=rate
-        )
+        work = self.learner.sft_update(samples, step, rate)
+        return self._stoppable(work, "sft_update", samples, step=step, rate=rate)
 
     def update(self, samples: Sequence[Sample], step: int, rate: float) -> Yielding[Metrics]:
         return self._stoppable(self.learner.update(samples, step, rate), "update", samples, step=step, rate=rate)
 
     def _stoppable(self, work: Yielding[T], name: str, samples: Sequence[Sample], **data: Any) -> Yielding[T]:
-        """After a signal, all hosts drop the work at the same micro-batch, unless it has changed the weights."""
+        """Runs the work on all hosts. After a signal they drop it together, unless it has changed the weights."""
         with self._hosts.command(name, samples=[vars(sample) for sample in samples], **data), contextlib.closing(work):
             while True:
                 try:
@@ -140,18 +136,21 @@ class HostWorker:
             self._checkpoints.wait()
 
     def export(self, folder: Path, stop_ids: list[int]) -> None:
-        """The model's part of a Hugging Face folder. The chat template is the caller's."""
+        """Writes the model's part of a Hugging Face folder. The chat template is the caller's."""
         spec, weights = self.learner.spec, self.learner.weights
         with self._hosts.command("export", folder=str(folder), stop_ids=stop_ids):
             whole = model_tensors(spec, weights) if spec.merges_cheaply else None
             write_model(folder, spec, self._source, weights, whole, stop_ids, self.learner.config)
 
 
-def load_teacher(config: Config, source: TeacherSource, layout: Layout) -> Teacher:
+def _load_teacher(config: Config, source: TeacherSource, layout: Layout) -> TeacherModel:
     spec = teacher_spec(config, source, layout)
     with about_the_teacher():
         weights = load_weights(spec, source.base.weight_files(), seed=config.seed)
-        return Teacher(config, spec, weights | (load_adapter(spec, source.adapter) if source.adapter else {}))
+        if source.adapter:
+            weights |= load_adapter(spec, source.adapter)
+        end_ids = {*source.base.stop_ids, source.base.tokenizer().eos_token_id} - {None}
+    return TeacherModel(spec=spec, weights=weights, end_ids=sorted(end_ids))
 
 
 def restore_learner(learner: Learner, checkpoints: CheckpointStore) -> Progress | None:

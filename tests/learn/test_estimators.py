@@ -1,5 +1,7 @@
 """Advantages, GAE and the schedule against plain versions."""
 
+import dataclasses
+
 import numpy as np
 import plain_algorithms as plain
 import pytest
@@ -13,9 +15,15 @@ from mtgrpo_jax.learn.advantages import has_signal, normalised
 from mtgrpo_jax.learn.gae import advantages_and_returns, explained_variance
 from mtgrpo_jax.learn.losses import Predictions
 from mtgrpo_jax.learn.optimiser import learning_rate
-from mtgrpo_jax.learn.samples import minibatches, note_advantages, sampled_counts, target_columns, to_samples
-
-KEEPING_ALL = {"algo.kl_coef": 0.01}  # without a KL term, episodes whose advantages are all 0 are left out
+from mtgrpo_jax.learn.samples import (
+    minibatches,
+    note_advantages,
+    sampled_counts,
+    target_columns,
+    to_samples,
+    with_predictions,
+    without_zero_advantages,
+)
 
 
 def planned(groups, settings):
@@ -28,7 +36,7 @@ def test_group_advantages_match_their_formulas(kind, scale, alpha):
     for seed in range(20):
         groups = awkward_groups(seed)
         settings = {"algo.advantage": kind, "algo.scale_rewards": scale, "algo.turn_discount": alpha}
-        (update,) = planned(groups, settings | KEEPING_ALL)
+        (update,) = planned(groups, settings)
         wanted = flat(flat(plain.advantages(group, kind, scale, alpha) for group in groups))
         np.testing.assert_allclose(update["advantage"], wanted, atol=1e-9)
 
@@ -79,9 +87,9 @@ def test_credit_follows_the_turns_across_sequences_and_each_token_is_trained_onc
 
     for seed in range(5):
         groups = branched_groups(seed)
-        samples = to_samples(
-            groups, resolve({"algo.advantage": kind, "algo.turn_discount": 0.7} | KEEPING_ALL), predict
-        )
+        config = resolve({"algo.advantage": kind, "algo.turn_discount": 0.7})
+        samples = to_samples(groups, config)
+        samples = with_predictions(samples, predict(samples), flat(groups), config.algo)
         note_advantages(flat(groups), samples)
         scored = [episode for episode in flat(groups) if episode.scored]
         if kind == "gae":
@@ -103,9 +111,23 @@ def test_an_episodes_sequences_stay_together_when_only_some_have_an_advantage():
         episode.reward = 1.0
         for turn in episode.turns:
             turn.reward = float(turn is first.turns[0])
-    samples = to_samples([group], resolve({"algo.advantage": "turn", "algo.preset": "gspo"}))
+    config = resolve({"algo.advantage": "turn", "algo.preset": "gspo"})
+    samples = without_zero_advantages(to_samples([group], config), config.algo)
     kept = [(sample.episode, sample.sequence, sample.advantage.any()) for sample in samples]
     assert kept == [(0, 0, True), (0, 1, False), (1, 0, True), (1, 1, False)]
+
+
+def test_episodes_without_an_advantage_go_unless_another_term_needs_them_or_none_would_be_left():
+    mixed, _, equal, *_ = awkward_groups(0)
+    again = [dataclasses.replace(episode, group=99) for episode in equal]
+
+    def kept(groups, settings):
+        config = resolve(settings)
+        return {sample.group for sample in without_zero_advantages(to_samples(groups, config), config.algo)}
+
+    assert kept([equal, mixed], {}) == {mixed[0].group}
+    assert kept([equal, mixed], {"algo.kl_coef": 0.01}) == {equal[0].group, mixed[0].group}
+    assert kept([equal, again], {}) == {equal[0].group}
 
 
 def test_explained_variance():

@@ -1,6 +1,7 @@
 """The gradient is the same on trees and on unshared rows, for any split, on either route and on any mesh."""
 
 import functools
+import itertools
 import math
 
 import jax
@@ -14,7 +15,13 @@ from benchmarks.steps import sft_step
 from mtgrpo_jax.learn import step
 from mtgrpo_jax.learn.losses import Objective, Targets
 from mtgrpo_jax.learn.passes import finish
-from mtgrpo_jax.learn.samples import target_columns, to_samples
+from mtgrpo_jax.learn.samples import (
+    needs_predictions,
+    target_columns,
+    to_samples,
+    with_predictions,
+    without_zero_advantages,
+)
 from mtgrpo_jax.learn.trees import Shape, empty_trees, pack
 from mtgrpo_jax.learn.update import grpo_objective
 
@@ -37,9 +44,12 @@ def gradient(folder, loss, seed, split, settings=(), **options):
     def packed(samples):
         return split(samples, trees=learner.spec.layout.trees, rows=learner.spec.attention != "blockwise")
 
-    batches = packed(to_samples(groups, learner.config))
+    samples = without_zero_advantages(to_samples(groups, learner.config), learner.config.algo)
+    batches = packed(samples)
     old = functools.partial(perturb(learner, seed=2).passes.predict, batches, learner.weights, temperature)
-    columns = target_columns(to_samples(groups, learner.config, lambda _: finish(old())))
+    if needs_predictions(learner.config):
+        samples = with_predictions(samples, finish(old()), list(itertools.chain(*groups)), learner.config.algo)
+    columns = target_columns(samples)
     finish(learner.add_logprobs(columns, batches, needs_old=True))
     objective = grpo_objective(learner.config, 1)
     result, metrics = finish(perturb(learner, seed=3).accumulate(columns, batches, objective, 0.7, 1))

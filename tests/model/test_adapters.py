@@ -13,7 +13,9 @@ from tiny_models import build_model, flat, make_learner, random_groups, torch_lo
 
 from mtgrpo_jax import UserError
 from mtgrpo_jax.config import resolve
-from mtgrpo_jax.model.files.load import adapter_settings, load_adapter
+from mtgrpo_jax.model.files.adapter_files import read_adapter
+from mtgrpo_jax.model.files.load import load_adapter
+from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.run.init_from import find_start, start_weights
 from mtgrpo_jax.run.model_names import with_model
 
@@ -37,7 +39,8 @@ def trained_adapter(base, folder, config=None, saving=(), **options):
 
 
 def start(base, adapter):
-    return find_start(resolve(LORA | {"model.name": str(base), "model.init_from": str(adapter)}))
+    config = resolve(LORA | {"model.name": str(base), "model.init_from": str(adapter)})
+    return find_start(config, find_model(str(base)).architecture.lora_targets(config.model.lora_targets))
 
 
 def gap_to_peft(base, adapter, learner):
@@ -128,7 +131,7 @@ def test_more_than_plain_lora_is_refused_before_the_model_loads(base, tmp_path, 
 )
 def test_other_options_that_change_the_model_are_refused(plain, tmp_path, change):
     with pytest.raises(UserError, match=next(iter(change))):
-        adapter_settings(edited(plain, tmp_path, **change))
+        read_adapter(edited(plain, tmp_path, **change))
 
 
 def test_pissa_that_peft_has_converted_to_plain_lora_gives_its_model(base, learner, tmp_path):

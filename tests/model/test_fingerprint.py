@@ -15,9 +15,12 @@ from mtgrpo_jax.config import resolve
 from mtgrpo_jax.model.files.fingerprint import fingerprint
 from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.model.files.tensor_files import EMBEDDING, HEAD, stored_tensors
+from mtgrpo_jax.old_formats import CHECKPOINT_FORMAT
+from mtgrpo_jax.run.checkpoints import CheckpointStore
 from mtgrpo_jax.run.init_from import find_start, start_weights
 from mtgrpo_jax.run.model_names import with_model
-from mtgrpo_jax.run.progress import CHECKPOINT_FORMAT, model_identity
+from mtgrpo_jax.run.progress import Progress
+from mtgrpo_jax.run.provenance import model_identity
 
 
 @pytest.fixture
@@ -118,31 +121,28 @@ def test_a_checkpoint_refuses_other_weights_at_the_same_path_unless_it_has_no_fi
         checkpoint(tmp_path / "old", config),
         checkpoint(tmp_path / "new", config, **{"model.weights": of(model)}),
     )
-    assert find_start(starting(new)) == new
+    assert find_start(starting(new), ()) == new
     assert with_model(config, str(new)).model.init_from == str(new)
 
     change_one_value(model, "model.norm.weight")
     with pytest.raises(UserError, match="other base weights"):
-        find_start(starting(new))
+        find_start(starting(new), ())
     with pytest.raises(UserError, match="other base weights"):
         with_model(config, str(new))
-    assert find_start(starting(old)) == old
+    assert find_start(starting(old), ()) == old
     assert with_model(config, str(old)).model.init_from == str(old)
 
 
 def test_the_adapter_of_a_random_model_needs_its_seed(tmp_path):
     settings = {"model.name": "random:llama", "model.lora_rank": 4, "model.init_from": str(tmp_path)}
-    assert checkpoint(tmp_path, resolve(settings)) == find_start(resolve(settings | {"seed": 0}))
+    assert checkpoint(tmp_path, resolve(settings)) == find_start(resolve(settings | {"seed": 0}), ())
     with pytest.raises(UserError, match="seed=0"):
-        find_start(resolve(settings | {"seed": 1}))
+        find_start(resolve(settings | {"seed": 1}), ())
 
 
 def test_a_checkpoint_that_trained_one_token_table_starts_an_untied_model_with_it_twice(model, tmp_path):
-    from mtgrpo_jax.run.checkpoints import Checkpoints
-    from mtgrpo_jax.run.progress import Progress
-
-    saver = Checkpoints(tmp_path, keep=1)
-    saver.save(make_learner(model), Progress({}))
+    saver, learner = CheckpointStore(tmp_path, keep=1), make_learner(model)
+    saver.save(learner.spec, learner.state, None, Progress({}))
     saver.wait()
     tensors = load_file(model / "model.safetensors")
     save_file(tensors | {HEAD: -tensors[EMBEDDING]}, model / "model.safetensors")

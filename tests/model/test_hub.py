@@ -115,7 +115,7 @@ def test_a_tied_config_with_another_head_is_refused_with_a_folder_that_loads_unt
     save_file(tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, hub.folder / "model.safetensors")
     with pytest.raises(UserError, match="differs from its embedding") as raised:
         find_model(NAME).weight_files()
-    source = find_model(str(raised.value).rpartition("model.name: ")[2])
+    source = find_model(str(raised.value).rpartition("in place of the name: ")[2])
     assert source.weight_files() and not source.architecture.tied_head
 
 

@@ -175,7 +175,8 @@ def test_adapters_go_to_peft_and_come_from_it(checkpoint, tmp_path, form, settin
         lora = {"r": 4, "lora_alpha": 8, "target_modules": targets, "target_parameters": experts}
         theirs = peft.get_peft_model(load(base), peft.LoraConfig(**lora, init_lora_weights=False))
         theirs.save_pretrained(made := tmp_path / load.__name__)
-        start = find_start(resolve(settings | {"model.name": str(base), "model.init_from": str(made)}))
+        config = resolve(settings | {"model.name": str(base), "model.init_from": str(made)})
+        start = find_start(config, learner.spec.lora_targets)
         learner.state = learner.state._replace(trained=start_weights(start, learner.spec))
         assert gap(theirs, learner.logprobs(EPISODES, 1.0)) < 1e-4
 

@@ -15,6 +15,7 @@ from mtgrpo_jax import UserError
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.files import export
 from mtgrpo_jax.model.files.source import find_model
+from mtgrpo_jax.run.earlier_releases import as_trained
 
 EPISODES = flat(random_groups(0, sizes=(2,)))
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -62,14 +63,20 @@ def test_the_head_is_compared_by_value_and_to_its_last_row(tied, difference):
     assert find_model(str(tied)).architecture.tied_head == (not difference)
 
 
-def test_a_checkpoint_that_trained_one_token_table_stays_tied(tied):
+def test_a_checkpoint_that_trained_one_token_table_stays_tied(tied, tmp_path):
+    def after_training(*trained):
+        (folder := tmp_path / "run/checkpoints/1/manifest").mkdir(parents=True, exist_ok=True)
+        manifest = {"format": 2, "progress": {"identity": {}}, "parts": {"trained": trained}}
+        (folder / "metadata").write_text(json.dumps(manifest))
+        return as_trained(source, tmp_path / "run")
+
     store(tied, lambda tensors: tensors | {HEAD: -tensors[EMBEDDING]})
     source = find_model(str(tied))
-    old = source.as_trained(["embed_tokens.weight", "norm.weight"])
+    old = after_training("embed_tokens.weight", "norm.weight")
     assert old.architecture.tied_head and old.hf_config["tie_word_embeddings"] and not old.hf_overrides
     assert old.fingerprint() == source.fingerprint()
     for trained in (["embed_tokens.weight", "lm_head.weight"], ["layers.mlp.up_proj.lora_A"]):
-        assert source.as_trained(trained) is source
+        assert after_training(*trained) is source
 
 
 def test_a_tied_table_that_is_stored_only_as_the_head_loads(tied):

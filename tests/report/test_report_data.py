@@ -203,7 +203,7 @@ def test_files_that_vanish_or_are_replaced_give_no_more_groups(tmp_path):
 def test_a_selection_keeps_its_budget_and_spreads_over_the_run(tmp_path):
     evaluations = dict.fromkeys((0, 100, 200), groups_of(50, 1))
     write_run(tmp_path, training=dict.fromkeys(range(1, 201), groups_of(4)), held_out=evaluations)
-    selection = select_episodes(tmp_path, MODEL, 20_000)
+    selection = select_episodes(tmp_path, MODEL, 20_000, {})
     assert 19_000 < len(as_json(selection["groups"])) <= 20_001
     assert selection["phases"] == {"grpo": {"steps": 200, "whole": False}, "eval": {"steps": 3, "whole": False}}
     training = [group for group in selection["groups"] if group["phase"] == "grpo"]
@@ -218,16 +218,16 @@ def test_a_selection_keeps_its_budget_and_spreads_over_the_run(tmp_path):
 def test_one_large_file_is_sampled_from_end_to_end_without_being_read_whole(tmp_path):
     records = [episode("t", group, index, parts=([1] * 300, [2])) for group in range(1000) for index in range(3)]
     write_run(tmp_path, held_out={0: records})
-    select_episodes(tmp_path, MODEL, 0)  # imports read files too
+    select_episodes(tmp_path, MODEL, 0, {})  # imports read files too
     before = psutil.Process().io_counters().read_chars
-    groups = select_episodes(tmp_path, MODEL, 20_000)["groups"]
+    groups = select_episodes(tmp_path, MODEL, 20_000, {})["groups"]
     assert psutil.Process().io_counters().read_chars - before < (tmp_path / "eval/step_000000.jsonl").stat().st_size / 5
     assert {group["number"] // 100 for group in groups} == set(range(10))
 
 
 def test_a_group_larger_than_the_page_leaves_room_for_the_others(tmp_path):
     write_run(tmp_path, training={1: [episode("small")], 2: [episode("huge", parts=([1] * 50_000, [2]))]})
-    selection = select_episodes(tmp_path, MODEL, 5000)
+    selection = select_episodes(tmp_path, MODEL, 5000, {})
     assert [group["task"] for group in selection["groups"]] == ["small"]
     assert not selection["phases"]["grpo"]["whole"]
 

@@ -47,12 +47,12 @@ class Runner:
         pass
 
 
-async def collect(steps, succeeds, tasks, settings, place=Cursor(), fits=bool):  # noqa: B008
+async def collect(steps, succeeds, tasks, settings, cursor=Cursor(), fits=bool):  # noqa: B008
     def has_signal(group):
         return len({episode.reward for episode in group}) > 1
 
     collector = Collector(
-        resolve(SETTINGS | settings), Runner(succeeds), tasks, place, fits=fits, has_signal=has_signal
+        resolve(SETTINGS | settings), Runner(succeeds), tasks, cursor, fits=fits, has_signal=has_signal
     )
     return [await collector.batch(step, steps - step) for step in range(steps)]
 
@@ -65,12 +65,12 @@ def ids(batches):
     return " ".join("".join(group[0].task.id for group in batch.groups) for batch in batches)
 
 
-def saved(place):
-    return json.dumps(Progress({}, place=place).record())
+def saved(cursor):
+    return json.dumps(Progress({}, cursor=cursor).record())
 
 
 def restored(text):
-    return Progress.from_record(json.loads(text)).place
+    return Progress.from_record(json.loads(text)).cursor
 
 
 def test_only_whole_groups_in_a_row_retire_a_task_and_unscored_episodes_prove_nothing():
@@ -87,20 +87,20 @@ def test_only_whole_groups_in_a_row_retire_a_task_and_unscored_episodes_prove_no
     batches = run(7, succeeds, Numbered(4), {"data.revisit": 0})
     assert ids(batches) == "01 23 01 23 12 31 33"
     assert [batch.curriculum["tasks/retired"] for batch in batches] == [0, 0, 1, 1, 2, 3, 3]
-    assert batches[-1].place.skipped == 0
+    assert batches[-1].cursor.skipped == 0
 
 
 def test_a_share_is_revisited_by_seed_and_a_failed_revisit_brings_the_task_back():
     def revisits(seed, succeeds):
-        place, settings = Cursor(streaks=bytes([2] * 999 + [0])), {"seed": seed, "train.groups_per_step": 80}
-        return run(1, lambda task, key: succeeds, Numbered(1000), settings, place)[0]
+        cursor, settings = Cursor(streaks=bytes([2] * 999 + [0])), {"seed": seed, "train.groups_per_step": 80}
+        return run(1, lambda task, key: succeeds, Numbered(1000), settings, cursor)[0]
 
     passed, failed, other = revisits(0, True), revisits(0, False), revisits(1, True)
-    assert 600 < passed.place.next < 1000  # 80 at a share of 0.1
+    assert 600 < passed.cursor.next < 1000  # 80 at a share of 0.1
     assert ids([passed]) == ids([failed]) != ids([other])
     assert passed.curriculum == {"tasks/retired": 999, "tasks/revisited": 80, "tasks/returned": 0}
     assert failed.curriculum == {"tasks/retired": 919, "tasks/revisited": 80, "tasks/returned": 80}
-    assert {row for row in range(999) if not failed.place.streaks[row]} == {group[0].group for group in failed.groups}
+    assert {row for row in range(999) if not failed.cursor.streaks[row]} == {group[0].group for group in failed.groups}
 
 
 def test_replaced_groups_count():
@@ -145,12 +145,12 @@ def test_a_task_that_is_too_long_does_not_hold_up_a_run_whose_others_are_retired
 
 def test_a_million_retired_tasks_cost_a_bounded_search_that_lets_the_event_loop_run():
     async def main():
-        place, settings = Cursor(streaks=bytes([2] * 999_999 + [0])), {"data.revisit": 0, "train.groups_per_step": 1}
-        work, turns = asyncio.create_task(collect(1, lambda *_: True, Numbered(10**6), settings, place)), 0
+        cursor, settings = Cursor(streaks=bytes([2] * 999_999 + [0])), {"data.revisit": 0, "train.groups_per_step": 1}
+        work, turns = asyncio.create_task(collect(1, lambda *_: True, Numbered(10**6), settings, cursor)), 0
         while not work.done():
             turns += 1
             await asyncio.sleep(0)
-        assert work.result()[0].place.next == LONGEST_SKIP + 1
+        assert work.result()[0].cursor.next == LONGEST_SKIP + 1
         assert turns > 20  # a batch with no search takes about ten
 
     asyncio.run(main())
@@ -168,34 +168,34 @@ def test_a_resume_from_any_step_goes_on_as_the_unbroken_run(more):
     settings = {"data.shuffle": True, "data.revisit": 0.5, "train.groups_per_step": 3} | more
     unbroken = run(16, mostly_easy, MIX, settings)
     assert all(any(batch.curriculum[name] for batch in unbroken) for name in unbroken[0].curriculum)
-    for step in range(1, 16):  # each place is saved only now, long after the collector has moved on
-        resumed = run(16 - step, mostly_easy, MIX, settings, restored(saved(unbroken[step - 1].place)))
+    for step in range(1, 16):  # each cursor is saved only now, long after the collector has moved on
+        resumed = run(16 - step, mostly_easy, MIX, settings, restored(saved(unbroken[step - 1].cursor)))
         assert [batch._replace(idle=0) for batch in resumed] == [batch._replace(idle=0) for batch in unbroken[step:]]
 
 
 def test_with_overlap_a_resume_plays_the_groups_in_flight_and_counts_each_group_once():
     settings = {"rollout.max_staleness": 2, "data.retire_after": 200}
     before = run(9, lambda *_: True, MIX, settings)[:4]
-    after = run(5, lambda *_: True, MIX, settings, restored(saved(before[-1].place)))
-    assert len(before[-1].place.pending) == 4
+    after = run(5, lambda *_: True, MIX, settings, restored(saved(before[-1].cursor)))
+    assert len(before[-1].cursor.pending) == 4
     assert sorted(group[0].group for batch in before + after for group in batch.groups) == list(range(18))
     counts = collections.Counter(MIX.row(position, 0, shuffle=False) for position in range(18))
-    assert list(after[-1].place.streaks) == [counts[row] for row in range(12)]
+    assert list(after[-1].cursor.streaks) == [counts[row] for row in range(12)]
 
 
 def test_a_resume_may_change_the_threshold_or_turn_retiring_off_and_loses_no_streak():
-    place = Cursor(streaks=bytes([1, 2, 0, 0]))
-    assert ids(run(1, lambda *_: False, Numbered(4), {"data.retire_after": 1, "data.revisit": 0}, place)) == "23"
-    (batch,) = run(1, lambda *_: False, Numbered(4), {"data.retire_after": 0}, place)
-    assert (ids([batch]), batch.place.streaks) == ("01", place.streaks)
+    cursor = Cursor(streaks=bytes([1, 2, 0, 0]))
+    assert ids(run(1, lambda *_: False, Numbered(4), {"data.retire_after": 1, "data.revisit": 0}, cursor)) == "23"
+    (batch,) = run(1, lambda *_: False, Numbered(4), {"data.retire_after": 0}, cursor)
+    assert (ids([batch]), batch.cursor.streaks) == ("01", cursor.streaks)
 
 
 def test_the_record_of_a_million_tasks_is_small_and_its_damage_is_noticed():
     at_random = random.Random(0).randbytes(10**6).translate(bytes(n % 4 for n in range(256)))
     for streaks, most in ((at_random, 400_000), (bytes(10**6), 2000)):
-        text = saved(place := Cursor(5, [3], 1, streaks))
+        text = saved(cursor := Cursor(5, [3], 1, streaks))
         assert len(text) < most
-        assert restored(text) == place
+        assert restored(text) == cursor
     with pytest.raises(Damaged, match="curriculum"):
         restored(text.replace("AAAA", "AABA", 1))
     assert restored(text.partition(', "streaks"')[0] + "}}") == Cursor(5, [3], 1)  # as format 1 has it

@@ -18,8 +18,9 @@ from mtgrpo_jax.distributed.hosts import HostPlace
 from mtgrpo_jax.distributed.leader_follower import Follower
 from mtgrpo_jax.rollout.environment import restore_state, saved_state
 from mtgrpo_jax.run.inputs import Given, Inputs, model_source
-from mtgrpo_jax.run.progress import Progress, check_resumable, identity
-from mtgrpo_jax.run.provenance import scoring_digest
+from mtgrpo_jax.run.progress import Progress
+from mtgrpo_jax.run.provenance import identity, scoring_digest
+from mtgrpo_jax.run.resuming import check_resumable
 
 CARELESS = """\
 from mtgrpo_jax import Environment, UserError

@@ -14,9 +14,10 @@ import pytest
 from running import command, environment, metrics
 
 from mtgrpo_jax import Trainer, UserError
+from mtgrpo_jax.model.files.locate import checkpoint_folders
 from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.run import reserve
-from mtgrpo_jax.run.progress import checkpoint_folders, newest_progress
+from mtgrpo_jax.run.progress import newest_progress
 from mtgrpo_jax.system.signals import Signals
 
 SFT_ALONE = {"sft.steps": 5, "sft.batch_size": 1, "train.steps": 0, "eval.enabled": False}

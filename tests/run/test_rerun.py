@@ -14,7 +14,8 @@ from mtgrpo_jax.config import resolve
 from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.run.code_digest import code_digest
 from mtgrpo_jax.run.inputs import Inputs
-from mtgrpo_jax.run.progress import TRAINING, Progress, identity
+from mtgrpo_jax.run.progress import Progress
+from mtgrpo_jax.run.provenance import TRAINING, identity
 from mtgrpo_jax.run.results import note_scoring
 from mtgrpo_jax.run.resuming import check_resume
 from mtgrpo_jax.system.user_code import load_file

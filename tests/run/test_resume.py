@@ -97,7 +97,7 @@ def assert_same_run(workdir, wanted, *more_metrics):
             [line[name] for line in metrics(wanted)], rel=1e-3, abs=1e-7
         )
     progress = newest_progress(workdir)
-    assert progress.place == newest_progress(wanted).place
+    assert progress.cursor == newest_progress(wanted).cursor
     assert progress.environment == {"finished": len(episodes(wanted))}
     theirs = load_file(wanted / "export" / "model.safetensors")
     for name, weight in load_file(workdir / "export" / "model.safetensors").items():

@@ -1,23 +1,23 @@
-"""Offloaded and 8-bit state through training and checkpoints, and checkpoints of the released commit."""
+"""Offloaded and 8-bit state through training and checkpoints, and what a resume may change."""
 
 import contextlib
 import json
-import subprocess
 
 import jax
 import numpy as np
 import pytest
-from released import unpack
-from running import command, environment, metrics, train
 from tiny_models import awkward_groups, make_learner, relative_error
 
 from benchmarks.steps import grpo_step
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.old_formats import CHECKPOINT_FORMAT
 from mtgrpo_jax.run.checkpoints import CheckpointStore
 from mtgrpo_jax.run.init_from import find_start
 from mtgrpo_jax.run.model_names import BASE, usual_model
-from mtgrpo_jax.run.progress import CHECKPOINT_FORMAT, Progress, check_resumable, start_identity
+from mtgrpo_jax.run.progress import Progress, newest_progress
+from mtgrpo_jax.run.provenance import start_identity
+from mtgrpo_jax.run.resuming import check_resumable
 from mtgrpo_jax.run.worker import restore_learner
 
 GROUPS = awkward_groups(3)
@@ -30,8 +30,7 @@ SETTINGS = {
     "algo.reference_every": 1,
 }
 OFFLOAD = {"optim.offload": True, "algo.offload_reference": True}
-RELEASED = "6d60325"
-RELEASED_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")  # the default then
+RELEASED_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")  # the default in 0.1.0
 
 
 def kept(learner):
@@ -75,12 +74,12 @@ def test_offload_changes_no_result_and_may_be_switched_on_a_resume_on_any_mesh(t
 @pytest.mark.parametrize(
     ("name", "was", "now"), [("optim.name", "adamw", "adamw_8bit"), ("model.quantise", "none", "nf4")]
 )
-def test_another_optimiser_or_base_is_refused_even_if_the_checkpoint_names_none(name, was, now):
-    rest = {"data.train": "a", "sft.data": None, "algo.kl_coef": "0"}
-    for saved in (rest, rest | {name: was}):
-        check_resumable(Progress(saved, grpo_step=1), rest | {name: was}, 0)
-        with pytest.raises(UserError, match=rf"{name} \(was {was}, now {now}\)"):
-            check_resumable(Progress(saved, grpo_step=1), rest | {name: now}, 0)
+def test_another_optimiser_or_base_is_refused_even_if_the_checkpoint_names_none(tmp_path, name, was, now):
+    identity, saved = saved_with(tmp_path, {"model.name": "random:qwen3"}), newest_progress(tmp_path)
+    assert name not in identity
+    check_resumable(saved, identity | {name: was}, 0)
+    with pytest.raises(UserError, match=rf"{name} \(was {was}, now {now}\)"):
+        check_resumable(saved, identity | {name: now}, 0)
 
 
 def saved_with(workdir, settings):
@@ -117,17 +116,4 @@ def test_lora_targets_are_compared_as_far_as_the_model_has_them(tiny_model, tmp_
     with outcome():
         check_resumable(Progress(saved, grpo_step=1), wanted, 0)
     with outcome():
-        assert find_start(resolve(settings | {"model.init_from": str(tmp_path)})) == tmp_path / "checkpoints/1"
-
-
-@pytest.mark.slow
-def test_a_checkpoint_of_the_released_commit_goes_on(tmp_path):
-    old, workdir = unpack(RELEASED, tmp_path / "released"), tmp_path / "run"
-    settings = {"sft.steps": 1, "train.steps": 1, "eval.enabled": False, "algo.kl_coef": 0.1}
-    subprocess.run(command(workdir, settings), cwd=old, env=environment(PYTHONPATH=str(old)), check=True)
-    assert "optim.name" not in next(workdir.glob("checkpoints/*/manifest/metadata")).read_text()  # the old code ran
-    refusal = train(workdir, settings | {"optim.name": "adamw_8bit"}, status=1)
-    assert "optim.name (was adamw, now adamw_8bit)" in refusal
-    said = train(workdir, settings | OFFLOAD | {"train.steps": 2})
-    assert "Going on after GRPO step 1" in said and "damaged" not in said
-    assert [line["step"] for line in metrics(workdir)] == [1, 2]
+        assert find_start(resolve(settings | {"model.init_from": str(tmp_path)}), ()) == tmp_path / "checkpoints/1"

@@ -21,7 +21,8 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.learn.passes import finish
 from mtgrpo_jax.learn.samples import target_columns
 from mtgrpo_jax.model.files.random_model import byte_tokenizer
-from mtgrpo_jax.run.teacher import check_teacher, find_teacher
+from mtgrpo_jax.model.files.teacher_source import find_teacher
+from mtgrpo_jax.run.teacher_checks import check_teacher
 
 NO_REWARDS = {"env.rewards": "", "env.turn_rewards": ""}
 
@@ -150,7 +151,8 @@ def test_a_quantised_teacher_is_packed_and_close_to_the_whole_one(tiny_model, tm
     worker = make_worker(tiny_model("qwen3"), settings, tmp_path)
     samples, *_ = distil(worker, groups)
     assert "layers.mlp.up_proj.codes" in worker.teacher.weights
-    assert 1e-4 < np.abs(finish(worker.teach(samples)) - target_columns(samples)["old_logprobs"]).mean() < 0.03
+    taught = finish(worker.teach(samples)).logprobs
+    assert 1e-4 < np.abs(taught - target_columns(samples)["old_logprobs"]).mean() < 0.03
 
 
 def refusal(teacher):

@@ -11,8 +11,9 @@ from running import metrics, train
 
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.learn.samples import Sample
 from mtgrpo_jax.model.files.random_model import byte_tokenizer
-from mtgrpo_jax.run.teacher import check_teacher
+from mtgrpo_jax.run.teacher_checks import check_teacher
 from mtgrpo_jax.sampling.vllm.teacher import MOST_REQUESTS, ServedTeacher
 from mtgrpo_jax.system.concurrency import BackgroundLoop
 
@@ -59,18 +60,22 @@ def server():
         state.stop()
 
 
+def scored(settings, sequences):
+    teacher = ServedTeacher(resolve(settings), byte_tokenizer(), 320, asyncio.run)
+    return teacher.score([Sample(0, ids, np.ones(len(ids), bool)) for ids in sequences], [], [])[0]
+
+
 def test_requests_are_bounded_sent_once_for_equal_sequences_and_tried_again(server):
     server.failing, sequences = (2, 5), [np.array([1, n % 40, 3], np.int32) for n in range(60)]
-    scores = asyncio.run(ServedTeacher(resolve({"teacher.url": f"{server.url}/v1/"})).logprobs(sequences))
+    scores = scored({"teacher.url": f"{server.url}/v1/"}, sequences).reshape(-1, 3)
     np.testing.assert_allclose(scores, [[0, -ids[1] / 100, -0.03] for ids in sequences], atol=1e-6)
     assert server.requests == 42 and 1 < server.most <= MOST_REQUESTS
 
 
 def test_a_server_that_stays_down_stops_the_run(server):
     server.failing = range(10**6)
-    teacher = ServedTeacher(resolve({"teacher.url": server.url, "tools.fault_patience": 0.3}))
     with pytest.raises(RunStopped, match=r"has failed for tools.fault_patience=0.3 seconds: .*503: busy"):
-        asyncio.run(teacher.logprobs([np.array([1, 2])]))
+        scored({"teacher.url": server.url, "tools.fault_patience": 0.3}, [np.array([1, 2])])
 
 
 def test_the_start_refuses_a_server_that_cannot_teach(server):

@@ -35,7 +35,7 @@ _LORA_TENSOR = re.compile(
 
 
 def read_adapter(folder: Path) -> tuple[int, float, list[str]]:
-    """Its rank, alpha and targets."""
+    """Returns the adapter's rank, alpha and targets."""
     config = read_json(folder / "adapter_config.json")
     _check_options(folder, config)
     if not (folder / WEIGHTS).is_file():
@@ -56,7 +56,7 @@ def read_adapter(folder: Path) -> tuple[int, float, list[str]]:
 def refuse_adapter(folder: Path, problem: str) -> NoReturn:
     raise UserError(
         f"The adapter {folder} {problem}. "
-        "Merge it with PEFT's merge_and_unload(), and give the saved model as model.name."
+        "Merge it with PEFT's merge_and_unload(), and give the saved model in place of the base and its adapter."
     )
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from huggingface_hub import get_token, hf_hub_download, is_offline_mode, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 
-from mtgrpo_jax.errors import UserError, printable
+from mtgrpo_jax.errors import printable
+from mtgrpo_jax.model.files.locate import ModelNotFound
 
 
 def download(name: str, patterns: Sequence[str], commit: str = "", *, if_online: Sequence[str] = ()) -> Path:
@@ -37,7 +38,7 @@ def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's client raises OSError, ValueError and its HTTP library's own errors
-        raise UserError(f"model.name: {name} is not a folder, and the hub does not give it: {_cause(error)}") from error
+        raise ModelNotFound(f"{name} is not a folder, and the hub does not give it: {_cause(error)}") from error
 
 
 def _answer(error: BaseException) -> HfHubHTTPError | None:

@@ -53,14 +53,9 @@ def _is_matrix(name: str) -> bool:
     return name in ("embed_tokens.weight", "lm_head.weight") or (is_projection(name) and name.endswith(".weight"))
 
 
-def adapter_settings(folder: Path) -> tuple[int, float, list[str]]:
-    """A PEFT adapter's rank, alpha and targets."""
-    return read_adapter(folder)
-
-
 def check_adapter(folder: Path, *, rank: int, alpha: float, targets: Sequence[str]) -> None:
     """Refuses a PEFT adapter that would mean something else under the run's settings."""
-    if (its := adapter_settings(folder)) != (rank, alpha, sorted(targets)):
+    if (its := read_adapter(folder)) != (rank, alpha, sorted(targets)):
         raise UserError(
             f"The adapter {folder} needs model.lora_rank={its[0]}, "
             f"model.lora_alpha={its[1]} and model.lora_targets={','.join(its[2])}."
@@ -113,9 +108,8 @@ class Reader:
             shape, sharding = shape[1:], NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[1:]))
 
         def shard(index: Any) -> np.ndarray:
-            return from_files(self._spec.architecture, self._files, name, number, shape, index).astype(
-                dtype, copy=False
-            )
+            stored = from_files(self._spec.architecture, self._files, name, number, shape, index)
+            return stored.astype(dtype, copy=False)
 
         return jax.make_array_from_callback(shape, sharding, shard)
 

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.architecture import RECURRENT, Architecture, Recurrent
+from mtgrpo_jax.model.files.locate import RANDOM_PREFIX, ModelNotFound
 
-PREFIX = "random:"
 _CLASSES = {
     "qwen2": "Qwen2",
     "qwen3": "Qwen3",
@@ -55,9 +54,8 @@ _TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "
 
 def write_random_model(folder: Path, family: str, *, seed: int) -> None:
     if family not in _CLASSES:
-        raise UserError(
-            f"model.name={PREFIX}{family} is unknown. Use one of: {', '.join(PREFIX + f for f in _CLASSES)}."
-        )
+        known = ", ".join(RANDOM_PREFIX + each for each in _CLASSES)
+        raise ModelNotFound(f"{RANDOM_PREFIX}{family} is unknown. Use one of: {known}.")
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = byte_tokenizer()
     tokenizer.save_pretrained(folder)

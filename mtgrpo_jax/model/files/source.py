@@ -2,17 +2,19 @@
 
 import functools
 import logging
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.files import hub, quantised_files
 from mtgrpo_jax.model.files.fingerprint import fingerprint
+from mtgrpo_jax.model.files.locate import RANDOM_PREFIX, Location, ModelNotFound, locate
+from mtgrpo_jax.model.files.random_model import write_random_model
 from mtgrpo_jax.model.files.tensor_files import EMBEDDING, HEAD, has_own_head, stored_tensors
-from mtgrpo_jax.system.files import read_json
+from mtgrpo_jax.system.files import read_json, writing_to
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +86,7 @@ class ModelSource:
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be, and refuses weights that are not what the config describes."""
-        on_hub = not Path(self.name).is_dir()
+        on_hub = locate(self.name).kind == "hub"
         if on_hub and not self.has_weights:
             hub.download_file(self.name, _SINGLE_FILE, self.folder.name)  # if it exists, an index does not count
             if shards := sorted(set(_weight_map(self.folder).values())):
@@ -97,7 +99,7 @@ class ModelSource:
         if on_hub and self.architecture.tied_head and has_own_head(tensors):
             raise UserError(
                 f"{self.name} has tie_word_embeddings, but stores an {HEAD} that differs from its embedding. "
-                f"To train it untied, as transformers loads it, give the download as model.name: {self.folder}"
+                f"To train it untied, as transformers loads it, give the download in place of the name: {self.folder}"
             )
         return files
 
@@ -113,29 +115,25 @@ class ModelSource:
             tensors.setdefault(EMBEDDING, tensors.pop(HEAD))
         return fingerprint(tensors)
 
-    def as_trained(self, trained: Collection[str]) -> "ModelSource":
-        """For a checkpoint with these trained weights: one that trained a single token table stays tied."""
-        if not self.hf_overrides or "embed_tokens.weight" not in trained or HEAD in trained:
-            return self
-        hf_config = self.hf_config | {"tie_word_embeddings": True}
-        return ModelSource(self.name, self.folder, hf_config, Architecture.from_hf(hf_config))
+
+def model_source(config: Config, workdir: Path, *, write: bool = True) -> ModelSource:
+    """Returns the model of `model.name`. A random one is written into `workdir`, unless `write` is false."""
+    name = config.model.name
+    if locate(name).kind != "random":
+        return find_model(name)
+    folder = (workdir / "random_model").resolve()
+    if write:
+        with writing_to(folder):
+            write_random_model(folder, name.removeprefix(RANDOM_PREFIX), seed=config.seed)
+    return find_model(str(folder))
 
 
 def find_model(name: str) -> ModelSource:
+    """Returns the whole model in that folder or on the hub."""
     if not name:
         raise UserError("model.name is not set. Give a hub name, such as Qwen/Qwen3-0.6B, or a folder.")
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        name = str(folder := folder.resolve())
-    elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise UserError(f"model.name: there is no folder {name}.")
-    else:
-        folder = hub.download(name, _NEEDED_FILES, if_online=[*TOKENIZER_FILES, "*processor_config.json"])
-    if not (folder / "config.json").is_file():
-        hint = " It is an adapter: pass it as model.init_from." if (folder / "adapter_config.json").is_file() else ""
-        if (folder / "adapter" / "adapter_config.json").is_file():
-            hint = " It holds only an adapter. For a whole model, run: mtgrpo export --merge WORKDIR"
-        raise UserError(f"model.name: {name} has no config.json.{hint}")
+    found = locate(name)
+    name, folder = found.name, _model_folder(found)
     hf_config = read_json(folder / "config.json")
     try:
         architecture = Architecture.from_hf(hf_config)
@@ -144,9 +142,9 @@ def find_model(name: str) -> ModelSource:
     declaring = (folder / file for file in quantised_files.DECLARING_FILES)
     quantised_files.check_declarations(hf_config, {path.name: read_json(path) for path in declaring if path.is_file()})
     quantised_files.check_names(_weight_map(folder))
-    if (folder / "adapter_config.json").is_file():
+    if found.adapter and found.kind == "model":
         logger.warning("%s also holds a PEFT adapter, which is used only if it is given as model.init_from.", name)
-    if not (architecture.tied_head and Path(name).is_dir() and _stores_own_head(folder)):
+    if not (architecture.tied_head and found.kind != "hub" and _stores_own_head(folder)):
         return ModelSource(name, folder, hf_config, architecture)
     logger.warning(
         "%s has tie_word_embeddings, but stores an %s that differs from its embedding. "
@@ -154,6 +152,22 @@ def find_model(name: str) -> ModelSource:
     )  # fmt: skip
     untied = {"tie_word_embeddings": False}
     return ModelSource(name, folder, hf_config | untied, Architecture.from_hf(hf_config | untied), untied)
+
+
+def _model_folder(found: Location) -> Path:
+    """Fetches a hub model's small files, and refuses whatever is no whole model."""
+    if found.kind in ("model", "export"):
+        return Path(found.name)
+    if found.kind == "hub":
+        return hub.download(found.name, _NEEDED_FILES, if_online=[*TOKENIZER_FILES, "*processor_config.json"])
+    if found.kind == "missing":
+        raise ModelNotFound(f"there is no folder {found.name}.")
+    if found.kind in ("checkpoint", "work folder"):
+        raise ModelNotFound(f"{found.name} is a {found.kind}. Give that run's export/, or pass it as model.init_from.")
+    if found.adapter == found.path:
+        raise ModelNotFound(f"{found.name} has no whole model. It is an adapter: pass it as model.init_from.")
+    hint = " It holds only an adapter. For a whole model, run: mtgrpo export --merge WORKDIR" if found.adapter else ""
+    raise ModelNotFound(f"{found.name} has no config.json.{hint}")
 
 
 def _stores_own_head(folder: Path) -> bool:

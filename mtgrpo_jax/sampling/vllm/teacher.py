@@ -4,11 +4,11 @@ import asyncio
 import functools
 import itertools
 import logging
-import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+import tenacity
 
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import RunStopped, UserError
@@ -20,94 +20,99 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MOST_REQUESTS = 16  # at once: the server holds the logits of every token that it is scoring
-_SHORTEST_TIMEOUT, _FIRST_PAUSE, _LONGEST_PAUSE = 30.0, 0.25, 10.0  # seconds
+_SHORTEST_TIMEOUT = 30.0  # seconds
+
+
+async def check_server(config: Config, text: str, vocab: int) -> list[int]:
+    """Refuses a server that cannot score the ids below `vocab`. Returns the server's ids for `text`."""
+    client = Client(checked_url(config.teacher.url, "teacher.url"), _SHORTEST_TIMEOUT)
+    longest = config.rollout.max_episode_tokens
+    try:
+        model, context = await client.base_model()
+        if context <= longest:  # it also samples one token
+            raise UserError(
+                f"teacher.url: vLLM at {client.url} takes {context} tokens. "
+                f"Start it with --max-model-len={longest + 1}, or lower rollout.max_episode_tokens."
+            )
+        if (accepted := await client.vocab(model, vocab)) < vocab:
+            raise UserError(f"teacher.url: The policy's tokenizer has {vocab} ids, and the teacher only {accepted}.")
+        await client.prompt_logprobs(model, [0, 0])
+        await client.next_logprobs(model, [0], [0])
+        if (ids := await client.tokenize(model, text)) is None:
+            raise UserError(
+                f"teacher.url: vLLM at {client.url} does not tokenise, so its ids may mean other text than the "
+                "policy's. Start it without --skip-tokenizer-init, and let /tokenize through any proxy."
+            )
+        return ids
+    except ServerFault as fault:
+        raise UserError(f"teacher.url: vLLM at {client.url} does not answer: {fault}. Start it first.") from fault
 
 
 class ServedTeacher:
-    def __init__(self, config: Config) -> None:
-        self._patience, self._longest = config.tools.fault_patience, config.rollout.max_episode_tokens
+    """The `Teacher` of `teacher.url`. `wait_for` runs a coroutine on the event loop, and returns its result."""
+
+    def __init__(self, config: Config, tokenizer: Any, policys_vocab: int, wait_for: Callable[[Any], Any]) -> None:
+        self._patience = config.tools.fault_patience
         self._client = Client(checked_url(config.teacher.url, "teacher.url"), max(self._patience, _SHORTEST_TIMEOUT))
-        self._model, self._vocab, self._is_down = "", 0, False
+        self._special_ids = [number for number, token in tokenizer.added_tokens_decoder.items() if token.special]
+        self._policys_vocab = policys_vocab
+        self._wait_for = wait_for
+        self._model = ""
+        self._is_down = False
 
-    async def check(self, text: str, ids: int) -> list[int]:
-        """Refuses a server that cannot score the first `ids` ids. Returns those of `text`."""
-        client = Client(self._client.url, _SHORTEST_TIMEOUT)
+    @functools.cached_property
+    def vocab(self) -> int:
+        return self._ask(self._client.vocab, [self._policys_vocab])[0]
+
+    @functools.cached_property
+    def end_ids(self) -> list[int]:
+        return list(itertools.compress(self._special_ids, self._ask(self._client.stops_at, self._special_ids)))
+
+    def score(
+        self, samples: Sequence[Any], contexts: Sequence[np.ndarray], end_ids: Sequence[int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        of_every_id = self._ask_once_each(self._client.prompt_logprobs, [sample.token_ids for sample in samples])
+        logprobs = np.concatenate([each[sample.sampled] for sample, each in zip(samples, of_every_id, strict=True)])
+        endings = self._ask_once_each(functools.partial(self._client.next_logprobs, candidates=end_ids), contexts)
+        return logprobs, np.array(endings, np.float32)
+
+    def _ask_once_each(self, request: Callable[..., Awaitable[Any]], prompts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Returns each prompt's log-probs. Equal prompts are sent once."""
+        distinct = {ids.tobytes(): ids.tolist() for ids in prompts}
+        answers = dict(zip(distinct, self._ask(request, distinct.values()), strict=True))
+        return [np.array(answers[ids.tobytes()], np.float32) for ids in prompts]
+
+    def _ask(self, request: Callable[..., Awaitable[T]], arguments: Iterable[object]) -> list[T]:
+        """Returns `request(model, argument)` for each argument. One that fails is sent again."""
+        permits = asyncio.Semaphore(MOST_REQUESTS)
+
+        @tenacity.retry(
+            retry=tenacity.retry_if_exception_type(ServerFault),
+            stop=tenacity.stop_after_delay(self._patience),
+            wait=tenacity.wait_exponential(0.25, max=10),
+            before_sleep=self._warn_once,
+            reraise=True,
+        )
+        async def send(argument: object) -> T:
+            self._model = self._model or (await self._client.base_model())[0]
+            answer = await request(self._model, argument)
+            self._is_down = False
+            return answer
+
+        async def send_in_turn(argument: object) -> T:
+            async with permits:
+                return await send(argument)
+
         try:
-            model, context = await client.base_model()
-            if context <= self._longest:  # it also samples one token
-                raise UserError(
-                    f"teacher.url: vLLM at {client.url} takes {context} tokens. "
-                    f"Start it with --max-model-len={self._longest + 1}, or lower rollout.max_episode_tokens."
-                )
-            if (vocab := await client.vocab(model, ids)) < ids:
-                raise UserError(f"teacher.url: The policy's tokenizer has {ids} ids, and the teacher only {vocab}.")
-            await client.prompt_logprobs(model, [0, 0])
-            await client.next_logprobs(model, [0], [0])
-            if (tokens := await client.tokenize(model, text)) is None:
-                raise UserError(
-                    f"teacher.url: vLLM at {client.url} does not tokenise, so its ids may mean other text than the "
-                    "policy's. Start it without --skip-tokenizer-init, and let /tokenize through any proxy."
-                )
-            return tokens
+            return self._wait_for(gather_or_cancel(map(send_in_turn, arguments)))
         except ServerFault as fault:
-            raise UserError(f"teacher.url: vLLM at {client.url} does not answer: {fault}. Start it first.") from fault
+            raise RunStopped(
+                f"The teacher at {self._client.url} has failed for tools.fault_patience={self._patience:g} "
+                f"seconds: {fault}."
+            ) from fault
 
-    async def vocab(self, most: int) -> int:
-        """How many of the first `most` ids the server takes. No other may be sent to it."""
-        self._vocab = self._vocab or await self._patiently(self._client.vocab, most)
-        return self._vocab
-
-    async def end_ids(self, candidates: Sequence[int]) -> list[int]:
-        """Those of the candidates at which the teacher stops."""
-        return list(itertools.compress(candidates, await self._for_each(self._client.stops_at, candidates)))
-
-    async def logprobs(self, sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Of every id of each sequence, with 0 for its first."""
-        return await self._for_each_distinct(self._client.prompt_logprobs, sequences)
-
-    async def next_logprobs(self, sequences: Sequence[np.ndarray], candidates: Sequence[int]) -> list[np.ndarray]:
-        """Of each candidate, as the id that follows each sequence."""
-        request = functools.partial(self._client.next_logprobs, candidates=candidates)
-        return await self._for_each_distinct(request, sequences)
-
-    async def _for_each_distinct(
-        self, request: Callable[..., Awaitable[list[float]]], sequences: Sequence[np.ndarray]
-    ) -> list[np.ndarray]:
-        """Equal sequences are sent once."""
-
-        async def ask(model: str, ids: np.ndarray) -> np.ndarray:
-            return np.array(await request(model, ids.tolist()), np.float32)
-
-        distinct = {ids.tobytes(): ids for ids in sequences}
-        scores = dict(zip(distinct, await self._for_each(ask, distinct.values()), strict=True))
-        return [scores[ids.tobytes()] for ids in sequences]
-
-    async def _for_each(self, request: Callable[..., Awaitable[T]], arguments: Iterable[object]) -> list[T]:
-        room = asyncio.Semaphore(MOST_REQUESTS)
-
-        async def ask(argument: object) -> T:
-            async with room:
-                return await self._patiently(request, argument)
-
-        return await gather_or_cancel(map(ask, arguments))
-
-    async def _patiently(self, request: Callable[..., Awaitable[T]], argument: object) -> T:
-        deadline, pause = time.monotonic() + self._patience, _FIRST_PAUSE
-        while True:
-            try:
-                self._model = self._model or (await self._client.base_model())[0]
-                answer = await request(self._model, argument)
-            except ServerFault as fault:
-                if time.monotonic() >= deadline:
-                    raise RunStopped(
-                        f"The teacher at {self._client.url} has failed for tools.fault_patience={self._patience:g} "
-                        f"seconds: {fault}."
-                    ) from fault
-                if not self._is_down:
-                    logger.warning("The teacher at %s failed, and is asked again: %s.", self._client.url, fault)
-                self._is_down = True
-                await asyncio.sleep(min(pause, deadline - time.monotonic()))
-                pause = min(2 * pause, _LONGEST_PAUSE)
-            else:
-                self._is_down = False
-                return answer
+    def _warn_once(self, attempt: tenacity.RetryCallState) -> None:
+        if attempt.outcome and not self._is_down:
+            fault = attempt.outcome.exception()
+            logger.warning("The teacher at %s failed, and is asked again: %s.", self._client.url, fault)
+        self._is_down = True
