@@ -6,7 +6,7 @@ CUDA := $(if $(HAS_CUDA_12),cuda,$(shell nvidia-smi --query-gpu=driver_version,c
 	| awk -F, '/^[0-9]/ { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (found) print old ? "cuda" : "cuda13" }'))
 # The tests' PyTorch may bring CUDA 13's wheels. So beside CUDA 12 they get an environment of their own, for the CPU.
 ifeq ($(CUDA),cuda)
-ifneq ($(filter test test-slow soak lint bench bench-long,$(MAKECMDGOALS)),)
+ifneq ($(filter test test-slow soak lint estimate bench bench-long,$(MAKECMDGOALS)),)
 VENV := .venv-tests
 CUDA :=
 endif
@@ -21,7 +21,7 @@ RECENT_PYTHON = $(shell for python in $(PYTHONS); do \
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python $(addprefix --find-links ,$(PIP_FIND_LINKS))
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: quickstart test test-slow soak lint gpu-check bench-gpu vllm bubblewrap chromium bench bench-long
+.PHONY: quickstart test test-slow soak lint estimate gpu-check bench-gpu vllm bubblewrap chromium bench bench-long
 
 quickstart: $(BIN)/mtgrpo
 	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python -m mtgrpo_jax.train --config quickstart $(ARGS)
@@ -42,6 +42,11 @@ lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It needs no GPU, only XLA's compiler for one. How well that optimises its own kernels changes no count.
+estimate: .venv-gpu/installed $(VENV)/installed-for-tests
+	PYTHONPATH=.:.venv-gpu JAX_PLATFORMS=cpu XLA_FLAGS="--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations" \
+		$(BIN)/python -m benchmarks.estimate $(ARGS)
 
 # These two build no environment: they run with whichever Python has JAX for the GPU.
 GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON) python3)

@@ -21,7 +21,7 @@ QWEN3_0_6B = {
     "rope_theta": 1e6,
     "tie_word_embeddings": True,
 }
-_QWEN3_4B = QWEN3_0_6B | {
+QWEN3_4B = QWEN3_0_6B | {
     "hidden_size": 2560,
     "intermediate_size": 9728,
     "num_hidden_layers": 36,
@@ -43,6 +43,14 @@ _QWEN3_5_0_8B = {
     "linear_conv_kernel_dim": 4,
     "rope_theta": 1e7,
     "tie_word_embeddings": True,
+}
+QWEN3_5_4B = _QWEN3_5_0_8B | {
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 32,
 }
 # The mixtures have the widths of Qwen3.5-35B-A3B, Qwen3-30B-A3B and gpt-oss-20b, but four layers.
 _QWEN3_5_MOE = _QWEN3_5_0_8B | {
@@ -128,7 +136,7 @@ CASES = {
         "13,340 tokens/s, 5.1 GiB",
     ),
     "all_weights": Case("Qwen3-0.6B, all weights", QWEN3_0_6B, _ALL_WEIGHTS, ("step",), "11,900 tokens/s, 12.5 GiB"),
-    "qwen3_4b": Case("Qwen3-4B, LoRA 16", _QWEN3_4B, {}, ("step",), "6,230 tokens/s, 23.3 GiB"),
+    "qwen3_4b": Case("Qwen3-4B, LoRA 16", QWEN3_4B, {}, ("step",), "6,230 tokens/s, 23.3 GiB"),
     **{
         kind: Case(
             f"Qwen3-0.6B in {kind}, LoRA 16",

@@ -7,36 +7,23 @@ and with `adapters` the forward pass of further kinds of models.
 """
 
 import collections
-import dataclasses
 import functools
 import json
 import math
 import re
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
-from jax.experimental import topologies
 from published_models import MODELS
 
+from benchmarks.estimate.programs import Programs, gpus
 from mtgrpo_jax.config import resolve
-from mtgrpo_jax.learn import step
-from mtgrpo_jax.learn.losses import Objective, Targets
-from mtgrpo_jax.learn.trees import Shape, empty_trees
+from mtgrpo_jax.learn.trees import Shape
 from mtgrpo_jax.model import kernel_checks as checks
 from mtgrpo_jax.model.architecture import Architecture
-from mtgrpo_jax.model.decoder import weight_shapes
-from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.kernels.grouped_product import Product
 from mtgrpo_jax.model.kernels.products import jit_with_cublas
-from mtgrpo_jax.model.sharding import make_layout
-from mtgrpo_jax.sampling.embedded import burst_programs, bursts, decoding
-from mtgrpo_jax.sampling.embedded.prefix_cache import PrefixCache
-from mtgrpo_jax.sampling.embedded.recurrence import Moves, state_shapes
-from mtgrpo_jax.sampling.embedded.request import Request
-from mtgrpo_jax.sampling.embedded.state_cache import StateCache, state_count
-from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
 
 TOKENS, CACHE_TOKENS, GIB = 16384, 131072, 2**30
 QWEN3 = Architecture.from_hf(MODELS["Qwen/Qwen3-0.6B"][0])
@@ -65,12 +52,6 @@ def collectives(compiled):
         (kind, [list(map(int, filter(None, dims.split(",")))) for dims in re.findall(r"\w\[([\d,]*)\]", shapes)])
         for shapes, kind in found
     ]
-
-
-def gpus(kind, cards):
-    """Devices to compile for. `kind` is a100 or h100."""
-    target = Path(__file__).with_name(f"{kind}.txtpb").read_text()
-    return topologies.get_topology_desc(platform="cuda", target_config=target, topology=f"1x1x{cards}").devices
 
 
 def kernel_calls(compiled):
@@ -105,64 +86,6 @@ def copies(compiled, arrays):
     ]
 
 
-class Programs:
-    """The programs of a GRPO run, lowered on shapes, and what stays on a device beside each."""
-
-    def __init__(self, config, architecture, devices):
-        self.config, layout = config, make_layout(config.mesh, architecture, devices)
-        self.spec = spec = make_spec(config.model, architecture, layout, value_head=config.algo.advantage == "gae")
-        self.trained, self.frozen = spec.split(weight_shapes(spec))
-        self.moments = step.state_shapes(spec, config.optim).optimiser
-        self.narrow = {
-            name: jax.ShapeDtypeStruct(x.shape, spec.dtype, sharding=x.sharding) for name, x in self.trained.items()
-        }
-
-    def abstract(self, tree, *axes):
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.spec.layout.sharding(x.shape, axes)), tree
-        )
-
-    def accumulate(self, shape):
-        algo, trees = self.config.algo, self.spec.layout.trees
-        shared = {field.name for field in dataclasses.fields(Objective)} & vars(algo).keys()
-        objective = Objective(**{name: getattr(algo, name) for name in shared}, correct_sampler=True)
-        targets = Targets._make(np.zeros((trees, shape.targets), np.float32) for _ in Targets._fields)
-        unused = () if self.spec.value_head else ("returns", "old_values")
-        targets = targets._replace(**dict.fromkeys(("entropy_weight", "old_logprobs", *unused)))
-        batch = self.abstract((empty_trees(shape, trees), targets), "trees")
-        weights = self.trained, self.trained, self.frozen
-        return step.accumulate.lower(self.spec, objective, *weights, *batch, 1.0, np.zeros(2, np.uint32))
-
-    def apply(self):
-        state = step.TrainState(self.trained, self.moments)
-        return step.apply.lower(self.spec, self.config.optim, state, self.trained, 1e-5, 1e-5)
-
-    def predict(self, shape):
-        """As the reference's pass calls it."""
-        trees = self.abstract(empty_trees(shape, self.spec.layout.trees), "trees")
-        return step.predict.lower(self.spec, self.narrow | self.frozen, trees, 1.0)
-
-    def sampler(self, slots, rows, top_p=1.0):
-        """The embedded sampler's cache, and its largest prefill and its burst of so many rows, compiled."""
-        spec, weights = decoding.sampling_spec(self.spec), self.narrow | self.frozen
-        states = state_count(rows) if spec.architecture.recurrent else 0
-        index = StateCache(slots, states) if states else PrefixCache(slots)
-        cache = jax.eval_shape(lambda: decoding.empty_cache(spec, slots, states))
-        cache = self.abstract(cache)._replace(keys_values=self.abstract(cache.keys_values, None, None, "heads"))
-        cache = cache._replace(states=state_shapes(spec, states) if states else None)
-        sampling = Sampling(16, 1.0, top_p, frozenset())
-        requests = [Request(EpisodeKey(0, "", 0, 0, n), [0] * bursts.PREFILL_TOKENS, sampling) for n in range(rows)]
-        new, burst = bursts.plan_prefill(requests, index), bursts.plan_burst(requests, index, rows)
-        if states:  # a prefill's scratch memory grows with its runs
-            new = new._replace(moves=Moves(*np.zeros((2, len(new.counts)), np.int32)))
-        prefill = burst_programs.prefill.lower(spec, weights, cache, self.abstract(new))
-        return (
-            cache,
-            prefill.compile(),
-            burst_programs.decode.lower(spec, weights, cache, self.abstract(burst)).compile(),
-        )
-
-
 def step_report(cards, rank, kind="h100"):
     devices = gpus(kind, int(cards))
     programs, recomputing, with_cudnn = (
@@ -173,7 +96,7 @@ def step_report(cards, rank, kind="h100"):
     updating = peak(programs.apply().compile()) + size(programs.frozen)
 
     def held(accumulate):
-        return (max(peak(accumulate) + size(programs.moments), updating) + size(programs.narrow)) / GIB
+        return max(peak(accumulate) + size(programs.moments), updating) / GIB
 
     report = {
         "route": programs.spec.attention,
@@ -192,7 +115,8 @@ def step_report(cards, rank, kind="h100"):
 
 
 def sampler_report(programs):
-    cache, *passes = programs.sampler(CACHE_TOKENS, 40)  # no array of so many rows is as large as a matrix
+    cache, *lowered = programs.sampler(CACHE_TOKENS, 40)  # no array of so many rows is as large as a matrix
+    passes = [each.compile() for each in lowered]
     stacks = [x for name, x in (programs.narrow | programs.frozen).items() if "_proj." in name]
     return {
         "cache_gib": size(cache) / GIB,

@@ -43,6 +43,8 @@ def compile_only(case, *inputs, kernel, name, out_type, grid, compute_capability
     report = {"case": case, "kernel": name, "shared": compiled.metadata.shared, "registers": registers}
     product = next((each for each in ("wgmma", "mma") if f"\t{each}." in compiled.asm["ptx"]), "")
     tile = [constants.get(side) for side in ("ROWS", "STEP", "COLUMNS")]
+    waits = (re.search(r"async_wait.*?num = (\d+)", loop) for loop in compiled.asm["ttgir"].split("scf.for")[1:])
+    report["copies_in_flight"] = [int(wait[1]) for wait in waits if wait]  # at the top of each loop
     print(json.dumps(report | {"spilled": spilled, "product": product, "tile": tile}), flush=True)
     return [jnp.zeros(like.shape, like.dtype) for like in out_type]
 

@@ -8,9 +8,10 @@ import math
 import re
 import sys
 
-from gpu_compile import GIB, Programs, collectives, gpus, peak, size
+from gpu_compile import GIB, collectives, peak, size
 from published_models import MODELS
 
+from benchmarks.estimate.programs import Programs, gpus
 from mtgrpo_jax.config.recipes import find_config, load_config
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.plan.activations import largest_shape
@@ -52,7 +53,7 @@ def main(recipe, *flags):
     sampler = 0
     if plan.embedded:
         cache, *passes = programs.sampler(plan.embedded.cache_tokens, config.rollout.rows, config.rollout.top_p)
-        scratch = max(each.memory_analysis().temp_size_in_bytes for each in passes)
+        scratch = max(each.compile().memory_analysis().temp_size_in_bytes for each in passes)
         peaks["sample"] = scratch + 2 * trained + frozen + kept_moments + kept_reference
         sampler = size(cache) + size(programs.narrow)
     report = {

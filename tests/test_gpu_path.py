@@ -36,10 +36,13 @@ def run(*arguments, **variables):
     return done.stdout
 
 
-def compiled(*arguments, script="gpu_compile.py"):
+def with_gpu_compiler(*arguments):
     variables = {"PYTHONPATH": f"{REPOSITORY}:{REPOSITORY / '.venv-gpu'}", "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    variables |= {"TRITON_INTERPRET": "0"}
-    return json.loads(run(REPOSITORY / "tests" / script, *arguments, XLA_FLAGS=QUICK_KERNELS, **variables))
+    return run(*arguments, XLA_FLAGS=QUICK_KERNELS, TRITON_INTERPRET="0", **variables)
+
+
+def compiled(*arguments, script="gpu_compile.py"):
+    return json.loads(with_gpu_compiler(REPOSITORY / "tests" / script, *arguments))
 
 
 def test_gpu_check_passes_small_on_a_cpu_with_only_the_jax_stack():
@@ -75,6 +78,8 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
         if "float32" not in report["case"]:
             assert report["product"] == ("wgmma" if capability == 90 and report["tile"][0] >= 64 else "mma"), report
             assert report["spilled"] <= 64, report
+        if report["case"] == "tree 128" and capability == 90:  # both of its loops prefetch
+            assert len(report["copies_in_flight"]) == 2 and min(report["copies_in_flight"]) >= 2, report
 
 
 @needs_triton
@@ -130,6 +135,15 @@ def test_eight_cards_gather_weights_and_not_activations():
     for _, shapes in report["collectives"]:
         assert not any({16384, 4096, 16384 * 8} & set(shape) for shape in shapes)  # no axis of tokens
         assert not any(151936 in shape and shape.count(1024) + shape.count(128) != 1 for shape in shapes)  # no logits
+
+
+@needs_triton
+@pytest.mark.slow
+def test_without_recomputation_no_product_runs_twice_by_the_estimate():
+    flags = "--only", "train_qwen3_0_6b", "--config.model.recompute=false"
+    tflop = re.search(r"^  products +[\d,]+ +([\d.]+)", with_gpu_compiler("-m", "benchmarks.estimate", *flags), re.M)
+    matrices = 28 * 1024 * (2048 + 1024 + 1024 + 2048 + 3 * 3072)
+    assert float(tflop[1]) == pytest.approx(2 * 2 * 16384 * matrices / 1e12, rel=0.01)  # forward, and backward to x
 
 
 def compiled_recipe(recipe, *flags):

@@ -129,7 +129,10 @@ class Linear(Projection):
         else:
             dropout = dropout.fold(zlib.crc32(self.name.encode())) if dropout else None
             y = project(spec, self.storage, parts, x, dropout, spec.layout.shards_in_use(x.shape[-1], inward))
-        return checkpoint_name(spec.layout.constrain(y, "trees", None, None if outward == "embed" else outward), COSTLY)
+        y = spec.layout.constrain(y, "trees", None, None if outward == "embed" else outward)
+        if spec.layout.on_gpu and spec.layout.gather_weights and not spec.recompute:
+            y = jax.lax.optimization_barrier(y)  # or XLA runs the product again, straight into the stack that is kept
+        return checkpoint_name(y, COSTLY)
 
 
 class Mlp(nnx.Module):

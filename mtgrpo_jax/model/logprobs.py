@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from mtgrpo_jax.model.array_types import Array, Float, Int
-from mtgrpo_jax.model.kernels.products import product, row_dot
+from mtgrpo_jax.model.kernels.products import float32_product, row_dot
 from mtgrpo_jax.model.spec import ModelSpec
 
 Pair = tuple[Array, Array]
@@ -40,7 +40,7 @@ def token_logprobs(
 
 
 def _logits(spec: ModelSpec, temperature: Array, heads: Array, hidden: Array) -> Array:
-    logits = product("tec,tvc->tev", hidden, heads, jnp.float32) / temperature
+    logits = float32_product("tec,tvc->tev", hidden, heads) / temperature
     return spec.layout.constrain(logits, "trees", None, "vocab")
 
 

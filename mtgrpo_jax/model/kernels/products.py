@@ -17,6 +17,25 @@ def product(subscripts: str, left: jax.Array, right: jax.Array, out: Any = None)
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=out)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def float32_product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """A product with a float32 result, whose gradient is rounded to the operands' type, as PyTorch rounds it.
+
+    Autodiff would keep the gradient in float32, and the backward products would run at half the speed.
+    """
+    return product(subscripts, left, right, jnp.float32)
+
+
+def _float32_product_backward(subscripts: str, operands: tuple[jax.Array, jax.Array], d_result: jax.Array) -> tuple:
+    _, pull = jax.vjp(functools.partial(product, subscripts), *operands)
+    return pull(d_result.astype(operands[0].dtype))
+
+
+float32_product.defvjp(
+    lambda subscripts, *operands: (float32_product(subscripts, *operands), operands), _float32_product_backward
+)
+
+
 @jax.custom_jvp
 def product_onto(term: jax.Array, x: jax.Array, frozen: jax.Array) -> jax.Array:
     """`term + x @ frozen`, rounded once. The matrix gets no gradient.

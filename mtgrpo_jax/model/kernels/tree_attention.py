@@ -168,6 +168,12 @@ def _store(X: tl.tensor, tile: tl.tensor, first: tl.tensor, head: tl.tensor, H: 
 
 
 @triton.jit
+def _listed(Order: tl.tensor, n: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """The n-th block of a list. A loop reads it one turn ahead, so that Triton can prefetch the block itself."""
+    return tl.load(Order + n, n < stop, 0)
+
+
+@triton.jit
 def _sees(End: tl.tensor, Depths: tl.tensor, Window: tl.tensor, base: tl.tensor, i: tl.tensor,
           j: tl.tensor) -> tl.tensor:  # fmt: skip
     seen = (j <= i) & (i < tl.load(End + base + j))
@@ -194,8 +200,10 @@ def tree_forward(End: tl.tensor, Depths: tl.tensor, Window: tl.tensor, Order: tl
     if Sinks is not None:
         peak, total = total + tl.load(Sinks + head) * _LOG2_E, total + 1
     for masked in tl.static_range(2):
-        for n in range(tl.load(Bounds + program * 3 + masked), tl.load(Bounds + program * 3 + masked + 1)):
-            first = tl.load(Order + program * (N // STEP) + n) * STEP
+        start, stop = tl.load(Bounds + program * 3 + masked), tl.load(Bounds + program * 3 + masked + 1)
+        coming = _listed(Order + program * (N // STEP), start, stop)
+        for n in range(start, stop):
+            first, coming = coming * STEP, _listed(Order + program * (N // STEP), n + 1, stop)
             scores = tl.dot(q, tl.trans(_load(K, base + first, kv_head, STEP, KH, D, DP)), input_precision="ieee")
             if masked:
                 j = first + tl.arange(0, STEP)
@@ -224,8 +232,10 @@ def tree_d_queries(End: tl.tensor, Depths: tl.tensor, Window: tl.tensor, Order: 
     tl.store(Delta + (tree * H + head) * N + i, delta)
     log_total, dq = tl.load(LogTotal + (tree * H + head) * N + i), tl.zeros([ROWS, DP], tl.float32)
     for masked in tl.static_range(2):
-        for n in range(tl.load(Bounds + program * 3 + masked), tl.load(Bounds + program * 3 + masked + 1)):
-            first = tl.load(Order + program * (N // STEP) + n) * STEP
+        start, stop = tl.load(Bounds + program * 3 + masked), tl.load(Bounds + program * 3 + masked + 1)
+        coming = _listed(Order + program * (N // STEP), start, stop)
+        for n in range(start, stop):
+            first, coming = coming * STEP, _listed(Order + program * (N // STEP), n + 1, stop)
             k, v = _load(K, base + first, kv_head, STEP, KH, D, DP), _load(V, base + first, kv_head, STEP, KH, D, DP)
             p = tl.exp2(tl.dot(q, tl.trans(k), input_precision="ieee") * (SCALE * _LOG2_E) - log_total[:, None])
             if masked:
@@ -250,8 +260,9 @@ def tree_d_keys(End: tl.tensor, Depths: tl.tensor, Window: tl.tensor, Order: tl.
     dk, dv = tl.zeros([ROWS, DP], tl.float32), tl.zeros([ROWS, DP], tl.float32)
     for masked in tl.static_range(2):
         start, stop = tl.load(Bounds + program * 3 + masked), tl.load(Bounds + program * 3 + masked + 1)
+        coming = _listed(Order + program * (N // STEP), start, stop)
         for n in range(start * (H // KH), stop * (H // KH)):
-            first = tl.load(Order + program * (N // STEP) + n // (H // KH)) * STEP
+            first, coming = coming * STEP, _listed(Order + program * (N // STEP), (n + 1) // (H // KH), stop)
             head, i = kv_head * (H // KH) + n % (H // KH), first + tl.arange(0, STEP)
             q, d_out = _load(Q, base + first, head, STEP, H, D, DP), _load(DOut, base + first, head, STEP, H, D, DP)
             log_total = tl.load(LogTotal + (tree * H + head) * N + i)
