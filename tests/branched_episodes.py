@@ -5,7 +5,7 @@ from tiny_models import VOCAB, awkward_groups
 
 from mtgrpo_jax import Episode, Task, Turn
 from mtgrpo_jax.agents.endpoint.calls import Call
-from mtgrpo_jax.agents.endpoint.transcript import Transcript
+from mtgrpo_jax.agents.endpoint.recording import RecordingModel
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.episode import Branch
@@ -70,7 +70,7 @@ async def agents_episode(group, index):
     """As the endpoint records an agent that asks a sub-agent, goes on, forks, and starts again from a summary."""
     chat = Chat(byte_tokenizer(), [], thinking=False, stop_ids=[])
     key, config = EpisodeKey(0, "grpo", 1, group, index), RolloutConfig(max_turns=5)
-    transcript = Transcript(config, chat, _RandomLetters(chat.end_of_turn), key, 1.0)
+    transcript = RecordingModel(config, chat, _RandomLetters(chat.end_of_turn), key, 1.0)
 
     async def ask(history, text):
         messages = [*history, {"role": "user", "content": text}]

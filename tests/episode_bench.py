@@ -62,7 +62,7 @@ class Bench:
         try:
             episode = self.loop.run(self.start(script, *arguments, **settings))
         finally:
-            assert script.released == (list(dict.fromkeys(script.keys)) or [KEY])
+            assert script.released == list(dict.fromkeys(script.keys))
         json.dumps(episode.record(), ensure_ascii=False, allow_nan=False).encode()
         for number, sequence in enumerate(episode.sequences):
             assert len(sequence.logprobs) == len(sequence.token_ids)

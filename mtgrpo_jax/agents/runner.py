@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import AsyncIterator
 from typing import Any
 
+from mtgrpo_jax.agents.endpoint.recording import RecordingModel
 from mtgrpo_jax.agents.endpoint.server import Endpoint
-from mtgrpo_jax.agents.endpoint.transcript import Transcript
 from mtgrpo_jax.agents.function import Blocked
 from mtgrpo_jax.agents.hidden_columns import HiddenColumns
 from mtgrpo_jax.agents.protocol import MODEL_NAME, Agent, AgentEndpoint, Crash, Output
@@ -65,34 +65,32 @@ class AgentRunner(Runner):
     async def _play(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
         async with self._opening:
             self._endpoint = endpoint = self._endpoint or await self._open.enter_async_context(Endpoint(MODEL_NAME))
-        transcript, output = Transcript(self._config, self._chat, self._sampler, key, temperature), Output()
+        model, output = RecordingModel(self._config, self._chat, self._sampler, key, temperature), Output()
         episode.messages = copy.deepcopy(prompt_of(self._environment, episode.task))  # with no system prompt of ours
         try:
             async with self._deadline(key), self._pool.session() as tools:
                 await self._start(episode, tools)
-                with contextlib.closing(transcript), endpoint.key(transcript) as api_key:
-                    crash = await self._hand_over(
-                        episode, transcript, AgentEndpoint(endpoint.base_url, api_key), output
-                    )
-                self._judge_ending(episode, crash, transcript, output)
+                with contextlib.closing(model), endpoint.key(model) as api_key:
+                    crash = await self._hand_over(episode, model, AgentEndpoint(endpoint.base_url, api_key), output)
+                self._judge_ending(episode, crash, model, output)
                 await self._hook("finish", episode, tools)
         except (EpisodeError, ToolFault) as problem:
-            if transcript.error:
-                raise transcript.error from None
+            if model.error:
+                raise model.error from None
             problem.args = (self._shown(str(problem), output),)
             raise
 
-    def _judge_ending(self, episode: Episode, crash: str, transcript: Transcript, output: Output) -> None:
+    def _judge_ending(self, episode: Episode, crash: str, model: RecordingModel, output: Output) -> None:
         """Raises unless the episode can go to the rewards.
 
         An agent that crashes because a limit allows no further call has been stopped by us. That episode is scored as
         one of our own loop is at that limit.
         """
-        if transcript.limit and not episode.turns:
-            raise NoRoom(f"The agent's first call to the model had too many tokens for rollout.{transcript.limit}.")
-        if crash and transcript.limit:
+        if model.limit and not episode.turns:
+            raise NoRoom(f"The agent's first call to the model had too many tokens for rollout.{model.limit}.")
+        if crash and model.limit:
             episode.given_answer = ""
-            episode.notes["agent"] = self._shown(f"After rollout.{transcript.limit}, it {crash}", output)
+            episode.notes["agent"] = self._shown(f"After rollout.{model.limit}, it {crash}", output)
         elif crash:
             episode.given_answer = ""
             cause = f" (The last reply was cut off by rollout.{episode.end_reason}.)" if episode.cut_off else ""
@@ -100,9 +98,7 @@ class AgentRunner(Runner):
         elif not episode.turns:
             raise ToolFault(f"The agent ended without a reply from the model. {self._agent.why_no_call}")
 
-    async def _hand_over(
-        self, episode: Episode, transcript: Transcript, endpoint: AgentEndpoint, output: Output
-    ) -> str:
+    async def _hand_over(self, episode: Episode, model: RecordingModel, endpoint: AgentEndpoint, output: Output) -> str:
         """Lets the agent play, and returns how it crashed, if it did.
 
         It gets a copy of the task, since a thread that has run past the deadline cannot be kept from changing it.
@@ -117,9 +113,9 @@ class AgentRunner(Runner):
         except Crash as error:
             crash = str(error)
         finally:
-            transcript.write(episode)
-        if transcript.error:
-            raise transcript.error
+            model.write(episode)
+        if model.error:
+            raise model.error
         notes = self._hidden.with_notes(episode.task, task.extra)
         episode.task.extra.clear()  # in place, since a hook may hold it
         episode.task.extra.update(notes)

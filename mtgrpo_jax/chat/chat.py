@@ -210,9 +210,9 @@ class Chat:
     def _reads_back(self, form: CallFormat, calls: list[dict[str, Any]]) -> bool:
         """Whether these calls, once written, are read as calls of the same tools with as many arguments."""
         text, stop = form.write_turn({"content": "", "tool_calls": calls})
-        read = form.read_turn(form.decode(self._tokens, self._tokens.encode(text)), stop).requests
+        read = form.read_turn(form.decode(self._tokens, self._tokens.encode(text)), stop).calls
         meant = [(call["function"]["name"], len(call["function"]["arguments"])) for call in calls]
-        return [(request.name, len(request.arguments)) for request in read] == meant
+        return [(call.name, len(call.arguments)) for call in read] == meant
 
     def _stop_after(self, text: str) -> str:
         if not self._base_stop:

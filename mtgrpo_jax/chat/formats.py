@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mtgrpo_jax.chat import harmony, xml_calls
-from mtgrpo_jax.chat.replies import CALL, END_CALL, PYTHON_TAG, Reply, Request, lines, read_json, split_thinking
+from mtgrpo_jax.chat.replies import CALL, END_CALL, PYTHON_TAG, ParsedToolCall, Reply, lines, read_json, split_thinking
 from mtgrpo_jax.chat.tokens import Tokens
 from mtgrpo_jax.episode import Message
 
 Tool = dict[str, Any]
-PROBE = Request("probe", {"text": "MARKofTHEreply"})  # a template shows its format by how it writes this call
+PROBE = ParsedToolCall("probe", {"text": "MARKofTHEreply"})  # a template shows its format by how it writes this call
 
 
 class CallFormat:
@@ -27,17 +27,17 @@ class CallFormat:
     def __init__(self, tools: Sequence[Tool] = ()) -> None:
         self.tools = tools  # for a format that needs the schemas to know the types of arguments
 
-    def read(self, body: str) -> tuple[str, list[Request]]:
+    def read(self, body: str) -> tuple[str, list[ParsedToolCall]]:
         """The content and the calls of what follows the thinking."""
         return body, []
 
-    def write(self, content: str, requests: list[Request]) -> str:
+    def write(self, content: str, calls: list[ParsedToolCall]) -> str:
         return content
 
     def fits(self, source: str, tokens: Tokens, written: str) -> bool:
         """Whether this is the format of a template, which has `written` the call `PROBE`."""
-        call = self.write("", [PROBE])
-        return call in written and self.read_turn(written[written.find(call[0]) :]).requests == [PROBE]
+        text = self.write("", [PROBE])
+        return text in written and self.read_turn(written[written.find(text[0]) :]).calls == [PROBE]
 
     def follow(self, written: Callable[[Message], str]) -> None:
         """Takes on the habits of one template, where `written` gives that template's text for a reply."""
@@ -49,7 +49,7 @@ class CallFormat:
     def write_turn(self, message: Message) -> tuple[str, str]:
         """What a model samples to say a message, and which of `stops` it ends with, if any."""
         functions = [call["function"] for call in message.get("tool_calls", ())]
-        text = self.write(message["content"], [Request(each["name"], each["arguments"]) for each in functions])
+        text = self.write(message["content"], [ParsedToolCall(each["name"], each["arguments"]) for each in functions])
         if "reasoning_content" in message:
             text = f"<think>\n{message['reasoning_content'].strip()}\n</think>\n\n{text}"
         return text, ""
@@ -80,21 +80,21 @@ class CallFormat:
 class TaggedCalls(CallFormat):
     """Qwen's format: any text, and any number of `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
 
-    def read(self, body: str) -> tuple[str, list[Request]]:
-        content, requests, position = "", [], 0
+    def read(self, body: str) -> tuple[str, list[ParsedToolCall]]:
+        content, calls, position = "", [], 0
         while (start := body.find(CALL, position)) >= 0:
             content += body[position:start]
             # The JSON is read before the end tag is sought, since an argument may hold that tag.
-            request, position = _read_call(body, start + len(CALL), ("arguments",))
+            call, position = _read_call(body, start + len(CALL), ("arguments",))
             end = body.find(END_CALL, position)
-            if request.name and (end < 0 or body[position:end].strip()):
-                request = Request(problem=f"{END_CALL} must follow the JSON object.")
-            requests.append(request)
+            if call.name and (end < 0 or body[position:end].strip()):
+                call = ParsedToolCall(problem=f"{END_CALL} must follow the JSON object.")
+            calls.append(call)
             position = end + len(END_CALL) if end >= 0 else len(body)
-        return (content + body[position:]).strip(), requests
+        return (content + body[position:]).strip(), calls
 
-    def write(self, content: str, requests: list[Request]) -> str:
-        return lines(content, *(f"{CALL}\n{_call_json(request, 'arguments')}\n{END_CALL}" for request in requests))
+    def write(self, content: str, calls: list[ParsedToolCall]) -> str:
+        return lines(content, *(f"{CALL}\n{_call_json(call, 'arguments')}\n{END_CALL}" for call in calls))
 
 
 class XmlCalls(CallFormat):
@@ -104,37 +104,39 @@ class XmlCalls(CallFormat):
     _trims_answers = False
 
     def follow(self, written: Callable[[Message], str]) -> None:
-        self._python_words = "True" in written(Reply("", "", "", [Request(PROBE.name, {"text": True})]).message())
+        self._python_words = "True" in written(
+            Reply("", "", "", [ParsedToolCall(PROBE.name, {"text": True})]).message()
+        )
         self._trims_answers = " Padded " not in written({"role": "assistant", "content": " Padded "})
 
-    def read(self, body: str) -> tuple[str, list[Request]]:
+    def read(self, body: str) -> tuple[str, list[ParsedToolCall]]:
         functions = [tool.get("function", tool) for tool in self.tools]
         schemas = {function.get("name"): function.get("parameters") for function in functions}
         return xml_calls.read(body, schemas, python_words=self._python_words)
 
-    def write(self, content: str, requests: list[Request]) -> str:
-        calls = lines(*(xml_calls.write(request, python_words=self._python_words) for request in requests))
-        return "\n\n".join(filter(None, (content.strip() if calls or self._trims_answers else content, calls)))
+    def write(self, content: str, calls: list[ParsedToolCall]) -> str:
+        written = lines(*(xml_calls.write(call, python_words=self._python_words) for call in calls))
+        return "\n\n".join(filter(None, (content.strip() if calls or self._trims_answers else content, written)))
 
 
 class BareCalls(CallFormat):
     """Llama 3's format: the whole message is `{"name": ..., "parameters": {...}}`, or several with ; between."""
 
-    def read(self, body: str) -> tuple[str, list[Request]]:
+    def read(self, body: str) -> tuple[str, list[ParsedToolCall]]:
         # Without these keys, JSON is an answer like any other.
         meant = body.startswith("{") and '"name"' in body and ('"parameters"' in body or '"arguments"' in body)
         if not meant and not body.startswith(PYTHON_TAG):
             return body, []
         rest = body.removeprefix(PYTHON_TAG)
-        requests: list[Request] = []
-        while not requests or rest.startswith("{"):
-            request, end = _read_call(rest, 0, ("parameters", "arguments"))
-            requests.append(request)
-            rest = re.sub(r"^[\s;]+", "", rest[end:]) if request.name else ""
-        return rest, requests
+        calls: list[ParsedToolCall] = []
+        while not calls or rest.startswith("{"):
+            call, end = _read_call(rest, 0, ("parameters", "arguments"))
+            calls.append(call)
+            rest = re.sub(r"^[\s;]+", "", rest[end:]) if call.name else ""
+        return rest, calls
 
-    def write(self, content: str, requests: list[Request]) -> str:
-        return "; ".join(_call_json(request, "parameters") for request in requests) or content.strip()
+    def write(self, content: str, calls: list[ParsedToolCall]) -> str:
+        return "; ".join(_call_json(call, "parameters") for call in calls) or content.strip()
 
 
 class Harmony(CallFormat):
@@ -166,15 +168,15 @@ class Harmony(CallFormat):
 FORMATS = (Harmony, TaggedCalls, XmlCalls, BareCalls)  # a template gets the first that fits it
 
 
-def _call_json(request: Request, key: str) -> str:
-    return json.dumps({"name": request.name, key: request.arguments}, ensure_ascii=False)
+def _call_json(call: ParsedToolCall, key: str) -> str:
+    return json.dumps({"name": call.name, key: call.arguments}, ensure_ascii=False)
 
 
-def _read_call(text: str, start: int, keys: tuple[str, ...]) -> tuple[Request, int]:
+def _read_call(text: str, start: int, keys: tuple[str, ...]) -> tuple[ParsedToolCall, int]:
     """The call at `start`, and where its JSON ends. `keys` are the names that its arguments may go by."""
     call, end, problem = read_json(text, start)
     if isinstance(call, dict) and isinstance(call.get("name"), str) and call["name"]:
         arguments: Any = next((call[key] for key in keys if key in call), {} if len(call) == 1 else None)
         if isinstance(arguments, dict):
-            return Request(call["name"], arguments), end
-    return Request(problem=problem or f'A call must be {{"name": "...", "{keys[0]}": {{...}}}}.'), end
+            return ParsedToolCall(call["name"], arguments), end
+    return ParsedToolCall(problem=problem or f'A call must be {{"name": "...", "{keys[0]}": {{...}}}}.'), end

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from mtgrpo_jax.chat.replies import END_CALL, HARMONY_TAGS, Reply, Request, lines, merged, read_json
+from mtgrpo_jax.chat.replies import END_CALL, HARMONY_TAGS, ParsedToolCall, Reply, lines, merged, read_json
 from mtgrpo_jax.chat.tokens import undefused
 from mtgrpo_jax.episode import Message
 from mtgrpo_jax.errors import UserError
@@ -29,25 +29,25 @@ def read(text: str, stop: str = "") -> Reply:
     """
     messages = [message for message in (HEADER + text).split(END) if message.strip()]
     texts: list[tuple[str | None, str, str]] = []  # channel (None for a call), text, all as it was written
-    requests: list[Request] = []
+    calls: list[ParsedToolCall] = []
     for number, message in enumerate(messages, 1):
         header, has_body, body = message.partition(MESSAGE)
         is_last, is_own = number == len(messages), bool(_OWN.match(message))
         channel, recipient = (_found(pattern, header) if is_own else "" for pattern in (_CHANNEL, _RECIPIENT))
         # The recipient makes a call, whatever the channel: gpt-oss writes many of its calls on the analysis channel.
         if (recipient and channel != "final") or (is_last and stop == CALL):
-            requests.append(_request(recipient, undefused(body), is_ended=is_last and stop in (CALL, "")))
+            calls.append(_parsed_call(recipient, undefused(body), is_ended=is_last and stop in (CALL, "")))
             texts.append((None, "", message + (stop if is_last else END)))
         elif has_body:
             texts.append((channel, body, message + END))
         else:
             texts.append(("", message.removeprefix(HEADER), ""))
 
-    shown = ("final", "commentary", None) if requests else ("final",)
+    shown = ("final", "commentary", None) if calls else ("final",)
     thinking = lines(*(undefused(body).strip() for channel, body, _ in texts if channel not in shown))
     content = lines(*(undefused(body).strip() for channel, body, _ in texts if channel in shown))
     whole = undefused("".join(message for channel, _, message in texts if channel in shown))
-    return Reply(thinking, whole if requests else content, content, requests)
+    return Reply(thinking, whole if calls else content, content, calls)
 
 
 def write(message: Message) -> tuple[str, str]:
@@ -117,7 +117,7 @@ def _with_text_default(schema: Any) -> Any:
     return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
 
 
-def _request(recipient: str, body: str, is_ended: bool) -> Request:
+def _parsed_call(recipient: str, body: str, is_ended: bool) -> ParsedToolCall:
     name = recipient.removeprefix(_FUNCTIONS)
     arguments, end, problem = read_json(body, 0)
     if not name or name == recipient:
@@ -126,7 +126,7 @@ def _request(recipient: str, body: str, is_ended: bool) -> Request:
         problem = f"A call must end with {CALL}."
     elif not problem and (not isinstance(arguments, dict) or body[end:].strip()):
         problem = "The arguments must be one JSON object."
-    return Request(problem=problem, addressee=name) if problem else Request(name, arguments)
+    return ParsedToolCall(problem=problem, addressee=name) if problem else ParsedToolCall(name, arguments)
 
 
 def _exchanges(run: list[Message], results: list[Message]) -> list[Message]:

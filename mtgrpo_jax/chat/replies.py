@@ -16,7 +16,7 @@ MAX_NESTING = 64  # of a call's JSON; MCP servers in Python refuse a message at 
 
 
 @dataclass(frozen=True)
-class Request:
+class ParsedToolCall:
     """A call as the model wrote it. A malformed one has no name, and `problem` is what to tell the model."""
 
     name: str = ""
@@ -32,18 +32,18 @@ class Reply:
     thinking: str
     body: str
     content: str
-    requests: list[Request]
+    calls: list[ParsedToolCall]
 
     def message(self) -> Message:
         """Calls are structured only if all are well formed, so that results always line up with them."""
         message: Message = {"role": "assistant", "content": self.body}
         if self.thinking:
             message["reasoning_content"] = self.thinking
-        if self.requests and all(request.name for request in self.requests):
+        if self.calls and all(call.name for call in self.calls):
             message["content"] = self.content
             message["tool_calls"] = [
-                {"type": "function", "function": {"name": request.name, "arguments": request.arguments}}
-                for request in self.requests
+                {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.calls
             ]
         return message
 

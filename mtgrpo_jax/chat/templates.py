@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mtgrpo_jax.chat.formats import FORMATS, PROBE, CallFormat, Tool
-from mtgrpo_jax.chat.replies import CALL, END_CALL, END_THINK, THINK, Reply, Request
+from mtgrpo_jax.chat.replies import CALL, END_CALL, END_THINK, THINK, ParsedToolCall, Reply
 from mtgrpo_jax.chat.tokens import Tokens
 from mtgrpo_jax.episode import Message
 from mtgrpo_jax.errors import UserError
@@ -137,7 +137,7 @@ class Template:
 
 
 def _calling(name: str) -> Message:
-    return Reply("", "", "", [Request(name, PROBE.arguments)]).message()
+    return Reply("", "", "", [ParsedToolCall(name, PROBE.arguments)]).message()
 
 
 def _fallback(tokenizer: Any, tokens: Tokens, notice: Notice) -> str:

@@ -20,7 +20,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from mtgrpo_jax.chat.replies import CALL, END_CALL, Request, read_json
+from mtgrpo_jax.chat.replies import CALL, END_CALL, ParsedToolCall, read_json
 from mtgrpo_jax.errors import UserError
 
 Schema = dict[str, Any]
@@ -48,9 +48,9 @@ class _Malformed(Exception):
     """The message is for the model."""
 
 
-def read(body: str, schemas: Mapping[str, Any], *, python_words: bool) -> tuple[str, list[Request]]:
+def read(body: str, schemas: Mapping[str, Any], *, python_words: bool) -> tuple[str, list[ParsedToolCall]]:
     """The content and the calls. `schemas` holds each tool's parameters by its name."""
-    content, requests, position = "", [], 0
+    content, calls, position = "", [], 0
     while start := _START.search(body, position):
         content += body[position : start.start()]
         try:
@@ -58,22 +58,22 @@ def read(body: str, schemas: Mapping[str, Any], *, python_words: bool) -> tuple[
                 raise _Malformed(f"A call must start with {CALL}.")
             name, texts, position = _read_call(body, start.end(), schemas)
         except _Malformed as error:
-            requests.append(Request(problem=str(error)))
+            calls.append(ParsedToolCall(problem=str(error)))
             end = body.find(END_CALL, start.end())
             position = end + len(END_CALL) if end >= 0 else len(body)
         else:
-            requests.append(_typed_call(name, texts, _mapping(schemas.get(name)), python_words))
-    return (content + body[position:]).strip(), requests
+            calls.append(_typed_call(name, texts, _mapping(schemas.get(name)), python_words))
+    return (content + body[position:]).strip(), calls
 
 
-def write(request: Request, *, python_words: bool) -> str:
+def write(call: ParsedToolCall, *, python_words: bool) -> str:
     """With `python_words`, values are written as True, False and None, and not as in JSON."""
-    if not isinstance(request.arguments, dict):
-        raise UserError(f"The arguments of a call of {request.name} must be a dict, not {request.arguments!r:.60}.")
+    if not isinstance(call.arguments, dict):
+        raise UserError(f"The arguments of a call of {call.name} must be a dict, not {call.arguments!r:.60}.")
     parameters = "".join(
-        f"<parameter={key}>\n{_spelt(value, python_words)}\n</parameter>\n" for key, value in request.arguments.items()
+        f"<parameter={key}>\n{_spelt(value, python_words)}\n</parameter>\n" for key, value in call.arguments.items()
     )
-    return f"{CALL}\n<function={request.name}>\n{parameters}</function>\n{END_CALL}"
+    return f"{CALL}\n<function={call.name}>\n{parameters}</function>\n{END_CALL}"
 
 
 def _spelt(value: Any, python_words: bool) -> str:
@@ -102,15 +102,15 @@ def _read_call(body: str, position: int, schemas: Mapping[str, Any]) -> tuple[st
     return name, texts, end.end()
 
 
-def _typed_call(name: str, texts: dict[str, str], root: Schema, python_words: bool) -> Request:
+def _typed_call(name: str, texts: dict[str, str], root: Schema, python_words: bool) -> ParsedToolCall:
     declared, arguments = _mapping(root.get("properties")), {}
     for key, text in texts.items():
         options = list(_options(declared.get(key, root.get("additionalProperties")), root))
         try:
             arguments[key] = _typed(text, options, python_words)
         except _Malformed as error:
-            return Request(problem=f"The value of {key} {error}", addressee=name)
-    return Request(name, arguments)
+            return ParsedToolCall(problem=f"The value of {key} {error}", addressee=name)
+    return ParsedToolCall(name, arguments)
 
 
 def _options(schema: Any, root: Schema) -> Iterator[Schema]:

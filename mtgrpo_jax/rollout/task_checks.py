@@ -9,10 +9,9 @@ from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Task
 from mtgrpo_jax.errors import UserError, did_you_mean
 from mtgrpo_jax.rollout.environment import Environment, chosen_tools, ignore_tools_column, overrides
-from mtgrpo_jax.rollout.episodes import with_system_prompt
+from mtgrpo_jax.rollout.episodes import opening_messages
 from mtgrpo_jax.rollout.rewards import expected_names
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
-from mtgrpo_jax.rollout.runner import prompt_of
 from mtgrpo_jax.rollout.task_tools import matching, names_in_column, offered
 from mtgrpo_jax.rollout.user_calls import wrap_user_errors
 from mtgrpo_jax.tasks.choices import choice_columns, unseen_choices
@@ -79,7 +78,7 @@ class TaskChecks:
     def _unseen_choices(self, task: Task) -> str | None:
         if self._may_show_choices or not choice_columns(tuple(task.extra), self._hidden):
             return None
-        shown = with_system_prompt(self._environment, prompt_of(self._environment, copy.deepcopy(task)))
+        shown = opening_messages(self._environment, copy.deepcopy(task))
         return unseen_choices(task.extra, shown, task.answers, self._hidden)
 
     def _check_chosen(self, tools: Sequence[Tool]) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax.agents.endpoint.calls import Call, Completion
+from mtgrpo_jax.agents.endpoint.recording import RecordingModel
 from mtgrpo_jax.agents.endpoint.server import Endpoint, listen
-from mtgrpo_jax.agents.endpoint.transcript import Transcript
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import Config, RolloutConfig, changed, flatten, resolve
 from mtgrpo_jax.config.saved import read_config
@@ -41,7 +41,7 @@ class ServedModel:
     def __init__(self, config: Config, chat: Chat, sampler: Sampler) -> None:
         self._config, self._chat, self._sampler = config, chat, sampler
         self._calls = 0
-        self._cached: deque[Transcript] = deque()  # the next call of a conversation finds its prefix in their cache
+        self._cached: deque[RecordingModel] = deque()  # the next call of a conversation finds its prefix in their cache
 
     async def complete(self, call: Call) -> Completion:
         rollout = self._config.rollout
@@ -61,10 +61,10 @@ class ServedModel:
     def count_tokens(self, call: Call) -> int:
         return self._transcript(self._config.rollout, 0.0).count_tokens(call)
 
-    def _transcript(self, rollout: RolloutConfig, temperature: float) -> Transcript:
+    def _transcript(self, rollout: RolloutConfig, temperature: float) -> RecordingModel:
         self._calls += 1
         key = EpisodeKey(self._config.seed, "eval", 0, self._calls, 0)
-        return Transcript(rollout, self._chat, self._sampler, key, temperature)
+        return RecordingModel(rollout, self._chat, self._sampler, key, temperature)
 
 
 def serve(name: str, port: int, overrides: dict[str, Any], announce: Callable[[str], None]) -> None:

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.chat.formats import FORMATS as FORMAT_TABLE
 from mtgrpo_jax.chat.formats import CallFormat
-from mtgrpo_jax.chat.replies import Request
+from mtgrpo_jax.chat.replies import ParsedToolCall
 from mtgrpo_jax.episode import Conversation
 from mtgrpo_jax.errors import UserError
 
@@ -219,7 +219,7 @@ class OtherCalls(CallFormat):
     def read(self, body):
         name, key, value = re.search(r"<invoke=(\w+)>\n<parameter=(\w+)>\n(.*)\n", body).groups()
         (schema,) = (tool["function"]["parameters"] for tool in self.tools if tool["function"]["name"] == name)
-        return "", [Request(name, {key: value if schema["properties"][key]["type"] == "string" else int(value)})]
+        return "", [ParsedToolCall(name, {key: value if schema["properties"][key]["type"] == "string" else int(value)})]
 
     def write(self, content, requests):
         ((key, value),) = requests[0].arguments.items()

@@ -199,8 +199,8 @@ def test_any_ids_can_be_read_and_answered():
         stop = rng.choice(sorted(chat.stop_ids))
         reply = chat.read([*(token for piece in rng.choices(pieces, k=rng.randrange(8)) for token in piece), stop])
         json.dumps(reply.message(), ensure_ascii=False).encode()
-        assert reply.requests or str(CONTROLS[stop]) == "<|return|>"
-        for request in reply.requests:
+        assert reply.calls or str(CONTROLS[stop]) == "<|return|>"
+        for request in reply.calls:
             added = chat.between([{"role": "tool", "name": request.name or request.addressee, "content": "x"}])
             assert sum(token in CONTROLS for token in added) == 5
             calls += 1

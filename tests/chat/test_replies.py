@@ -4,10 +4,10 @@ import random
 import pytest
 
 from mtgrpo_jax.chat.formats import BareCalls, CallFormat, TaggedCalls
-from mtgrpo_jax.chat.replies import MAX_NESTING, Request
+from mtgrpo_jax.chat.replies import MAX_NESTING, ParsedToolCall
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
-F = Request("f", {"x": 1})
+F = ParsedToolCall("f", {"x": 1})
 
 
 def tagged(arguments):
@@ -27,15 +27,15 @@ def nested(levels):
         ("<think>It is Paris", "It is Paris", "", []),
         (f"<think>Try {CALL}</think>No.", f"Try {CALL}", "No.", []),
         (f"<think>Hm.</think>Look.\n{CALL}\n{CALL} Done.", "Hm.", "Look.\n\n Done.", [F, F]),
-        (tagged('{"x": "</tool_call></think>"}'), "", "", [Request("f", {"x": "</tool_call></think>"})]),
-        (tagged('{"x": "\\ud83d\\ude42"}'), "", "", [Request("f", {"x": "🙂"})]),
-        ('<tool_call>{"name": "now"}</tool_call>', "", "", [Request("now", {})]),
-        (tagged(nested(MAX_NESTING)), "", "", [Request("f", json.loads(nested(MAX_NESTING)))]),
+        (tagged('{"x": "</tool_call></think>"}'), "", "", [ParsedToolCall("f", {"x": "</tool_call></think>"})]),
+        (tagged('{"x": "\\ud83d\\ude42"}'), "", "", [ParsedToolCall("f", {"x": "🙂"})]),
+        ('<tool_call>{"name": "now"}</tool_call>', "", "", [ParsedToolCall("now", {})]),
+        (tagged(nested(MAX_NESTING)), "", "", [ParsedToolCall("f", json.loads(nested(MAX_NESTING)))]),
     ],
 )
 def test_qwens_form(text, thinking, content, requests):
     reply = TaggedCalls().read_turn(text)
-    assert (reply.thinking, reply.content, reply.requests) == (thinking, content, requests)
+    assert (reply.thinking, reply.content, reply.calls) == (thinking, content, requests)
 
 
 @pytest.mark.parametrize(
@@ -44,14 +44,14 @@ def test_qwens_form(text, thinking, content, requests):
         ('{"name": "f", "parameters": {"x": 1}}', "", [F]),
         ('<|python_tag|>{"type": "function", "name": "f", "parameters": {"x": 1}}', "", [F]),
         ('{"name": "f", "parameters": {"x": 1}}; {"name": "f", "arguments": {"x": 1}}\n', "", [F, F]),
-        ('{"name": "f", "parameters": {"x": "<think>"}}', "", [Request("f", {"x": "<think>"})]),
+        ('{"name": "f", "parameters": {"x": "<think>"}}', "", [ParsedToolCall("f", {"x": "<think>"})]),
         ('{"name": "Ada", "born": 1815}', '{"name": "Ada", "born": 1815}', []),
         ("Paris", "Paris", []),
     ],
 )
 def test_llamas_form(text, content, requests):
     reply = BareCalls().read_turn(text)
-    assert (reply.content, reply.requests) == (content, requests)
+    assert (reply.content, reply.calls) == (content, requests)
 
 
 MALFORMED = {
@@ -74,7 +74,7 @@ MALFORMED = {
 @pytest.mark.parametrize(("text", "problem"), MALFORMED.values(), ids=MALFORMED)
 def test_a_malformed_call_has_no_name_and_spares_the_next(text, problem):
     reply = TaggedCalls().read_turn(text + CALL)
-    bad, good = reply.requests
+    bad, good = reply.calls
     assert (bad.name, good) == ("", F)
     assert problem in bad.problem
     assert reply.message() == {"role": "assistant", "content": text + CALL}
@@ -89,7 +89,7 @@ def test_a_malformed_call_has_no_name_and_spares_the_next(text, problem):
     ],
 )
 def test_an_unfinished_call_is_malformed(text, form):
-    (request,) = form.read_turn(text).requests
+    (request,) = form.read_turn(text).calls
     assert request.problem and not request.name
 
 
@@ -113,6 +113,6 @@ def test_any_text_gives_a_message_that_can_be_logged(form):
     for _ in range(3000):
         reply = form.read_turn("".join(rng.choices(pieces, k=rng.randrange(8))))
         json.dumps(reply.message(), allow_nan=False, ensure_ascii=False).encode()
-        assert all(bool(request.name) != bool(request.problem) for request in reply.requests)
-        well_formed += F in reply.requests
+        assert all(bool(request.name) != bool(request.problem) for request in reply.calls)
+        well_formed += F in reply.calls
     assert well_formed > 50

@@ -9,7 +9,7 @@ from harmony_tokenizer import harmony_tokenizer
 
 from mtgrpo_jax import Environment, Task
 from mtgrpo_jax.chat.chat import Chat
-from mtgrpo_jax.chat.replies import Request
+from mtgrpo_jax.chat.replies import ParsedToolCall
 from mtgrpo_jax.config import DataConfig
 from mtgrpo_jax.episode import Conversation
 from mtgrpo_jax.errors import UserError
@@ -123,19 +123,19 @@ def test_sft_teaches_what_the_template_writes_and_a_rollout_reads_it_back(name, 
     ],
 )
 def test_the_schema_types_a_value(schema, text, value):
-    (request,) = chat_with({"x": schema}, **{"$defs": DEFINITIONS}).parse(call(x=text)).requests
-    assert repr(request) == repr(Request("run", {"x": value}))
+    (request,) = chat_with({"x": schema}, **{"$defs": DEFINITIONS}).parse(call(x=text)).calls
+    assert repr(request) == repr(ParsedToolCall("run", {"x": value}))
 
 
 def test_an_unknown_parameter_or_tool_keeps_its_text_unless_the_schema_types_further_parameters():
-    assert chat_with({}).parse(call(y="1")).requests == [Request("run", {"y": "1"})]
-    assert chat_with({}, additionalProperties=INTEGER).parse(call(y="1")).requests == [Request("run", {"y": 1})]
-    assert chat_with({"y": INTEGER}).parse(call(y="1").replace("run", "go")).requests == [Request("go", {"y": "1"})]
+    assert chat_with({}).parse(call(y="1")).calls == [ParsedToolCall("run", {"y": "1"})]
+    assert chat_with({}, additionalProperties=INTEGER).parse(call(y="1")).calls == [ParsedToolCall("run", {"y": 1})]
+    assert chat_with({"y": INTEGER}).parse(call(y="1").replace("run", "go")).calls == [ParsedToolCall("go", {"y": "1"})]
 
 
 def test_the_line_ends_between_tags_are_optional():
     reply = chat_with({"x": INTEGER}).parse("So." + call(x="1", y="a").replace("\n", "") + " Done.")
-    assert (reply.content, reply.requests) == ("So. Done.", [Request("run", {"x": 1, "y": "a"})])
+    assert (reply.content, reply.calls) == ("So. Done.", [ParsedToolCall("run", {"x": 1, "y": "a"})])
 
 
 @pytest.mark.parametrize(
@@ -160,8 +160,8 @@ def test_the_line_ends_between_tags_are_optional():
 )
 def test_a_broken_call_is_an_error_for_the_model_and_the_next_call_is_still_read(text, cause):
     reply = chat_with({"x": INTEGER, "z": KINDS["object"]}).parse(f"{text}\n{call(y='b')}")
-    broken, whole = reply.requests
-    assert (broken.name, whole) == ("", Request("run", {"y": "b"}))
+    broken, whole = reply.calls
+    assert (broken.name, whole) == ("", ParsedToolCall("run", {"y": "b"}))
     assert cause in broken.problem
     assert reply.message() == {"role": "assistant", "content": f"{text}\n{call(y='b')}".strip()}
 
@@ -169,7 +169,7 @@ def test_a_broken_call_is_an_error_for_the_model_and_the_next_call_is_still_read
 def test_a_call_that_is_cut_off_anywhere_is_never_run():
     chat, text = chat_with({"x": STRING}), call(x="a", y="b")
     for end in range(len("<tool_call>"), len(text)):
-        (request,) = chat.parse(text[:end]).requests
+        (request,) = chat.parse(text[:end]).calls
         assert request.problem and not request.name
 
 
@@ -178,9 +178,9 @@ def test_a_turn_starts_inside_the_thinking_only_when_that_is_on(name):
     on, off = (chat_with({}, name, thinking) for thinking in (True, False))
     assert tokenizer_of(name).decode(on.prompt([ASK])).endswith("assistant\n<think>\n")
     assert tokenizer_of(name).decode(off.prompt([ASK])).endswith("assistant\n<think>\n\n</think>\n\n")
-    assert (on.parse(call()).requests, off.parse(call()).requests) == ([], [Request("run")])
+    assert (on.parse(call()).calls, off.parse(call()).calls) == ([], [ParsedToolCall("run")])
     reply = on.parse(f"Perhaps {call(x='a')}\n</think>\n\n{call(x='b')}")
-    assert (reply.thinking, reply.requests) == (f"Perhaps {call(x='a')}", [Request("run", {"x": "b"})])
+    assert (reply.thinking, reply.calls) == (f"Perhaps {call(x='a')}", [ParsedToolCall("run", {"x": "b"})])
 
 
 @pytest.mark.parametrize("thinking", [False, True])

@@ -12,7 +12,7 @@ from tiny_models import torch_logprobs, torch_model
 
 from mtgrpo_jax import Environment, Episode
 from mtgrpo_jax.agents.endpoint.calls import Call
-from mtgrpo_jax.agents.endpoint.transcript import Transcript
+from mtgrpo_jax.agents.endpoint.recording import RecordingModel
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import EnvConfig, RolloutConfig, ToolsConfig
 from mtgrpo_jax.model.files.random_model import byte_tokenizer
@@ -54,7 +54,7 @@ async def agent(transcript):
 def test_every_sequence_has_the_log_probs_of_transformers(tiny_model, family):
     sampler, _ = make_sampler(tiny_model(family))
     chat, chatty = (Chat(byte_tokenizer(), [], thinking=False, stop_ids=ids) for ids in ((), range(0, 256, 4)))
-    agents = [agent(Transcript(CONFIG, chat, sampler, KEY._replace(number=n), 1.0)) for n in range(2)]
+    agents = [agent(RecordingModel(CONFIG, chat, sampler, KEY._replace(number=n), 1.0)) for n in range(2)]
     parts = {"environment": Forgetting(), "scorer": Scorer(EnvConfig(), Environment()), "pool": ToolPool(ToolsConfig())}
     runner = EpisodeRunner(CONFIG, chat=chatty, sampler=sampler, **parts)
     *of_agents, own = episodes = drive(sampler, [*agents, runner.run(TASK, KEY, 1.0)])

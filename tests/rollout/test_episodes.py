@@ -13,7 +13,6 @@ from mtgrpo_jax.config import EnvConfig
 from mtgrpo_jax.episode import Conversation, Task
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout.environment import Environment, load_environment
-from mtgrpo_jax.rollout.episodes import first_prompt
 from mtgrpo_jax.tools import ToolFault
 
 
@@ -57,7 +56,7 @@ def test_an_episode_is_its_conversation_as_the_template_writes_it(bench, name, c
         episode.messages, tools=bench.pool.schemas, chat_template=bench.chat.template, tokenize=False
     )
     assert episode.token_ids == encode(tokenizer, whole.rstrip("\n"))
-    assert script.asked[0][0] == first_prompt(Chatty(), bench.chat, TASK)
+    assert script.asked[0][0] == bench.chat.prompt([{"role": "system", "content": "Be brief."}, *TASK.messages])
     logprobs = [0.0] * len(episode.token_ids)
     for number, (turn, (context, sampling)) in enumerate(zip(episode.turns, script.asked, strict=True)):
         assert episode.token_ids[: turn.end] == context + script.turns[number]
@@ -114,7 +113,7 @@ def test_calls_that_read_run_at_once_and_others_in_written_order(bench):
 @pytest.mark.parametrize("limit", ["max_turns", "max_turn_tokens", "max_episode_tokens"])
 def test_a_limit_ends_the_episode_which_is_scored_and_its_last_calls_never_run(bench, limit):
     before, script = bench.total(), Script(call("add", amount=1))
-    prompt = first_prompt(Environment(), Chat(QWEN, bench.pool.schemas, thinking=False), TASK)
+    prompt = Chat(QWEN, bench.pool.schemas, thinking=False).prompt(TASK.messages)
     but_stop = len(script.turns[0]) - 1
     value = {"max_turns": 1, "max_turn_tokens": but_stop, "max_episode_tokens": len(prompt) + but_stop}[limit]
     episode = bench.run(script, **{limit: value})

@@ -20,8 +20,8 @@ from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import EnvConfig, ToolsConfig
 from mtgrpo_jax.episode import Conversation
 from mtgrpo_jax.rollout.environment import load_environment, with_default_rewards
-from mtgrpo_jax.rollout.episodes import first_prompt, prompt_length
-from mtgrpo_jax.rollout.history import SHORTENED
+from mtgrpo_jax.rollout.episodes import prompt_length
+from mtgrpo_jax.rollout.lengths import SHORTENED
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.rollout.task_checks import TaskChecks
 from mtgrpo_jax.system.user_code import load_file
@@ -195,7 +195,7 @@ def test_a_full_context_shortens_the_oldest_results_and_rewards_see_them_whole(b
 
 
 def test_a_result_that_alone_overfills_the_context_is_cut_to_fit_without_a_branch(bench):
-    limit = len(first_prompt(Environment(), Chat(QWEN, bench.pool.schemas, thinking=False), TASK)) + 600
+    limit = len(Chat(QWEN, bench.pool.schemas, thinking=False).prompt(TASK.messages)) + 600
     script = Script(call("echo", text="x7", times=1000), "hello")
     episode = bench.run(script, max_episode_tokens=limit, max_turn_tokens=100, shorten_results=True)
     assert (episode.reward, episode.branches, len(episode.calls[0].result)) == (1, [], 2000)
@@ -203,7 +203,7 @@ def test_a_result_that_alone_overfills_the_context_is_cut_to_fit_without_a_branc
 
 
 def test_a_context_that_is_full_of_replies_ends_the_episode_all_the_same(bench):
-    limit = len(first_prompt(Environment(), Chat(QWEN, bench.pool.schemas, thinking=False), TASK)) + 700
+    limit = len(Chat(QWEN, bench.pool.schemas, thinking=False).prompt(TASK.messages)) + 700
     script = Script(*["x7" * 100 + call("look")] * 4)
     episode = bench.run(script, max_episode_tokens=limit, shorten_results=True)
     assert (episode.end_reason, episode.branches) == ("max_episode_tokens", [])

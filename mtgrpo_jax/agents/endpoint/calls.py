@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from mtgrpo_jax.chat.replies import Request
+from mtgrpo_jax.chat.replies import ParsedToolCall
 from mtgrpo_jax.episode import Message
+
+Finish = Literal["stop", "tool_calls", "length", "stop_string"]
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Call:
 class Completion:
     thinking: str
     content: str  # with the text of the calls, if any of them is malformed
-    requests: list[Request]  # all well formed
-    finish: Literal["stop", "tool_calls", "length", "stop_string"]
+    calls: list[ParsedToolCall]  # all well formed
+    finish: Finish
     prompt_tokens: int
     completion_tokens: int
     stop_string: str = ""

@@ -48,15 +48,15 @@ class ChatCompletion(Exchange):
         message: Json = {"role": "assistant", "content": completion.content, "refusal": None}
         if completion.thinking:
             message["reasoning_content"] = completion.thinking
-        if completion.requests:
+        if completion.calls:
             message["content"] = completion.content or None
             message["tool_calls"] = [
                 {
                     "id": call_id("call", answer.id, index),
                     "type": "function",
-                    "function": {"name": request.name, "arguments": json.dumps(request.arguments, ensure_ascii=False)},
+                    "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
                 }
-                for index, request in enumerate(completion.requests)
+                for index, call in enumerate(completion.calls)
             ]
         finish = "stop" if completion.finish == "stop_string" else completion.finish
         return {

@@ -56,11 +56,11 @@ class AnthropicMessage(Exchange):
         completion, content = answer.completion, list[Json]()
         if completion.thinking and self._shows_thinking:
             content.append({"type": "thinking", "thinking": completion.thinking, "signature": answer.id})
-        if completion.content or not completion.requests:
+        if completion.content or not completion.calls:
             content.append({"type": "text", "text": completion.content})
         content += [
             {"type": "tool_use", "id": call_id("toolu", answer.id, index), "name": each.name, "input": each.arguments}
-            for index, each in enumerate(completion.requests)
+            for index, each in enumerate(completion.calls)
         ]
         return {
             "id": f"msg_{answer.id}",

@@ -75,7 +75,7 @@ class Response(Exchange):
             summary = [{"type": "summary_text", "text": thinking}] if self._summarises else []
             content: list[Json] = [{"type": "reasoning_text", "text": thinking}]
             output.append({"id": f"rs_{answer.id}", "type": "reasoning", "summary": summary, "content": content})
-        if completion.content or not completion.requests:
+        if completion.content or not completion.calls:
             content = [{"type": "output_text", "text": completion.content, "annotations": [], "logprobs": []}]
             output.append(
                 {"id": f"msg_{answer.id}", "type": "message", "role": "assistant", "status": status, "content": content}
@@ -86,10 +86,10 @@ class Response(Exchange):
                 "type": "function_call",
                 "status": "completed",
                 "call_id": call_id("call", answer.id, index),
-                "name": request.name,
-                "arguments": json.dumps(request.arguments, ensure_ascii=False),
+                "name": call.name,
+                "arguments": json.dumps(call.arguments, ensure_ascii=False),
             }
-            for index, request in enumerate(completion.requests)
+            for index, call in enumerate(completion.calls)
         ]
         if self._stores:
             self.store.add(f"resp_{answer.id}", self._conversation, output)

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from episode_bench import KEY, QWEN, TASK, Script
 
 from mtgrpo_jax import Episode
+from mtgrpo_jax.agents.endpoint.recording import RecordingModel
 from mtgrpo_jax.agents.endpoint.server import Endpoint
-from mtgrpo_jax.agents.endpoint.transcript import Transcript
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.system.concurrency import BackgroundLoop
@@ -57,7 +57,7 @@ class Served:
     def __init__(self, *turns, keyless=False, **settings):
         self.script = GatedScript(*turns)
         config = RolloutConfig(**{"max_turns": 16} | settings)
-        self.transcript = Transcript(config, chat_of(), self.script, KEY, 0.7)
+        self.transcript = RecordingModel(config, chat_of(), self.script, KEY, 0.7)
         self.endpoint = Endpoint("tiny", default=self.transcript if keyless else None)
 
     def __enter__(self):

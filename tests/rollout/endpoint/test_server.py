@@ -16,7 +16,7 @@ from rollout.endpoint.served import ASK, CHAT, MESSAGES, RESPONSES, ROUTES, Serv
 
 from mtgrpo_jax import Episode
 from mtgrpo_jax.agents.endpoint import server
-from mtgrpo_jax.agents.endpoint.transcript import Transcript
+from mtgrpo_jax.agents.endpoint.recording import RecordingModel
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.sampling.protocol import Generation
 
@@ -153,7 +153,7 @@ async def play(episodes, turns, route=CHAT):
     tools, result = [{"type": "function", **tool}], "The sum of the two numbers is 42. " * 6
 
     async def episode(session):
-        transcript, history = Transcript(config, chat_of(), Instant(), KEY, 1.0), list(ASK)
+        transcript, history = RecordingModel(config, chat_of(), Instant(), KEY, 1.0), list(ASK)
         with endpoint.key(transcript) as key:
             for _ in range(turns):
                 start, body = time.thread_time(), asking(route, history, tools=tools)

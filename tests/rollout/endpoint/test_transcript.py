@@ -1,6 +1,7 @@
 """Which calls of an agent continue a sequence, and what each sequence then holds."""
 
 import asyncio
+import copy
 import functools
 import json
 
@@ -11,7 +12,7 @@ from harmony_tokenizer import harmony_tokenizer
 
 from mtgrpo_jax import Conversation, Episode, ToolFault
 from mtgrpo_jax.agents.endpoint.calls import Call, ContextTooLong, Refusal
-from mtgrpo_jax.agents.endpoint.transcript import Transcript
+from mtgrpo_jax.agents.endpoint.recording import RecordingModel
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.model.files.random_model import byte_tokenizer
@@ -42,7 +43,9 @@ class Agent:
     def __init__(self, *turns, tokenizer=QWEN, **settings):
         self.script, self.notices = Script(*turns, tokenizer=tokenizer), []
         config = RolloutConfig(**{"max_turns": 8} | settings)
-        self.transcript = Transcript(config, chat_of(tokenizer), self.script, KEY, 0.7, notice=self.notices.append)
+        chat = copy.copy(chat_of(tokenizer))
+        chat.notice = self.notices.append
+        self.transcript = RecordingModel(config, chat, self.script, KEY, 0.7)
 
     def ask(self, *messages, tools=TOOLS, **fields):
         return asyncio.run(self.transcript.complete(Call(list(messages), tools, **fields)))
@@ -98,6 +101,30 @@ def test_a_rewritten_history_is_a_branch_and_its_results_still_reach_the_rewards
     episode = agent.episode()
     assert episode.branches[0].messages == [*messages, assistant("4")]
     assert [(call.result, call.ok) for call in episode.calls] == [("4", True)]
+
+
+def test_an_unchanged_reply_keeps_its_ids_after_a_rewritten_past():
+    agent = Agent(CALLING, "4")
+    agent.ask(*ASK)
+    agent.ask(user("Sum."), assistant("So.", a=2, b="x"), RESULT)
+    chat = chat_of(QWEN).with_tools(TOOLS)
+    assert agent.script.asked[1][0] == chat.prompt([user("Sum.")]) + agent.script.turns[0] + chat.between([RESULT])
+
+
+def test_a_reply_that_may_be_either_of_two_turns_gets_the_thinking_of_neither():
+    agent = Agent(CALLING, CALLING.replace("Hm.", "Ah."), "4")
+    rewritten = [user("Sum."), assistant("So.", a=2, b="x"), RESULT]
+    for messages in (ASK, ASK, rewritten):
+        agent.ask(*messages)
+    assert agent.script.asked[2][0] == chat_of(QWEN).with_tools(TOOLS).prompt(rewritten)
+
+
+def test_a_reply_that_fills_both_limits_at_once_ends_as_in_our_loop():
+    prompt = len(chat_of(QWEN).with_tools(TOOLS).prompt(ASK))
+    for room, end in ((3, "max_turn_tokens"), (2, "max_episode_tokens")):
+        agent = Agent("one two three four five", max_turn_tokens=3, max_episode_tokens=prompt + room)
+        agent.ask(*ASK)
+        assert agent.episode().end_reason == end
 
 
 def test_a_sub_agent_a_repeated_prompt_and_a_fork_each_have_a_sequence_and_a_key():
@@ -160,7 +187,7 @@ def test_sampling_ends_soon_after_a_stop_string_even_across_two_pieces():
 
 def test_a_client_that_takes_one_call_at_a_time_continues_its_sequence():
     agent = Agent(CALLING + CALLING[CALLING.index("\n<tool_call>") :].replace("2.0", "3"), "4")
-    assert len(agent.ask(*ASK, parallel_calls=False).requests) == 1
+    assert len(agent.ask(*ASK, parallel_calls=False).calls) == 1
     agent.ask(*ASK, assistant("So.", a=2, b="x"), RESULT, parallel_calls=False)
     episode = agent.episode()
     assert not episode.branches and [(call.result, call.ok) for call in episode.calls] == [("4", True), ("", False)]
