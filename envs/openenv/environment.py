@@ -1,16 +1,15 @@
 """An OpenEnv server as the environment. Each episode is one of its sessions, and each call or reply is one step."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import json
 import math
-import threading
 import zlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from anyio.from_thread import start_blocking_portal
 from openenv_seeds import check_seeding
 from openenv_text import Actions, observation_text, result_text
 from openenv_wire import Rejected, Server, Session
@@ -97,7 +96,7 @@ class OpenEnv(Environment):
         self._plays: dict[int, _Play] = {}  # by the id of their episode
         self._checked_resets: list[dict[str, Any]] = []
         self._first_seeds: dict[int, Any] = {}  # by the hash of a task's messages and its other arguments of reset
-        self._actions, self._tools = _blocking(self._describe())
+        self._actions, self._tools = _blocking(self._describe)
         self.system_prompt = "" if self._tools else self._actions.instruction()
 
     def tasks(self, split: Literal["train", "eval"]) -> list[Task]:
@@ -235,7 +234,7 @@ class OpenEnv(Environment):
     def _check_seeding(self, arguments: dict[str, Any]) -> None:
         checked = self._checked_resets
         if self._checks_seed and arguments not in checked and len(checked) < _CHECKED_RESETS:
-            _blocking(check_seeding(self._server, arguments, self._fields))
+            _blocking(check_seeding, self._server, arguments, self._fields)
             checked.append(arguments)
 
 
@@ -251,20 +250,10 @@ def _reset_arguments(task: Task) -> dict[str, Any]:
     return {"seed": seed} | (task.extra.get("reset") or {})
 
 
-def _blocking(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Asks the server before the run starts, when any failure is the user's to mend.
-
-    It runs in a thread, since a notebook's own has a running loop. Ctrl-C does not wait for a daemon.
-    """
-    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(asyncio.run(coroutine))
-        except (ToolFault, Rejected) as error:
-            future.set_exception(UserError(str(error)))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future.result()
+def _blocking(function: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
+    """Asks the server before the run starts, when any failure is the user's to mend."""
+    try:
+        with start_blocking_portal() as portal:  # in a thread, since a notebook's own has a running loop
+            return portal.call(function, *arguments)
+    except (ToolFault, Rejected) as error:
+        raise UserError(str(error)) from None

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+import tenacity
 
 from mtgrpo_jax import ToolFault, UserError
 
@@ -17,7 +18,7 @@ logger = logging.getLogger("mtgrpo_jax.envs.openenv")
 
 _LARGEST_MESSAGE = 32 * 2**20  # bytes
 _CLOSE_SECONDS = 2.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0  # seconds between tries while the server is full
+_WHILE_FULL = tenacity.wait_exponential(0.05, max=1.0)  # seconds between tries
 _MENTION_AFTER = 30  # tries
 _SCHEMES = {"http": "http", "https": "https", "ws": "http", "wss": "https"}
 
@@ -135,15 +136,17 @@ class Server:
             yield session
 
     async def _when_free(self, held: contextlib.AsyncExitStack) -> Session:
-        """Other clients may hold sessions too."""
-        pause, tries = _FIRST_PAUSE, 0
-        while True:
-            with contextlib.suppress(_Full):
-                return await held.enter_async_context(self._connected())
-            if (tries := tries + 1) == _MENTION_AFTER:
+        """Tries until the server has room, since other clients may hold sessions too."""
+
+        def mention(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number == _MENTION_AFTER:
                 logger.warning("%s is still full. An episode waits until another client leaves.", self.name)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+
+        @tenacity.retry(retry=tenacity.retry_if_exception_type(_Full), wait=_WHILE_FULL, before_sleep=mention)
+        async def connect() -> Session:
+            return await held.enter_async_context(self._connected())
+
+        return await connect()
 
     @contextlib.asynccontextmanager
     async def _connected(self) -> AsyncIterator[Session]:

@@ -1,12 +1,14 @@
-"""An agent that is a function in this process: `env.agent`."""
+"""An agent that is a function in this process: `env.agent`.
+
+It never runs on the endpoint's event loop, so an agent that blocks still gets its replies. Async agents share one other
+loop, because the SDKs keep async clients in globals, and such a client works on one loop only.
+"""
 
 import asyncio
 import concurrent.futures
-import contextlib
+import functools
 import logging
-import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,85 +16,55 @@ from mtgrpo_jax.agents.protocol import AgentEndpoint, Crash, Output
 from mtgrpo_jax.episode import Task
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout.user_calls import source_of
-from mtgrpo_jax.system.concurrency import BackgroundLoop, is_interruption, running_in, without_blocking
+from mtgrpo_jax.system.concurrency import BackgroundLoop, Stall, in_thread, is_interruption, stack_of, without_blocking
 from mtgrpo_jax.system.user_code import describe
 from mtgrpo_jax.tools import ToolFault
 
 logger = logging.getLogger(__name__)
 
-
 T = TypeVar("T")
 
 BLOCKED_AFTER = 2.0  # seconds
-_TICK = 0.1
 
 
 class Blocked(Exception):
     """An agent has blocked the shared loop. The message says where."""
 
 
-class _ThreadPerCall(concurrent.futures.ThreadPoolExecutor):
-    """The SDKs run plain tools in the loop's executor. asyncio's own has few threads, and joins hung ones at exit."""
+class _InOurThreads(concurrent.futures.ThreadPoolExecutor):
+    """Runs the SDKs' plain tools. asyncio's own executor has few threads, and waits for hung ones at exit."""
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-        future.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                future.set_result(fn(*args, **kwargs))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True, name="mtgrpo-user-code").start()
-        return future
+        running = in_thread(functools.partial(fn, *args, **kwargs))
+        return asyncio.run_coroutine_threadsafe(running, asyncio.get_running_loop())
 
 
-class AgentLoop(BackgroundLoop):
-    def __init__(self) -> None:
-        super().__init__()
-        self._loop.set_default_executor(_ThreadPerCall())
-
-    def _watch(self) -> None:
-        """The episode's deadline runs on another loop, so blocking this one harms nobody else."""
+class _AgentLoop(BackgroundLoop):
+    def __init__(self, patience: float | None) -> None:
+        super().__init__(patience)
+        self._loop.set_default_executor(_InOurThreads())
 
 
-class SharedLoop(AgentLoop):
+class _SharedLoop(_AgentLoop):
     """Once it is blocked, all that runs on it fails with `Blocked`."""
 
-    _current: "SharedLoop | None" = None
+    _current: "_SharedLoop | None" = None
     _making = threading.Lock()
 
     @classmethod
-    def get(cls) -> "SharedLoop":
-        """It lasts as long as the process, as the SDKs' clients do, unless it is blocked."""
+    def get(cls) -> "_SharedLoop":
+        """The current one. It lasts as long as the process, as the SDKs' clients do, unless it is blocked."""
         with cls._making:
-            cls._current = cls._current or cls()
+            cls._current = cls._current or cls(BLOCKED_AFTER)
             return cls._current
 
-    def _watch(self) -> None:
-        """Hundreds of agents can keep a loop busy for long, so only ticks in which it stays in one frame count."""
-        answered, stuck, last = threading.Event(), 0.0, None
-        answered.set()
-        while not self._closed.wait(_TICK):
-            if answered.is_set():
-                answered.clear()
-                stuck, last = 0.0, None
-                self._loop.call_soon_threadsafe(answered.set)
-                continue
-            frame = sys._current_frames()[self._thread.ident or 0]
-            is_importing = any("importlib" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
-            stuck, last = stuck + _TICK * (frame is last and not is_importing), frame
-            if stuck >= BLOCKED_AFTER and self._futures:
-                self._give_up(running_in(self._thread)[1])
-
-    def _give_up(self, place: str) -> None:
-        with self._making:
-            if SharedLoop._current is self:
-                SharedLoop._current = None
-        for future in self._futures.copy():
-            with contextlib.suppress(concurrent.futures.InvalidStateError):
-                future.set_exception(Blocked(place))
+    def _on_stall(self, stall: Stall) -> None:
+        # Hundreds of agents can keep a loop busy for long, so only the time in which it stays in one frame counts.
+        if stall.in_one_frame >= BLOCKED_AFTER and self._futures:
+            with self._making:
+                if _SharedLoop._current is self:
+                    _SharedLoop._current = None
+            self._fail_all(Blocked, stall.place)
 
 
 class FunctionAgent:
@@ -103,8 +75,10 @@ class FunctionAgent:
         self._blocks = False
 
     async def run(self, task: Task, endpoint: AgentEndpoint, output: Output) -> str | None:
-        """After `Blocked`, the episode should start again."""
-        loop, call = AgentLoop() if self._blocks else SharedLoop.get(), _Call(self._function, task, endpoint)
+        """Plays the episode. If it raises `Blocked`, the episode should start again."""
+        # A loop of its own needs no watchdog, since the episode's deadline runs on another.
+        loop = _AgentLoop(patience=None) if self._blocks else _SharedLoop.get()
+        call = _Call(self._function, task, endpoint)
         running = loop.submit(call.answer())
         try:
             # Shielded, since a cancellation could unwind the agent on its own thread before its place is read.
@@ -119,9 +93,10 @@ class FunctionAgent:
             self._blocks = True
             raise
         finally:
-            call.is_over, output.place = True, call.place()
+            call.is_over = True
+            output.place = call.place()
             running.cancel()
-            if not isinstance(loop, SharedLoop):
+            if not isinstance(loop, _SharedLoop):
                 loop.leave()
 
 
@@ -155,14 +130,13 @@ class _Call:
 
     def place(self) -> str:
         """The line of the function's file at which it waits, if it still runs."""
-        innermost = sys._current_frames().get(self._thread) if self._thread else None
-        frames, awaited = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else [], self._returned
+        frames, awaited = stack_of(self._thread), self._returned
         while frame := getattr(awaited, "cr_frame", None):
             frames, awaited = [frame, *frames], awaited.cr_await
         return next((f"{self._file}:{each.f_lineno}" for each in frames if each.f_code.co_filename == self._file), "")
 
     def _start(self) -> Any:
-        """All of a plain function, and the making of an async one's coroutine."""
+        """Runs a plain function, or makes the coroutine of an async one."""
         self._thread = threading.get_ident()
         try:
             self._returned = self._function(self._task, self._endpoint)

@@ -1,18 +1,23 @@
-"""The event loop on which episodes run, and the ways to start work on it."""
+"""Event loops in the background, their watchdog, and the threads in which users' plain functions run."""
 
 import asyncio
 import concurrent.futures
 import contextlib
 import inspect
 import logging
+import math
 import os
 import site
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypeVar
+
+import anyio
+import anyio.to_thread
 
 from mtgrpo_jax.errors import RunStopped
 
@@ -36,23 +41,67 @@ _LIBRARIES = (
 _ADVICE = "An async reward, hook or tool must not block: write it with plain def, or use asyncio.to_thread."
 
 
+@dataclass
+class Stall:
+    """A time in which an event loop has run no callback. All durations are in seconds."""
+
+    seconds: float = 0.0
+    place: str = ""  # the function and line at which the loop's thread is, in the user's code if it is in any
+    user_call: FrameType | None = None  # the outermost call of a user's code
+    in_one_call: float = 0.0
+    frame: FrameType | None = None  # the innermost, in any code
+    in_one_frame: float = 0.0  # without the time of imports
+
+    def look_at(self, thread: threading.Thread) -> None:
+        """Adds one tick of the watchdog."""
+        stack = stack_of(thread.ident)
+        users = list(filter(_is_users, stack))
+        user_call = users[-1] if users else None
+        frame = stack[0] if stack else None
+        is_importing = any("importlib" in each.f_code.co_filename for each in stack)
+
+        self.seconds += _TICK
+        self.in_one_call = _TICK + (self.in_one_call if user_call is self.user_call else 0)
+        self.in_one_frame += _TICK if frame is self.frame and not is_importing else 0
+        self.user_call = user_call
+        self.frame = frame
+        if shown := users[0] if users else frame:
+            self.place = f"{shown.f_code.co_name}() at {shown.f_code.co_filename}:{shown.f_lineno}"
+
+
+def stack_of(thread_id: int | None) -> list[FrameType]:
+    """The frames of a thread, innermost first."""
+    innermost = sys._current_frames().get(thread_id or 0)
+    return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+
+
+def _is_users(frame: FrameType) -> bool:
+    is_called_as_users = frame.f_back is not None and frame.f_back.f_code is without_blocking.__code__
+    return is_called_as_users or not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
 class BackgroundLoop:
-    """Has its own thread, so the caller's stays free for the devices.
+    """An event loop with its own thread, so the caller's stays free for the devices.
 
     No deadline can pass on a loop that a user's async function blocks, so a second thread watches it. Once one call has
-    blocked it for `patience` seconds, whatever was submitted fails with `RunStopped`.
+    blocked it for `patience` seconds, whatever was submitted fails with `RunStopped`. With a `patience` of None,
+    nothing watches it.
     """
 
-    def __init__(self, patience: float = 60.0) -> None:
-        self._loop, self._patience = asyncio.new_event_loop(), patience
+    def __init__(self, patience: float | None = 60.0) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._patience = patience or math.inf
         self._futures: set[concurrent.futures.Future[Any]] = set()
-        self._is_blocked, self._closed = False, threading.Event()
+        self._is_blocked = False
+        self._warned_of: set[str] = set()  # names of functions
+        self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="episodes", daemon=True)
         self._thread.start()
-        threading.Thread(target=self._watch, name="episodes-watchdog", daemon=True).start()
+        if patience:
+            threading.Thread(target=self._watch, name="episodes-watchdog", daemon=True).start()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        """Cancelling the future cancels the coroutine."""
+        """Starts the coroutine on this loop. Cancelling the future cancels it."""
         running = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         future: concurrent.futures.Future[T] = concurrent.futures.Future()  # asyncio's own may not be failed by others
         self._futures.add(future)
@@ -66,7 +115,7 @@ class BackgroundLoop:
         self._wait_for(asyncio.run_coroutine_threadsafe(coroutine, self._loop))
 
     def close(self) -> None:
-        """A blocked loop is left behind. It ends with the process, or when the call that blocks it returns."""
+        """Stops the loop. A blocked one is left behind, and ends with the process or when the blocking call returns."""
         self._wait_for(cancelling := self.leave())
         self._closed.set()
         self._thread.join(_CLOSE_SECONDS if cancelling.done() else 0)
@@ -94,31 +143,38 @@ class BackgroundLoop:
         self._loop.close()
 
     def _watch(self) -> None:
-        """Counts its own ticks and not the time, so that a process that was suspended does not seem blocked."""
-        answered, warned = threading.Event(), set[str]()
+        """Asks the loop for a sign of life at each tick, and calls `_on_stall` at each tick that finds none.
+
+        It counts ticks and not the time, so that a process that was suspended does not seem blocked.
+        """
+        answered, stall = threading.Event(), Stall()
         answered.set()
-        silent, in_one_call, last_call = 0.0, 0.0, None
         while not self._closed.wait(_TICK):
             if answered.is_set():
                 answered.clear()
-                silent, in_one_call, last_call, self._is_blocked = 0.0, 0.0, None, False
+                stall, self._is_blocked = Stall(), False
                 with contextlib.suppress(RuntimeError):  # the loop has just closed
                     self._loop.call_soon_threadsafe(answered.set)
-                continue
-            call, place = running_in(self._thread)
-            silent, in_one_call, last_call = silent + _TICK, (in_one_call if call is last_call else 0) + _TICK, call
-            self._is_blocked = silent >= (_LEAVE_AFTER if call else _FINISH_SECONDS)
-            if in_one_call >= (self._patience if call else max(self._patience, _LIBRARY_PATIENCE)):
-                self._is_blocked = True
-                self._fail(f"{place} has blocked all episodes for {in_one_call:.0f} s. {_ADVICE}")
-            elif call and silent >= _WARN_AFTER and call.f_code.co_qualname not in warned:
-                warned.add(call.f_code.co_qualname)
-                logger.warning("%s is blocking all episodes. %s", place, _ADVICE)
+            else:
+                stall.look_at(self._thread)
+                self._on_stall(stall)
 
-    def _fail(self, message: str) -> None:
+    def _on_stall(self, stall: Stall) -> None:
+        call = stall.user_call
+        self._is_blocked = stall.seconds >= (_LEAVE_AFTER if call else _FINISH_SECONDS)
+        if stall.in_one_call >= (self._patience if call else max(self._patience, _LIBRARY_PATIENCE)):
+            self._is_blocked = True
+            self._fail_all(
+                RunStopped, f"{stall.place} has blocked all episodes for {stall.in_one_call:.0f} s. {_ADVICE}"
+            )
+        elif call and stall.seconds >= _WARN_AFTER and call.f_code.co_qualname not in self._warned_of:
+            self._warned_of.add(call.f_code.co_qualname)
+            logger.warning("%s is blocking all episodes. %s", stall.place, _ADVICE)
+
+    def _fail_all(self, kind: type[Exception], message: str) -> None:
         for future in self._futures.copy():
             with contextlib.suppress(concurrent.futures.InvalidStateError):
-                future.set_exception(RunStopped(message))
+                future.set_exception(kind(message))
 
 
 def _pass_on(done: concurrent.futures.Future[T], future: concurrent.futures.Future[T]) -> None:
@@ -130,22 +186,6 @@ def _pass_on(done: concurrent.futures.Future[T], future: concurrent.futures.Futu
             future.set_exception(error)
         else:
             future.set_result(done.result())
-
-
-def running_in(thread: threading.Thread) -> tuple[FrameType | None, str]:
-    """The outermost call of a user's code that the thread is in, if any, and the innermost line of such code."""
-    innermost = sys._current_frames().get(thread.ident or 0)
-    stack = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
-    users = [
-        frame
-        for frame in stack
-        if not frame.f_code.co_filename.startswith(_LIBRARIES)
-        or (frame.f_back and frame.f_back.f_code is without_blocking.__code__)
-    ]
-    if not (shown := users or stack):
-        return None, "The event loop"
-    code = shown[0].f_code
-    return users[-1] if users else None, f"{code.co_name}() at {code.co_filename}:{shown[0].f_lineno}"
 
 
 async def _cancel_the_rest() -> None:
@@ -191,9 +231,7 @@ async def without_blocking(function: Callable[[], Any]) -> Any:
     try:
         if inspect.iscoroutinefunction(function):
             return await function()
-        value, error = await _in_thread(function)
-        if error is not None:
-            raise error
+        value = await in_thread(function)
         return await value if inspect.isawaitable(value) else value
     except BaseException as raised:
         if isinstance(raised, Exception | SystemExit) or is_interruption(raised):
@@ -201,18 +239,7 @@ async def without_blocking(function: Callable[[], Any]) -> Any:
         raise UserCodeAborted(repr(raised)) from raised
 
 
-def _in_thread(function: Callable[[], Any]) -> asyncio.Future[tuple[Any, BaseException | None]]:
-    # No executor: calls that never return would use up its workers, and the process would wait for them at exit.
-    loop = asyncio.get_running_loop()
-    future = loop.create_future()
-
-    def run() -> None:
-        try:
-            outcome: tuple[Any, BaseException | None] = (function(), None)
-        except BaseException as error:
-            outcome = (None, error)
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(lambda: None if future.cancelled() else future.set_result(outcome))
-
-    threading.Thread(target=run, daemon=True, name="mtgrpo-user-code").start()
-    return future
+async def in_thread(function: Callable[[], T]) -> T:
+    """Runs a function that may never return. A cancellation abandons its thread, which does not hold up the exit."""
+    # With anyio's own limit of 40 threads, calls that hang would leave none for the others.
+    return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(math.inf))

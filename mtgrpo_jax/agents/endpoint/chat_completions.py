@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from typing import Literal
 
 from mtgrpo_jax.agents.endpoint.calls import Call
-from mtgrpo_jax.agents.endpoint.exchange import Answer, Exchange, Json, event, refuse_format, role_of, text_of
+from mtgrpo_jax.agents.endpoint.exchange import Answer, Exchange, Json, Role, event, refuse_format, text_of
 from mtgrpo_jax.agents.endpoint.fields import Fields
 from mtgrpo_jax.agents.endpoint.history import History, call_id
 
+_Role = Literal[Role, "tool"]
 _UNSUPPORTED = {
     "audio": "is not supported: the model writes only text.",
     "web_search_options": "asks for a hosted tool, which is not supported.",
@@ -25,7 +27,7 @@ class ChatCompletion(Exchange):
             raise body.refusal("modalities", "may only be text: the model writes no audio.")
         self._streams_usage = body.object("stream_options", {}).get("include_usage", bool, default=False)
         for message in body.objects("messages"):
-            if (role := role_of(message, "tool")) == "tool":
+            if (role := message.get("role", _Role)) == "tool":
                 history.result(message, "tool_call_id", text_of(message, "content"))
                 continue
             if (text := text_of(message, "content")) or role != "assistant" or not message.values.get("tool_calls"):

@@ -1,13 +1,14 @@
 """What the providers' forms of a request and its reply have in common."""
 
 import json
-import re
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, PositiveInt
 
 from mtgrpo_jax.agents.endpoint.calls import Call, Completion, ContextTooLong, Refusal
 from mtgrpo_jax.agents.endpoint.fields import Fields, parse_json
@@ -17,6 +18,12 @@ from mtgrpo_jax.episode import Message
 Json = dict[str, Any]
 
 MAX_TOOLS, MAX_STOPS = 1024, 64
+
+Role = Literal["system", "developer", "user", "assistant"]
+_Temperature = Annotated[float, Field(ge=0, le=2)]
+_TopP = Annotated[float, Field(ge=0, le=1)]
+_Stops = str | Annotated[list[str], Field(max_length=MAX_STOPS)]
+_ToolName = Annotated[str, Field(pattern=r"^\S+$")]
 
 # These concern a provider's billing, caching, logging or streaming, and could not change what a model writes.
 _HARMLESS = {
@@ -54,7 +61,7 @@ class Exchange(ABC):
             raise Refusal("The request is not UTF-8.") from None
         self.stream: bool = body.get("stream", bool, default=False)
         self.parallel_calls = True
-        if body.number("n", int, 1) not in (None, 1):
+        if body.get("n", PositiveInt, default=1) > 1:
             raise body.refusal("n", "above 1 is not supported: each reply is a turn. Make one call for each.")
         for name in _VLLM_CONSTRAINTS:
             if body.values.get(name):
@@ -74,7 +81,7 @@ class Exchange(ABC):
 
     @classmethod
     def error(cls, status: int, error: Exception) -> Json:
-        """Clients compact when a context is too long. Each looks for its own phrase in the message, or for the code."""
+        """The body of an error. For a context that is too long, it has each phrase by which clients know to compact."""
         message, code = str(error), {401: "invalid_api_key", 413: "request_too_large"}.get(status)
         if isinstance(error, ContextTooLong):
             code = "context_length_exceeded"
@@ -98,22 +105,24 @@ class Exchange(ABC):
                 self.notice(f"The request field {name!r:.60} has no effect on the model.{hint}")
 
     def _call(self, messages: list[Message], tools: list[Json], max_tokens: str, stop: str, prefill: str = "") -> Call:
-        """`max_tokens` and `stop` are this provider's names for those fields."""
+        """Adds the settings for sampling. `max_tokens` and `stop` are this provider's names for those fields."""
         body = self.body
-        stops = body.get(stop, str, list, default=[])
-        stops = [stops] if isinstance(stops, str) else stops
-        if len(stops) > MAX_STOPS or not all(isinstance(each, str) for each in stops):
-            raise body.refusal(stop, f"must hold only strings, and at most {MAX_STOPS}.")
         if len(tools) > MAX_TOOLS:
             raise body.refusal("tools", f"may hold at most {MAX_TOOLS} tools.")
-        temperature, top_p = body.number("temperature", float, 0, 2), body.number("top_p", float, 0, 1)
-        limit = body.number(max_tokens, int, 1)
+        stops = body.get(stop, _Stops, default=[])
         return Call(
-            messages, tools, limit, tuple(filter(None, stops)), prefill, temperature, top_p, self.parallel_calls
+            messages=messages,
+            tools=tools,
+            max_tokens=body.get(max_tokens, PositiveInt, default=None),
+            stop=(stops,) if isinstance(stops, str) else tuple(stops),
+            prefill=prefill,
+            temperature=body.get("temperature", _Temperature, default=None),
+            top_p=body.get("top_p", _TopP, default=None),
+            parallel_calls=self.parallel_calls,
         )
 
     def _openai_tools(self) -> list[Json]:
-        """Chat completions nest what responses keep flat, as in {"type": "function", "function": {"name": ...}}."""
+        """The tools that the model may call. Chat completions nest each under "function", and responses do not."""
 
         def inner(fields: Fields, kind: str) -> Fields:
             return fields.object(kind) if kind in fields.values else fields
@@ -124,7 +133,7 @@ class Exchange(ABC):
                 raise unsupported_tool(each, kind)
             tools.append(tool(inner(each, "function"), "parameters"))
         self.parallel_calls = body.get("parallel_tool_calls", bool, default=True)
-        choice = body.get("tool_choice", str, dict, default="auto")
+        choice = body.get("tool_choice", str | dict, default="auto")
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             allowed = inner(body.object("tool_choice"), "allowed_tools")
             names = {inner(each, "function").get("name", str) for each in allowed.objects("tools")}
@@ -133,7 +142,7 @@ class Exchange(ABC):
         return self._chosen(tools, choice)
 
     def _chosen(self, tools: list[Json], choice: Any) -> list[Json]:
-        """A model that must call no tool is shown none, which keeps its reply its own choice."""
+        """Applies `tool_choice`. A model that must call no tool is shown none, so its reply stays its own choice."""
         if choice not in ("auto", "none"):
             raise self.body.refusal(
                 "tool_choice", f"must be auto or none. A forced tool is not supported. {_OFF_POLICY}"
@@ -141,7 +150,7 @@ class Exchange(ABC):
         return tools if choice == "auto" else []
 
     def _arguments(self, call: Fields) -> Json:
-        arguments = call.get("arguments", str, dict, default="")
+        arguments = call.get("arguments", str | dict, default="")
         if isinstance(arguments, str):
             arguments = self._parsed(arguments.strip() or "{}", f"{call.place}.arguments")
         if not isinstance(arguments, dict):
@@ -155,16 +164,9 @@ class Exchange(ABC):
         return value
 
 
-def role_of(message: Fields, *others: str) -> str:
-    roles = ("system", "developer", "user", "assistant", *others)
-    if (role := message.get("role", str)) not in roles:
-        raise message.refusal("role", f"must be one of {', '.join(roles)}.")
-    return role
-
-
 def text_of(owner: Fields, name: str) -> str:
     """A field that is a string, or a list of parts which are all text."""
-    content = owner.get(name, str, list, default="")
+    content = owner.get(name, str | list, default="")
     return content if isinstance(content, str) else "\n".join(map(text_of_part, owner.objects(name)))
 
 
@@ -179,8 +181,7 @@ def text_of_part(part: Fields) -> str:
 
 def tool(function: Fields, schema: str) -> Json:
     """The form in which our own loop shows a tool. `strict` is left out, since SDKs set it unasked."""
-    if not re.fullmatch(r"\S+", name := function.get("name", str)):
-        raise function.refusal("name", "must be a name without white space.")
+    name = function.get("name", _ToolName)
     parameters = function.get(schema, dict, default=None) or {"type": "object", "properties": {}}
     description = function.get("description", str, default="")
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}

@@ -1,59 +1,61 @@
-"""A request's JSON, read field by field, so that a wrong type is a refusal that names its place."""
+"""A request's JSON, read field by field, so that a wrong value is a refusal that names its place."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from mtgrpo_jax.agents.endpoint.calls import Refusal
 from mtgrpo_jax.tools.pool import deeper_than
 
 MAX_NESTING = 100  # leaves room for the deepest arguments that a model may write
 
-_TYPES = {str: "a string", int: "an integer", float: "a number", bool: "a boolean", list: "a list", dict: "an object"}
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _REQUIRED: Any = object()
+_adapter = functools.cache(TypeAdapter)
 
 
 class Fields:
     """One JSON object at `place` in a request. A field that is null counts as absent."""
 
     def __init__(self, values: Any, place: str = "") -> None:
-        if type(values) is not dict:
-            raise Refusal(f"{place or 'The request'} must be an object, not {_described(values)}.", place or None)
-        self.values: dict[str, Any] = values
+        self.values: dict[str, Any] = _validated(values, dict, place)
         self.place = place
         self.asked: set[str] = set()
 
-    def get(self, name: str, *types: type, default: Any = _REQUIRED) -> Any:
+    def get(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """The field's value, which must fit the annotation `kind`."""
         self.asked.add(name)
-        value = self.values.get(name)
-        if type(value) in types or (type(value) is int and float in types):
-            return value
-        if value is not None:
-            raise self.refusal(name, f"must be {' or '.join(_TYPES[each] for each in types)}, not {_described(value)}.")
+        if (value := self.values.get(name)) is not None:
+            return value if type(value) is kind else _validated(value, kind, self._place_of(name))
         if default is _REQUIRED:
             raise self.refusal(name, "is required.")
         return default
 
-    def number(self, name: str, kind: type, low: float, high: float = 1e18) -> Any:
-        value = self.get(name, kind, default=None)
-        if value is not None and not low <= value <= high:
-            raise self.refusal(name, f"must be at least {low}." if value < low else f"must be at most {high:g}.")
-        return value
-
     def object(self, name: str, default: Any = _REQUIRED) -> "Fields":
-        return Fields(self.get(name, dict, default=default), self._place_of(name))
+        return Fields(self.get(name, dict, default), self._place_of(name))
 
     def objects(self, name: str, default: Any = _REQUIRED) -> Iterator["Fields"]:
         place = self._place_of(name)
-        return (Fields(each, f"{place}[{index}]") for index, each in enumerate(self.get(name, list, default=default)))
+        return (Fields(each, f"{place}[{index}]") for index, each in enumerate(self.get(name, list, default)))
 
     def refusal(self, name: str, problem: str) -> Refusal:
         return Refusal(f"{self._place_of(name)} {problem}", self._place_of(name))
 
     def _place_of(self, name: str) -> str:
         return f"{self.place}.{name}" if self.place else name
+
+
+def _validated(value: Any, kind: Any, place: str) -> Any:
+    try:
+        return _adapter(kind).validate_python(value, strict=True)
+    except ValidationError as error:
+        # A union has one error for each of its members.
+        wanted = ". Or: ".join(dict.fromkeys(each["msg"] for each in error.errors()))
+        raise Refusal(f"{place or 'The request'}: {wanted}.", place or None) from None
 
 
 def parse_json(text: str, place: str) -> tuple[Any, bool]:
@@ -72,7 +74,3 @@ def parse_json(text: str, place: str) -> tuple[Any, bool]:
         if halves:
             return json.loads(text), True
     return value, False
-
-
-def _described(value: Any) -> str:
-    return _TYPES.get(type(value), "null")

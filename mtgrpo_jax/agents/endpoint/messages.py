@@ -8,9 +8,9 @@ from mtgrpo_jax.agents.endpoint.exchange import (
     Answer,
     Exchange,
     Json,
+    Role,
     event,
     refuse_format,
-    role_of,
     text_of,
     text_of_part,
     tool,
@@ -109,8 +109,8 @@ class AnthropicMessage(Exchange):
 
 
 def _add(history: History, message: Fields) -> None:
-    role = role_of(message)
-    if isinstance(content := message.get("content", str, list) or "", str):
+    role = message.get("role", Role)
+    if isinstance(content := message.get("content", str | list) or "", str):
         history.say(role, content)
         return
     texts = []

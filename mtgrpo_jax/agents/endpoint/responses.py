@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from mtgrpo_jax.agents.endpoint.calls import Call
-from mtgrpo_jax.agents.endpoint.exchange import Answer, Exchange, Json, event, refuse_format, role_of, text_of
+from mtgrpo_jax.agents.endpoint.exchange import Answer, Exchange, Json, Role, event, refuse_format, text_of
 from mtgrpo_jax.agents.endpoint.fields import Fields
 from mtgrpo_jax.agents.endpoint.history import History, call_id
 
@@ -20,7 +20,7 @@ class Response(Exchange):
     def read(self) -> Call:
         body, history = self.body, History()
         for name, problem in _UNSUPPORTED.items():
-            if body.get(name, str, dict, bool, default=None):
+            if body.get(name, str | dict | bool, default=None):
                 raise body.refusal(name, problem)
         refuse_format(text := body.object("text", {}), "format")
         self.notice_unused(text)
@@ -41,7 +41,7 @@ class Response(Exchange):
         return [Fields(item, "the previous response's item") for item in items]
 
     def _new_items(self) -> Iterator[Fields]:
-        if isinstance(given := self.body.get("input", str, list, default=[]), str):
+        if isinstance(given := self.body.get("input", str | list, default=[]), str):
             yield Fields({"role": "user", "content": given})
             return
         for item in self.body.objects("input", []):
@@ -55,7 +55,7 @@ class Response(Exchange):
     def _add(self, history: History, item: Fields) -> None:
         match _type_of(item):
             case "message":
-                history.say(role_of(item), text_of(item, "content"))
+                history.say(item.get("role", Role), text_of(item, "content"))
             case "reasoning":
                 history.think(text_of(item, "content") or text_of(item, "summary"))
             case "function_call":

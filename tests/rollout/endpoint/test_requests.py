@@ -155,11 +155,11 @@ REFUSED = [
     (RESPONSES, {"previous_response_id": "resp_0"}, "previous_response_id was not found"),
     (RESPONSES, {"input": [{"id": "msg_0"}]}, "input[0].id was not found"),
     (CHAT, {"messages": [*ASK, says("tool", "4", tool_call_id="a")]}, "names no call"),
-    (CHAT, {"messages": [says("robot", "")]}, "role must be one of"),
+    (CHAT, {"messages": [says("robot", "")]}, "messages[0].role: Input should be 'system'"),
     (CHAT, {"messages": []}, "no message"),
-    (CHAT, {"max_tokens": 0}, "max_tokens must be at least 1"),
-    (CHAT, {"max_tokens": True}, "max_tokens must be an integer, not a boolean"),
-    (CHAT, {"temperature": float("nan")}, "temperature must be"),
+    (CHAT, {"max_tokens": 0}, "max_tokens: Input should be greater than 0"),
+    (CHAT, {"max_tokens": True}, "max_tokens: Input should be a valid integer"),
+    (CHAT, {"temperature": float("nan")}, "temperature: "),
     (CHAT, {"stop": ["a"] * 65}, "at most 64"),
     (CHAT, {"tools": TOOLS[CHAT] * 513}, "at most 1024 tools"),
     (
@@ -186,7 +186,7 @@ def test_a_body_that_is_no_request_is_refused_and_the_next_is_served(caplog):
     with Served("Fine.") as served:
         for body, words in [
             *((raw, "not valid JSON") for raw in (b"", b'{"messages": [', b'{"n": %s}' % (b"9" * 5000))),
-            (b"[]", "must be an object, not a list"),
+            (b"[]", "The request: Input should be a valid dictionary"),
             (b'{"a": "\xff"}', "not UTF-8"),
             *((b'{"a": %s%s}' % (b"[" * depth, b"]" * depth), "more than 100 levels") for depth in (100, 100_000)),
         ]:
