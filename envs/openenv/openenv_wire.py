@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import urlsplit
 
-import aiohttp
+import aiohttp  # for the WebSocket, which httpx2 opens only with a further package
+import httpx2
 import tenacity
 
 from mtgrpo_jax import ToolFault, UserError
@@ -108,13 +109,14 @@ class Server:
         self._queues = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore]()
 
     async def get(self, route: str, seconds: float) -> Any:
+        """The JSON at this route. Like the sessions, the request passes no proxy."""
         try:
             async with (
-                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(seconds)) as http,
-                http.get(self._address(route), raise_for_status=True) as response,
+                asyncio.timeout(seconds),
+                httpx2.AsyncClient(timeout=None, trust_env=False, follow_redirects=True) as http,
             ):
-                return await response.json()
-        except (aiohttp.ClientError, OSError, ValueError) as error:
+                return (await http.get(self._address(route))).raise_for_status().json()
+        except (httpx2.HTTPError, OSError, ValueError) as error:
             raise ToolFault(f"{self.name} does not answer at /{route}: {_cause(error)}.") from None
 
     @contextlib.asynccontextmanager
@@ -166,9 +168,13 @@ class Server:
 
 
 def _cause(error: Exception) -> str:
-    """Without the address, which aiohttp's own messages show whole."""
-    if isinstance(error, aiohttp.ContentTypeError | ValueError):
+    """Says why a request failed, without the address, which the libraries' own messages show whole."""
+    if isinstance(error, ValueError):
         return "it sent no JSON"
+    if isinstance(error, httpx2.ConnectError):
+        return "no connection could be made"
+    if isinstance(error, httpx2.HTTPStatusError):
+        return f"HTTP {error.response.status_code}"
     if isinstance(error, aiohttp.ClientResponseError):
         return f"HTTP {error.status}"
     return "it timed out" if isinstance(error, TimeoutError) else getattr(error, "strerror", "") or type(error).__name__

@@ -19,8 +19,7 @@ _USUAL_ANSWERS = names_of(ANSWER + REPLY)  # such as target and output, which ma
 class HiddenColumns:
     """Answers and solutions at any depth, and the columns that the settings name, such as `tests` or `info.tests`."""
 
-    def __init__(self, config: DataConfig | None = None) -> None:
-        config = config or DataConfig()
+    def __init__(self, config: DataConfig) -> None:
         self._named = tuple(map(snake_case, config.hidden_columns))
         chosen = {snake_case(config.answer_column)} if config.answer_column else set()
         self._paths = {*self._named, *_FOR_REWARDS, *chosen}

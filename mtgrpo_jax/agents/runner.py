@@ -28,12 +28,14 @@ _SHOWN_CHARS = 1000  # of an agent's error, and of its last output
 class AgentRunner(Runner):
     """The first episode starts the endpoint, on the sampler's event loop. `close` ends it."""
 
-    def __init__(self, config: RolloutConfig, agent: Agent, hidden: HiddenColumns | None = None, **parts: Any) -> None:
+    def __init__(self, config: RolloutConfig, agent: Agent, hidden: HiddenColumns, **parts: Any) -> None:
         super().__init__(config, **parts)
-        self._hidden = hidden or HiddenColumns()
-        self._agent, self._slots = agent, asyncio.Semaphore(agent.limit)
+        self._hidden = hidden
+        self._agent = agent
+        self._slots = asyncio.Semaphore(agent.limit)
         self._endpoint: Endpoint | None = None
-        self._opening, self._open = asyncio.Lock(), contextlib.AsyncExitStack()
+        self._opening = asyncio.Lock()
+        self._open = contextlib.AsyncExitStack()
         self._playing: set[asyncio.Task[Any]] = set()
         self._notice_unused()
 
@@ -52,13 +54,14 @@ class AgentRunner(Runner):
         self._endpoint = None
 
     async def _run_unblocked(self, task: Task, key: EpisodeKey, temperature: float) -> Episode:
+        """Starts the episode again if an agent has blocked the shared event loop."""
         with contextlib.suppress(Blocked):
             return await super().run(task, key, temperature)
         return await super().run(task, key, temperature)
 
     @contextlib.asynccontextmanager
     async def _opened(self, episode: Episode) -> AsyncIterator[None]:
-        """An episode that waits for a slot holds nothing of the environment's, and its deadline has not begun."""
+        """Takes a slot first, so that a waiting episode holds nothing of the environment's and has no deadline yet."""
         async with self._slots, super()._opened(episode):
             yield
 
@@ -71,8 +74,10 @@ class AgentRunner(Runner):
             async with self._deadline(key), self._pool.session() as tools:
                 await self._start(episode, tools)
                 with contextlib.closing(model), endpoint.key(model) as api_key:
-                    crash = await self._hand_over(episode, model, AgentEndpoint(endpoint.base_url, api_key), output)
-                self._judge_ending(episode, crash, model, output)
+                    crash_cause = await self._hand_over(
+                        episode, model, AgentEndpoint(endpoint.base_url, api_key), output
+                    )
+                self._check_ending(episode, crash_cause, model, output)
                 await self._hook("finish", episode, tools)
         except (EpisodeError, ToolFault) as problem:
             if model.error:
@@ -80,7 +85,7 @@ class AgentRunner(Runner):
             problem.args = (self._shown(str(problem), output),)
             raise
 
-    def _judge_ending(self, episode: Episode, crash: str, model: RecordingModel, output: Output) -> None:
+    def _check_ending(self, episode: Episode, crash_cause: str, model: RecordingModel, output: Output) -> None:
         """Raises unless the episode can go to the rewards.
 
         An agent that crashes because a limit allows no further call has been stopped by us. That episode is scored as
@@ -88,13 +93,13 @@ class AgentRunner(Runner):
         """
         if model.limit and not episode.turns:
             raise NoRoom(f"The agent's first call to the model had too many tokens for rollout.{model.limit}.")
-        if crash and model.limit:
+        if crash_cause and model.limit:
             episode.given_answer = ""
-            episode.notes["agent"] = self._shown(f"After rollout.{model.limit}, it {crash}", output)
-        elif crash:
+            episode.notes["agent"] = self._shown(f"After rollout.{model.limit}, it {crash_cause}", output)
+        elif crash_cause:
             episode.given_answer = ""
-            cause = f" (The last reply was cut off by rollout.{episode.end_reason}.)" if episode.cut_off else ""
-            raise EpisodeError(f"The agent {crash}{cause}")
+            cut = f" (The last reply was cut off by rollout.{episode.end_reason}.)" if episode.cut_off else ""
+            raise EpisodeError(f"The agent {crash_cause}{cut}")
         elif not episode.turns:
             raise ToolFault(f"The agent ended without a reply from the model. {self._agent.why_no_call}")
 
@@ -106,12 +111,12 @@ class AgentRunner(Runner):
         task = dataclasses.replace(
             episode.task, messages=copy.deepcopy(episode.messages), answers=[], extra=self._hidden.shown(episode.task)
         )
-        crash = ""
+        crash_cause = ""
         try:
             answer = await self._agent.run(task, endpoint, output)
             episode.given_answer = answer and without_surrogates(answer)
         except Crash as error:
-            crash = str(error)
+            crash_cause = str(error)
         finally:
             model.write(episode)
         if model.error:
@@ -119,7 +124,7 @@ class AgentRunner(Runner):
         notes = self._hidden.with_notes(episode.task, task.extra)
         episode.task.extra.clear()  # in place, since a hook may hold it
         episode.task.extra.update(notes)
-        return crash
+        return crash_cause
 
     def _notice_unused(self) -> None:
         environment = self._environment

@@ -15,8 +15,6 @@ from mtgrpo_jax.chat.tokens import Tokens
 from mtgrpo_jax.episode import Message
 from mtgrpo_jax.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _MARK = PROBE.arguments["text"]
@@ -33,10 +31,6 @@ _EARLIER_DEFAULT = re.compile(r"\A\{%- if (\w+) is not defined or \1 is none %\}
 Notice = Callable[[str, int], None]  # takes a text and its level
 
 
-def _log(text: str, level: int) -> None:
-    logger.log(level, "%s", text)
-
-
 class Markers(NamedTuple):
     """A template's tags that are no tokens of their own, such as `</tool_response>` in Qwen2.5."""
 
@@ -48,7 +42,7 @@ class Template:
     """The model's own template, or ours where it has none or where tools are needed and it ignores them."""
 
     def __init__(
-        self, tokenizer: Any, tokens: Tokens, *, with_tools: bool, thinking: bool, today: date, notice: Notice = _log
+        self, tokenizer: Any, tokens: Tokens, *, with_tools: bool, thinking: bool, today: date, notice: Notice
     ) -> None:
         self._tokenizer, self._thinking, self._today = tokenizer, thinking, today
         self._name = f"The chat template of {tokenizer.name_or_path or 'the model'}"

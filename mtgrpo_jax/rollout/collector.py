@@ -12,7 +12,7 @@ from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Episode, Task
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout.curriculum import Curriculum
-from mtgrpo_jax.rollout.failures import ErrorWatch, commonest, rank_errors_last
+from mtgrpo_jax.rollout.failures import ErrorWatch, commonest, rank_errors_last, stop_if_nearly_all_failed
 from mtgrpo_jax.rollout.runner import Runner
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 from mtgrpo_jax.system.concurrency import cancel_all, gather_or_cancel
@@ -32,7 +32,7 @@ _PATIENCE_AT_THE_START = 20.0  # seconds; before the first score, a wrong settin
 
 
 class Cursor(NamedTuple):
-    """A place in the stream of tasks. A group's number is the position of its task there."""
+    """How far a run has come in the stream of tasks. A group's number is the position of its task there."""
 
     next: int = 0
     pending: Sequence[int] = ()  # handed out, and not trained on yet
@@ -56,7 +56,7 @@ class _Flight(NamedTuple):
 
 
 class Collector:
-    """Lives on the event loop. At most `max_staleness + 1` steps' groups are in flight or waiting."""
+    """Plays groups on the event loop. At most `max_staleness + 1` steps' groups are in flight or waiting."""
 
     def __init__(
         self,
@@ -68,7 +68,9 @@ class Collector:
         fits: Callable[[Task], bool],
         has_signal: Callable[[Group], bool],
     ) -> None:
-        self._config, self._runner, self._has_signal = config, runner, has_signal
+        self._config = config
+        self._runner = runner
+        self._has_signal = has_signal
         self._tasks = mix = tasks if isinstance(tasks, Mix) else Mix({"": tasks})
         self._row = functools.partial(mix.row, seed=config.seed, shuffle=config.data.shuffle)
         self._fits = functools.lru_cache(4096)(lambda row: fits(mix[row]))
@@ -80,11 +82,12 @@ class Collector:
         self._pending = [number for number in place.pending if self._row(number) not in mix.held_out]
         self._flights: list[_Flight] = []  # oldest first
         self._last_finish = time.monotonic()
-        self._has_scored, self._handed_out_again = False, set[int]()
+        self._has_scored = False
+        self._handed_out_again: set[int] = set()
         self._errors = ErrorWatch()
 
     async def batch(self, version: int, steps_left: int) -> Batch:
-        """The groups for the update of the weights `version`, which the sampler has by now. Not all are unscored."""
+        """Returns the groups for updating the weights `version`, which the sampler has. Some episode has a score."""
         idle = time.monotonic() - self._last_finish if all(flight.task.done() for flight in self._flights) else 0.0
         size = self._config.train.groups_per_step
         ahead = size * min(self._config.rollout.max_staleness, steps_left - 1)
@@ -95,7 +98,7 @@ class Collector:
                 take = self._take if kept else self._take_scored
                 groups, replaced = kept + await take(len(flat), ahead, version), replaced + flat
         self._errors.check(groups + replaced, is_last=steps_left == 1)
-        # Against the whole batch, or an error would cost nothing where the rest of its group got the top reward of 0.
+        # Rank against the whole batch. Within a group whose best reward is 0, an error would cost nothing.
         rank_errors_last([episode for group in groups for episode in group])
         # A new group takes one round of the event loop to start its episodes, and they take one to ask the sampler.
         # Without this, an update of one micro-batch could begin first, and the embedded sampler would sit it out.
@@ -151,13 +154,14 @@ class Collector:
             in_time = all(version + 1 + n // size <= flight.version + bound for n, flight in enumerate(rest))
             if len(taken) == count and in_time:
                 self._flights = rest
-                # Here and not as each group finishes, so that without overlap no timing decides what is skipped.
+                # Note them here and not as each finishes, so that timing never decides which tasks are skipped.
                 self._curriculum.note((self._row(number), group) for number, group in taken.items())
                 return list(taken.values())
             running = [flight.task for flight in self._flights if flight.number not in finished]
             await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
 
     async def _next_number(self) -> int:
+        """The next position in the stream whose task is not held out, retired or too long."""
         first = self._next
         while True:
             number, self._next = self._next, self._next + 1
@@ -182,8 +186,14 @@ class Collector:
         return group
 
 
-async def evaluate(config: Config, runner: Runner, tasks: Sequence[Task], step: int, samples: int = 1) -> list[Episode]:
-    """`samples` episodes for each task. Their `group` is the task's place. An unscored one gets a second try."""
+async def evaluate(
+    config: Config, runner: Runner, tasks: Sequence[Task], step: int, samples: int = 1, *, is_baseline: bool = False
+) -> list[Episode]:
+    """Plays `samples` episodes for each task, whose index is their `group`. An unscored one gets a second try.
+
+    At step 0, it stops the run if nearly all end with the same error, which is most likely a bug in the user's code.
+    It does not for a baseline, since the model that is compared with it may get past that error.
+    """
     room = asyncio.Semaphore(_EVALUATED_AT_ONCE)  # an episode's deadline should not run while it queues
     played: dict[tuple[int, int], Episode] = {}
 
@@ -204,6 +214,9 @@ async def evaluate(config: Config, runner: Runner, tasks: Sequence[Task], step: 
         await asyncio.sleep(_FIRST_PAUSE)
         await play_all(unscored)
     episodes = [played[place] for place in places]
+    if step == 0 and not is_baseline:
+        errors = [episode.error for episode in episodes if episode.turns]  # the others had no room, or no reply
+        stop_if_nearly_all_failed(errors, f"{len(errors)} held-out episodes", "their score would say little")
     rank_errors_last(episodes)
     _mention_failures(episodes)
     return episodes

@@ -1,4 +1,4 @@
-"""What an environment can decide about an episode, and how one is found by its name."""
+"""What an environment can decide about an episode, how one is found by its name, and the calls of its hooks."""
 
 import contextlib
 import copy
@@ -171,7 +171,7 @@ def ignore_tools_column(environment: Environment, sources: set[str], ignored: bo
 
 
 def _has_hook(environment: Environment, name: str, *arguments: Any) -> bool:
-    """An environment may use the name for something else, such as `self.state = {}` or `state(episode)`."""
+    """Whether it overrides the hook. It may use the name for something else, such as `self.state = {}`."""
     try:
         inspect.signature(getattr(environment, name)).bind(*arguments)
     except TypeError:
@@ -180,7 +180,7 @@ def _has_hook(environment: Environment, name: str, *arguments: Any) -> bool:
 
 
 def saved_state(environment: Environment) -> Any:
-    """A copy, which later episodes cannot change while it is written."""
+    """A copy of the environment's state for a checkpoint, which later episodes cannot change while it is written."""
     can_save, can_restore = _has_hook(environment, "state"), _has_hook(environment, "restore", None)
     if can_save != can_restore:
         raise UserError(
@@ -236,7 +236,7 @@ def _fixed(name: str, value: str) -> property:
 
 
 def _servers(environment: Environment) -> str:
-    """Beside the file of the class, or of a base that has it there. In a notebook that is the current folder."""
+    """Finds its server file beside the file of its class or of a base class, or in a notebook's current folder."""
     files = (getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in type(environment).__mro__[:-2])
     paths = [(Path(file).resolve().parent if file else Path.cwd()) / environment.servers for file in files]
     paths = paths or [Path.cwd() / environment.servers]

@@ -59,13 +59,25 @@ def commonest(problems: Sequence[str]) -> Commonest:
 
 
 def _kind(problem: str) -> str:
-    """Its first sentence without numbers, and the exception that it names last.
+    """What problems of one kind share: the first sentence without its numbers, and the exception that is named last.
 
     An exception's message and an agent's output are left out, since they may quote the model.
     """
     sentence = re.split(r"(?<=Error): |(?<=Exception): |\.\s| \(", problem, maxsplit=1)[0].removesuffix(".")
     exceptions = re.findall(r"\b\w*(?:Error|Exception)\b", problem)
     return " ".join([re.sub(r"\b\w*\d\w*", "0", sentence), *exceptions[-1:]])
+
+
+def stop_if_nearly_all_failed(errors: Sequence[str], episodes: str, consequence: str) -> None:
+    """Raises `RunStopped` if nearly all errors are of one kind. `errors` has "" for each episode that had none."""
+    if not any(errors):
+        return
+    error = commonest(list(filter(None, errors)))
+    if error.times >= _NEARLY_ALL * len(errors):
+        raise RunStopped(
+            f"{error.times} of {episodes} ended with the same error, so {consequence}. If the model's replies cause "
+            f"it, handle them in your code, or teach their form with sft.data. The error: {error.text}"
+        )
 
 
 class ErrorWatch:
@@ -87,12 +99,5 @@ class ErrorWatch:
             self._is_at_start = False
         has_enough = sum(map(len, batches)) >= _LEAST_GROUPS or (is_last and self._is_at_start)
         endings = [error for batch in batches for group in batch for error in group]
-        if not (has_enough and any(endings)):
-            return
-        error = commonest(list(filter(None, endings)))
-        if error.times >= _NEARLY_ALL * len(endings):
-            raise RunStopped(
-                f"{error.times} of the last {len(endings)} episodes ended with the same error, so there is little to "
-                "learn. If the model's replies cause it, handle them in your code, or teach their form with sft.data. "
-                f"The error: {error.text}"
-            )
+        if has_enough:
+            stop_if_nearly_all_failed(endings, f"the last {len(endings)} episodes", "there is little to learn")

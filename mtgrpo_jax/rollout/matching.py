@@ -5,8 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from fractions import Fraction
 
-from mtgrpo_jax.rollout.numbers import as_number as as_number
-from mtgrpo_jax.rollout.numbers import final_number as final_number
+from mtgrpo_jax.rollout.numbers import as_number
 from mtgrpo_jax.rollout.words import SIGN, without_markup, words_of
 
 _ARTICLES = frozenset({"a", "an", "the"})

@@ -82,8 +82,12 @@ class Runner(abc.ABC):
         environment: Environment,
         scorer: Scorer,
     ) -> None:
-        self._config, self._chat, self._sampler = config, chat, TimedSampler(sampler)
-        self._pool, self._environment, self._scorer = pool, environment, scorer
+        self._config = config
+        self._chat = chat
+        self._sampler = TimedSampler(sampler)
+        self._pool = pool
+        self._environment = environment
+        self._scorer = scorer
 
     async def run(self, task: Task, key: EpisodeKey, temperature: float) -> Episode:
         """A scored episode, or an unscored one whose `fault` says why."""
@@ -108,7 +112,7 @@ class Runner(abc.ABC):
 
     @contextlib.asynccontextmanager
     async def _opened(self, episode: Episode) -> AsyncIterator[None]:
-        """The environment's block is left without the episode's error, so it always cleans up and hides none."""
+        """Enters `open_episode`. That never sees the episode's error, so it always cleans up and cannot swallow it."""
         hook, held = self._environment.open_episode, contextlib.AsyncExitStack()
         what = f"The environment's open_episode() failed on task {episode.task.id}"
         with wrap_user_errors(hook, what):
@@ -127,6 +131,7 @@ class Runner(abc.ABC):
         return await call(getattr(self._environment, name), episode, *arguments, what=what)
 
     async def _start(self, episode: Episode, tools: ToolSession) -> None:
+        """Runs the environment's `start`, and adds the text that it returns to the prompt."""
         if not overrides(self._environment, "start"):
             return
         opening = copy.deepcopy(episode.messages)
@@ -138,7 +143,7 @@ class Runner(abc.ABC):
         episode.messages = self._masked([*episode.messages, *observation], opening)
 
     async def _hook_before_a_turn(self, name: str, episode: Episode, *arguments: Any) -> Any:
-        """The model reads ids, so it would never see what the hook did to messages that are laid out already."""
+        """Runs a hook, and refuses any change to messages that are ids already, since the model would not see it."""
 
         def laid_out() -> str:
             return repr([episode.task.messages, *(each.messages for each in episode.sequences if episode.turns)])

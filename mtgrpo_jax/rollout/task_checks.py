@@ -19,25 +19,28 @@ from mtgrpo_jax.tools.catalog import Tool
 
 logger = logging.getLogger(__name__)
 
-_USUAL = Config()
 _IDENTIFIER = re.compile(r"[a-z][\w-]*[_.*][\w.*-]*", re.I)  # as get_price and shop.* are, and hammer is not
 
 
 class TaskChecks:
-    """For the tasks of one source. `problem` runs for each of up to millions of rows, so it does little."""
+    """Checks the tasks of one source. `problem` runs for each of up to millions of rows, so it does little."""
 
-    def __init__(self, source: str, scorer: Scorer, environment: Environment, config: Config = _USUAL) -> None:
-        self._source, self._scorer, self._hook = source, scorer, environment.check_task
-        self._expected: dict[str, str] = {}  # each tool, and the first task that names it
-        self._environment, self._by_hook = environment, overrides(environment, "choose_tools")
-        self._chosen: dict[str, str] = {}  # the same for the names that choose a task's tools
-        self._choosing: set[str] = set()  # the `source` of those tasks
-        self._both: dict[tuple[Sequence[str], Sequence[str]], str] = {}  # and for the two kinds of names together
+    def __init__(self, source: str, scorer: Scorer, environment: Environment, config: Config) -> None:
+        self._source = source
+        self._scorer = scorer
+        self._environment = environment
+        self._hook = environment.check_task
+        self._by_hook = overrides(environment, "choose_tools")
+        self._expected: dict[str, str] = {}  # for each name in `expected_tools`, the first task that has it
+        self._chosen: dict[str, str] = {}  # for each name that chooses a task's tools, the first task
+        self._choosing: set[str] = set()  # the sources of the tasks that choose their tools
+        self._both: dict[tuple[Sequence[str], Sequence[str]], str] = {}  # the same, for both lists together
         self._hidden = config.data.hidden_columns
-        # These get the task's columns, and what they show the model is known only once an episode runs.
+        # An agent or `start` may show the model the choices, which cannot be known before an episode runs.
         self._may_show_choices = config.env.has_agent or overrides(environment, "start")
 
     def problem(self, task: Task) -> str | None:
+        """Returns what is wrong with the task, if anything, and notes the tools that it names."""
         chosen = chosen_tools(self._environment, task) if self._by_hook else names_in_column(task)
         if chosen is not None:
             self._choosing.add(task.source)
@@ -60,17 +63,19 @@ class TaskChecks:
         return problem
 
     def check_tools(self, tools: Sequence[Tool]) -> None:
-        """Once the servers have listed theirs. Where no built-in reward pays for expected ones, a notice is enough."""
-        is_other = not self._by_hook and bool(self._chosen) and not _column_names_our_tools(list(self._chosen), tools)
-        ignore_tools_column(self._environment, self._choosing, is_other)
-        if is_other:
+        """Checks the names that `problem` has noted. A missing expected tool is an error only if a reward needs it."""
+        is_unrelated = (
+            not self._by_hook and bool(self._chosen) and not _column_names_our_tools(list(self._chosen), tools)
+        )
+        ignore_tools_column(self._environment, self._choosing, is_unrelated)
+        if is_unrelated:
             logger.warning(
                 "Column tools of %s names no tool of this run (task %s has %.80r), so it does not choose tools.",
                 self._source, *reversed(next(iter(self._chosen.items()))),
             )  # fmt: skip
         else:
             self._check_chosen(tools)
-        if finding := self._unoffered(tools) or (not is_other and self._unchosen(tools)):
+        if finding := self._unoffered(tools) or (not is_unrelated and self._unchosen(tools)):
             if self._scorer.pays_for_tools:
                 raise UserError(finding)
             logger.warning("%s", finding)

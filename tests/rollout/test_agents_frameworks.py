@@ -13,7 +13,7 @@ from chat_families import CHATML, make_tokenizer
 from episode_bench import KEY, TASK
 from running import REPOSITORY
 
-from mtgrpo_jax.agents import AgentRunner
+from mtgrpo_jax.agents import AgentRunner, HiddenColumns
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config.recipes import load_config
 from mtgrpo_jax.rollout.episodes import EpisodeRunner, with_system_prompt
@@ -115,7 +115,13 @@ def test_the_examples_agent_sends_the_ids_of_our_own_loop_and_of_sft(tmp_path, m
     async def both(task, *turns):
         parts = {"chat": inputs.chat, "pool": inputs.pool, "environment": lookup, "scorer": inputs.scorer}
         ours = EpisodeRunner(config, sampler=Scripts(*turns, tokenizer=tokenizer), **parts)
-        theirs = AgentRunner(config, inputs.agent, sampler=Scripts(*turns, tokenizer=tokenizer), **parts)
+        theirs = AgentRunner(
+            config,
+            inputs.agent,
+            HiddenColumns(inputs.config.data),
+            sampler=Scripts(*turns, tokenizer=tokenizer),
+            **parts,
+        )
         try:
             expected, episode = [await runner.run(task, KEY, 1.0) for runner in (ours, theirs)]
         finally:

@@ -204,6 +204,19 @@ def test_an_unscored_held_out_episode_is_tried_again_and_then_counts_as_failed(c
     assert of_failed["success_rate"] == 0 and "reward/mean" not in of_failed
 
 
+def test_an_evaluation_whose_agent_always_crashes_stops_unless_it_is_a_baseline():
+    def agent(task, endpoint):
+        return str(int(ask(endpoint, task.messages)["content"]))
+
+    async def main(**options):
+        async with open_runner(agent, Scripts("hello")) as runner:
+            return await evaluate(resolve({}), runner, tasks(3), step=0, **options)
+
+    with pytest.raises(RunStopped, match=r"3 of 3 held-out episodes .*test_failures.py:\d+: ValueError"):
+        asyncio.run(main())
+    assert held_out_metrics(asyncio.run(main(is_baseline=True)))["success_rate"] == 0
+
+
 def test_a_long_held_out_prompt_is_played_if_the_episode_has_room_and_else_fails():
     def work(config, runner):
         held_out = [Task(str(n), [{"role": "user", "content": "so " * n}], ["hello"]) for n in (1, 60, 900)]

@@ -44,7 +44,10 @@ def test_the_agent_sees_no_answer_and_the_rewards_see_everything(extra, settings
 
 
 def test_an_agent_cannot_replace_what_is_hidden():
-    task, hidden = dataclasses.replace(TASK, extra={"solution": "a", "info": {"answer": "a"}}), HiddenColumns()
+    task, hidden = (
+        dataclasses.replace(TASK, extra={"solution": "a", "info": {"answer": "a"}}),
+        HiddenColumns(DataConfig()),
+    )
     notes = {"solution": "b", "info": {"answer": "b", "tries": 2}}
     assert hidden.with_notes(task, notes) == {"solution": "a", "info": {"answer": "a", "tries": 2}}
 

@@ -385,7 +385,8 @@ def test_a_real_model_behind_mtgrpo_serve_prefers_right_answers(monkeypatch):
         await asyncio.gather(*map(runner.score_group, groups))
 
     command = [sys.executable, "-m", "mtgrpo_jax.cli", "serve", "HuggingFaceTB/SmolLM2-1.7B-Instruct", f"--port={port}"]
-    command.append("--config.rollout.max_turn_tokens=80")  # a token takes about a second on two cores
+    # Two verdicts in indented JSON may take 100 tokens, and a reply that is cut off leaves its group unscored.
+    command.append("--config.rollout.max_turn_tokens=200")
     command.append("--config.rollout.temperature=0.01")  # the judge sends none, since some providers refuse it
     with subprocess.Popen(command, env=running.environment(XLA_FLAGS="")) as serving:
         try:
@@ -397,6 +398,6 @@ def test_a_real_model_behind_mtgrpo_serve_prefers_right_answers(monkeypatch):
         finally:
             serving.terminate()
     print(*((episode.answer, episode.reward, episode.notes, episode.fault) for g in groups for episode in g), sep="\n")
-    assert all(episode.scored for group in groups for episode in group)
+    assert [episode.fault for group in groups for episode in group if not episode.scored] == []
     assert all(min(tokens(group)) > 0 for group in groups)
     assert sum(right.reward - wrong.reward for right, wrong in groups) > 0

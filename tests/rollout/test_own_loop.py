@@ -17,7 +17,7 @@ from servers.scripted import call
 
 from mtgrpo_jax import Environment, ToolFault, UserError
 from mtgrpo_jax.chat.chat import Chat
-from mtgrpo_jax.config import EnvConfig, ToolsConfig
+from mtgrpo_jax.config import Config, EnvConfig, ToolsConfig
 from mtgrpo_jax.episode import Conversation
 from mtgrpo_jax.rollout.environment import load_environment, with_default_rewards
 from mtgrpo_jax.rollout.episodes import prompt_length
@@ -271,7 +271,7 @@ def test_an_episodes_block_is_outside_its_deadline_and_is_left_on_any_end(bench)
 
 
 def checked(bench, path, environment, env=None, tools=None):
-    checks = TaskChecks(path.name, Scorer(env or EnvConfig(), environment), environment)
+    checks = TaskChecks(path.name, Scorer(env or EnvConfig(), environment), environment, Config())
     tasks = list(open_tasks(str(path), check=checks.problem))
     checks.check_tools(bench.pool.tools if tools is None else tools)
     return tasks

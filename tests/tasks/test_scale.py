@@ -13,11 +13,11 @@ import pytest
 # CPU time, because other tests share the cores. VmHWM, because ru_maxrss starts at the parent's size.
 MEASURE = """
 import json, re, sys, time
-from mtgrpo_jax.config import EnvConfig
+from mtgrpo_jax.config import Config, EnvConfig
 from mtgrpo_jax.rollout.rewards.scorer import Environment, Scorer
 from mtgrpo_jax.rollout.task_checks import TaskChecks
 from mtgrpo_jax.tasks import TaskStream, fingerprint, open_tasks
-checks = TaskChecks("", Scorer(EnvConfig(), Environment()), Environment())
+checks = TaskChecks("", Scorer(EnvConfig(), Environment()), Environment(), Config())
 start = time.process_time()
 tasks = open_tasks(sys.argv[1], check=checks.problem)
 fingerprint(tasks)

@@ -16,7 +16,7 @@ from mtgrpo_jax.config import JudgeConfig
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.chat_client import ChatClient
-from mtgrpo_jax.rollout.rewards.judge_prompt import MAX_CHARACTERS, group_text, transcript_of
+from mtgrpo_jax.rollout.rewards.judge_prompt import MAX_CHARACTERS, dialogue_of, group_text
 
 logger = logging.getLogger(__name__)
 
@@ -65,9 +65,9 @@ class Judge:
     async def __call__(self, episodes: Sequence[Episode], mask: Callable[[str], str] = str) -> list[float]:
         """Scores from 0 to 1. Each episode's notes get its reason, and the first one's the tokens of all tries."""
         first = episodes[0]
-        transcripts = [transcript_of(episode, mask) for episode in episodes]
+        dialogues = [dialogue_of(episode, mask) for episode in episodes]
         # Equal episodes are sent once, or the judge's noise would give one of them an advantage.
-        distinct = list(dict.fromkeys(transcripts))
+        distinct = list(dict.fromkeys(dialogues))
         random.Random(ascii((first.task.id, first.group))).shuffle(distinct)
         text, is_shortened = group_text(distinct, [mask(answer) for answer in first.task.answers if answer.strip()])
         if is_shortened and not self._has_shortened:
@@ -88,9 +88,9 @@ class Judge:
             )
         finally:
             first.notes[NAME].update(usage)
-        for episode, transcript in zip(episodes, transcripts, strict=True):
-            episode.notes[NAME]["reason"] = without_surrogates(mask(verdicts[transcript].reason))[:_LONGEST_REASON]
-        return [verdicts[transcript].score for transcript in transcripts]
+        for episode, dialogue in zip(episodes, dialogues, strict=True):
+            episode.notes[NAME]["reason"] = without_surrogates(mask(verdicts[dialogue].reason))[:_LONGEST_REASON]
+        return [verdicts[dialogue].score for dialogue in dialogues]
 
 
 def _read_rubric(rubric: str) -> str:
@@ -112,7 +112,7 @@ def _read_rubric(rubric: str) -> str:
 
 
 def _form(count: int) -> str:
-    """It is no valid verdict itself, so a model that only copies it gives no scores."""
+    """Asks for the verdicts. The form is no valid verdict itself, so a model that only copies it gives no scores."""
     entries = ",\n".join(f'{{"id": {number}, "reason": "...", "score": N}}' for number in range(1, count + 1))
     return (
         "Score each episode by the rubric. Reply with only this JSON, with one short sentence in place of each ... "

@@ -17,7 +17,7 @@ from mtgrpo_jax.episode import Episode, Message
 from mtgrpo_jax.rollout.chat_client import ChatClient
 from mtgrpo_jax.tools import ToolFault
 
-Transcript = tuple[tuple[str, str], ...]  # each a speaker and a text
+Dialogue = tuple[tuple[str, str], ...]  # each a speaker and a text
 
 MAX_CHARACTERS = 200_000  # of a group as it is sent
 _SHORTEST_CUT = 200  # characters that a shortened text keeps
@@ -29,7 +29,7 @@ _ENDINGS = {
 }
 
 
-def transcript_of(episode: Episode, mask: Callable[[str], str]) -> Transcript:
+def dialogue_of(episode: Episode, mask: Callable[[str], str]) -> Dialogue:
     """All that was said and done in the episode, but the policy's thinking."""
     lines, shown = list[tuple[str, str]](), list[list[tuple[str, str]]]()
     for number, sequence in enumerate(episode.sequences):
@@ -58,19 +58,19 @@ def _lines(message: Message) -> Iterator[tuple[str, str]]:
         yield "tool call", f"{function['name']} {json.dumps(function.get('arguments', {}), ensure_ascii=False)}"
 
 
-def _shared(transcripts: Sequence[Sequence[tuple[str, str]]]) -> int:
+def _shared(dialogues: Sequence[Sequence[tuple[str, str]]]) -> int:
     """How many leading lines they all have in common."""
-    columns = list(zip(*transcripts, strict=False))
+    columns = list(zip(*dialogues, strict=False))
     return next((at for at, column in enumerate(columns) if len(set(column)) > 1), len(columns))
 
 
-def group_text(transcripts: Sequence[Transcript], answers: Sequence[str]) -> tuple[str, bool]:
+def group_text(dialogues: Sequence[Dialogue], answers: Sequence[str]) -> tuple[str, bool]:
     """The episodes, numbered from 1, and whether the longest texts had to lose their middles to fit."""
     # Each episode keeps a line of its own, and a single one keeps all.
-    shared = max(min(_shared(transcripts), *(len(each) - 1 for each in transcripts)), 0) if transcripts[1:] else 0
+    shared = max(min(_shared(dialogues), *(len(each) - 1 for each in dialogues)), 0) if dialogues[1:] else 0
     parts = {
-        "Every episode starts with these messages:": transcripts[0][:shared],
-        **{f"Episode {number}:": each[shared:] for number, each in enumerate(transcripts, 1)},
+        "Every episode starts with these messages:": dialogues[0][:shared],
+        **{f"Episode {number}:": each[shared:] for number, each in enumerate(dialogues, 1)},
         "Right answers, which the assistant did not see:": tuple(("reference", answer) for answer in answers),
     }
     longest = max((len(text) for lines in parts.values() for _, text in lines), default=0)
