@@ -11,8 +11,8 @@ import sys
 
 import pytest
 from episode_bench import Script
-from rollout.endpoint.served import ASK, chat_of
 from running import environment, finish, train
+from served_endpoint import ASK, chat_of
 
 from mtgrpo_jax.agents.endpoint.calls import Call
 from mtgrpo_jax.cli import main

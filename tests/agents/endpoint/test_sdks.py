@@ -10,7 +10,7 @@ import pytest
 from episode_bench import QWEN
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response
-from rollout.endpoint.served import ASK, Served, calling, chat_of
+from served_endpoint import ASK, Served, calling, chat_of
 
 from mtgrpo_jax import ToolFault
 from mtgrpo_jax.agents.endpoint import server

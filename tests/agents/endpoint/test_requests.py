@@ -4,7 +4,7 @@ import copy
 import json
 
 import pytest
-from rollout.endpoint.served import ASK, CHAT, MESSAGES, RESPONSES, ROUTES, Served, asking, calling
+from served_endpoint import ASK, CHAT, MESSAGES, RESPONSES, ROUTES, Served, asking, calling
 
 from mtgrpo_jax.agents.endpoint.calls import Completion, Refusal
 from mtgrpo_jax.agents.endpoint.chat_completions import ChatCompletion

@@ -12,7 +12,7 @@ import aiohttp
 import pytest
 from chat_families import encode
 from episode_bench import KEY, QWEN, TASK
-from rollout.endpoint.served import ASK, CHAT, MESSAGES, RESPONSES, ROUTES, Served, asking, calling, chat_of, received
+from served_endpoint import ASK, CHAT, MESSAGES, RESPONSES, ROUTES, Served, asking, calling, chat_of, received
 
 from mtgrpo_jax import Episode
 from mtgrpo_jax.agents.endpoint import server

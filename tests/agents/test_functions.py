@@ -225,7 +225,7 @@ def test_an_episode_without_a_reply_names_the_likely_cause():
 
 
 def test_an_answer_that_is_not_text_and_a_broken_sampler_stop_the_run():
-    with pytest.raises(UserError, match=r"test_agents.py:\d+ returned a value of the type dict on task t7"):
+    with pytest.raises(UserError, match=r"test_functions.py:\d+ returned a value of the type dict on task t7"):
         play(lambda task, endpoint: ask(endpoint, task.messages), "hello")
 
     class Broken(Scripts):
