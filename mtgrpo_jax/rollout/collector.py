@@ -12,7 +12,14 @@ from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Episode, Task
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout.curriculum import Curriculum
-from mtgrpo_jax.rollout.failures import ErrorWatch, commonest, rank_errors_last, stop_if_nearly_all_failed
+from mtgrpo_jax.rollout.failures import (
+    LEAST_BATCHES,
+    LEAST_GROUPS,
+    ErrorWatch,
+    commonest,
+    rank_errors_last,
+    stop_if_nearly_all_failed,
+)
 from mtgrpo_jax.rollout.runner import Runner
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 from mtgrpo_jax.system.concurrency import cancel_all, gather_or_cancel
@@ -25,9 +32,7 @@ Group = list[Episode]
 _EVALUATED_AT_ONCE = 256
 _PASSED_AT_ONCE = 64  # positions, before the event loop gets a turn
 
-# While no episode gets a score. A run stops only after so many batches and groups, since a task may fail by itself.
-_LEAST_BATCHES, _LEAST_GROUPS = 3, 8
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0  # seconds
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0  # seconds between batches, while no episode gets a score
 _PATIENCE_AT_THE_START = 20.0  # seconds; before the first score, a wrong setting is likelier than an outage
 
 
@@ -131,7 +136,7 @@ class Collector:
                 deadline = time.monotonic() + patience
                 logger.warning("No episode of a batch got a score, so it takes no step. %s", _commonest(faults))
             left = deadline - time.monotonic()
-            if left <= 0 and len(passed_over) >= max(_LEAST_BATCHES * count, _LEAST_GROUPS):
+            if left <= 0 and len(passed_over) >= max(LEAST_BATCHES * count, LEAST_GROUPS):
                 limit = f" for {patience:g} s (tools.fault_patience)" if self._has_scored else ""
                 raise RunStopped(f"No episode got a score{limit}, so there is nothing to learn. {_commonest(faults)}")
             await asyncio.sleep(min(pause, max(left, 0)))

@@ -187,9 +187,7 @@ class EpisodeRunner(Runner):
         return False
 
     async def _user_reply(self, episode: Episode) -> list[Message]:
-        text = await self._hook_before_a_turn("reply", episode)
-        if text is not None and not isinstance(text, str):
-            raise UserError(f"The environment's reply() gave {text!r:.80} on task {episode.task.id}, not text or None.")
+        text = await self._text_from("reply", episode)
         return [] if text is None else [{"role": "user", "content": self._pool.mask(without_surrogates(text))}]
 
 

@@ -27,7 +27,7 @@ _REWRITES = [
 ]
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.,/^_])[1-9]\d{0,2}(?:[ _'\u2019]\d{3}(?![\d/]))+")
 _LATEX_FRACTION = re.compile(rf"(?:({MINUS}) ?)?\\[cdt]?frac ?{_ARGUMENT} ?{_ARGUMENT}")
-_VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _WORDS = re.compile(r"\\(?:text[a-z]{0,2}|mathrm|mbox)\{(?=[^{}]*[A-Za-z])[^{}]*\}")
@@ -96,7 +96,7 @@ def _plain(text: str) -> str:
     for pattern, plain in _REWRITES:
         text = pattern.sub(plain, text)
     text = _SPACED_THOUSANDS.sub(lambda found: re.sub(r"\D", ",", found[0]), text)
-    text = _VULGAR_FRACTION.sub(lambda found: _as_latex(found[0]), text)
+    text = VULGAR_FRACTION.sub(lambda found: _as_latex(found[0]), text)
     return _LATEX_FRACTION.sub(_plain_fraction, text)
 
 

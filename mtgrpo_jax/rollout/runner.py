@@ -135,12 +135,19 @@ class Runner(abc.ABC):
         if not overrides(self._environment, "start"):
             return
         opening = copy.deepcopy(episode.messages)
-        text = await self._hook_before_a_turn("start", episode, tools)
+        text = await self._text_from("start", episode, tools)
         check_messages(episode.messages, "start", episode.task)
-        if text is not None and not isinstance(text, str):
-            raise UserError(f"The environment's start() gave {text!r:.80} on task {episode.task.id}, not text or None.")
         observation = [{"role": "user", "content": text}] if text else []
         episode.messages = self._masked([*episode.messages, *observation], opening)
+
+    async def _text_from(self, hook: str, episode: Episode, *arguments: Any) -> str | None:
+        """Runs a hook that gives the user's next message."""
+        text = await self._hook_before_a_turn(hook, episode, *arguments)
+        if not isinstance(text, str | None):
+            raise UserError(
+                f"The environment's {hook}() gave {text!r:.80} on task {episode.task.id}, not text or None."
+            )
+        return text
 
     async def _hook_before_a_turn(self, name: str, episode: Episode, *arguments: Any) -> Any:
         """Runs a hook, and refuses any change to messages that are ids already, since the model would not see it."""

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from mtgrpo_jax.rollout.numbers import DIGITS
+from mtgrpo_jax.rollout.numbers import DIGITS, VULGAR_FRACTION
 
 SIGN = "\u2212"  # the minus of -x and B-. That of x-1 stays a hyphen
 
@@ -21,7 +21,6 @@ _MARKUP = [
     )
 ]
 _SUPERSCRIPT = re.compile("[\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207a\u207b\u207f]+")
-_VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 _SAME_SYMBOL = str.maketrans("\u2212\u2013\u2010\u2044\u00f7\u00d7\u22c5\u2019\u2032\u266f", "---//**''#")
 
 _PROSE = [
@@ -75,7 +74,7 @@ def without_markup(text: str) -> str:
 
 def _in_plain_characters(text: str) -> str:
     """Unicode's NFKC form, except that 10² becomes 10^2 and not 102, and 3½ becomes 3 1/2."""
-    text = _VULGAR_FRACTION.sub(r" \g<0>", _SUPERSCRIPT.sub(r"^\g<0>", text))
+    text = VULGAR_FRACTION.sub(r" \g<0>", _SUPERSCRIPT.sub(r"^\g<0>", text))
     return unicodedata.normalize("NFKC", text).translate(_SAME_SYMBOL)
 
 

@@ -23,6 +23,7 @@ from mtgrpo_jax.config import EnvConfig, resolve
 from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.monitor.episode_text import masked_record
 from mtgrpo_jax.rollout import collector
+from mtgrpo_jax.system import concurrency
 from mtgrpo_jax.system.masking import Masker
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}]
@@ -276,6 +277,7 @@ def test_async_agents_share_one_loop_across_sessions_and_may_use_a_blocking_clie
 
 def test_an_async_agent_that_blocks_for_ever_stalls_no_other(released, monkeypatch, caplog):
     monkeypatch.setattr(function, "BLOCKED_AFTER", 0.2)
+    monkeypatch.setattr(concurrency, "_TICK", 0.05)
 
     async def agent(task, endpoint):
         task.extra["starts"] = task.extra.get("starts", 0) + 1

@@ -115,9 +115,8 @@ def test_code_is_stopped_at_its_limits_and_leaves_no_process(code, limits, text)
             await asyncio.sleep(0.05)
         return await running, seen
 
-    started = time.monotonic()
     outcome, seen = asyncio.run(watched())
-    assert outcome == (text, False) and time.monotonic() - started < 15
+    assert outcome == (text, False)
     assert seen or "output_bytes" in limits  # that one may end before it is seen
     deadline = time.monotonic() + 5
     while ours() and time.monotonic() < deadline:

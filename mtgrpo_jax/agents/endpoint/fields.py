@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from mtgrpo_jax.agents.endpoint.calls import Refusal
+from mtgrpo_jax.chat.tokens import without_surrogates
 from mtgrpo_jax.tools.pool import deeper_than
 
 MAX_NESTING = 100  # leaves room for the deepest arguments that a model may write
@@ -70,7 +71,7 @@ def parse_json(text: str, place: str) -> tuple[Any, bool]:
     if text.count("{") + text.count("[") > MAX_NESTING and deeper_than(MAX_NESTING, value):
         raise too_deep
     if _SURROGATE.search(text):
-        text, halves = re.subn("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False))
-        if halves:
-            return json.loads(text), True
+        text = json.dumps(value, ensure_ascii=False)
+        if (mended := without_surrogates(text)) != text:
+            return json.loads(mended), True
     return value, False
