@@ -21,7 +21,7 @@ from mtgrpo_jax.monitor.console import show_notices
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.run import start
 from mtgrpo_jax.run.evaluation import evaluate_models, usual_samples
-from mtgrpo_jax.run.inputs import Given
+from mtgrpo_jax.run.given import Given
 from mtgrpo_jax.run.model_names import BASE, with_model
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 from mtgrpo_jax.system.files import new_folder

@@ -9,10 +9,12 @@ from typing import Any
 
 from mtgrpo_jax.episode import EPISODE_FORMAT
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.system.masking import MASK
 
 Record = dict[str, Any]
 
 CHECKPOINT_FORMAT = 2
+CONFIG_FORMAT = 2
 REMOVED_SETTINGS = frozenset({"tools.timeout_is_mistake", "vllm.host"})
 
 
@@ -28,12 +30,13 @@ def stored_format(record: Record, newest: int, where: object) -> int:
     return found
 
 
-def upgrade_config(settings: Record, stored_format: int) -> Record:
-    """Returns a saved config's dotted settings as today's format has them."""
-    if stored_format == 1:
-        kept = {name: value for name, value in settings.items() if name not in REMOVED_SETTINGS}
-        return {"algo.trust_region": 0.0} | kept  # those runs had none
-    return settings
+def upgrade_config(saved: Record, where: object) -> Record:
+    """Takes and returns a saved config with dotted names. Its `masked` lists the settings that held a secret."""
+    if stored_format(saved, CONFIG_FORMAT, where) > 1:
+        return saved
+    settings = {name: value for name, value in saved.items() if name not in REMOVED_SETTINGS}
+    masked = [name for name, value in settings.items() if MASK in str(value)]
+    return {"algo.trust_region": 0.0} | settings | {"masked": masked}  # those runs had no trust region
 
 
 def upgrade_manifest(manifest: Record, where: object) -> Record:

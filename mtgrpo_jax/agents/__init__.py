@@ -3,6 +3,6 @@
 from mtgrpo_jax.agents.finding import find_agent
 from mtgrpo_jax.agents.hidden_columns import HiddenColumns
 from mtgrpo_jax.agents.protocol import Agent, AgentEndpoint
-from mtgrpo_jax.agents.runner import AgentRunner
+from mtgrpo_jax.agents.runner import AgentRunner, make_runner
 
-__all__ = ["Agent", "AgentEndpoint", "AgentRunner", "HiddenColumns", "find_agent"]
+__all__ = ["Agent", "AgentEndpoint", "AgentRunner", "HiddenColumns", "find_agent", "make_runner"]

@@ -13,9 +13,10 @@ from mtgrpo_jax.agents.function import Blocked
 from mtgrpo_jax.agents.hidden_columns import HiddenColumns
 from mtgrpo_jax.agents.protocol import MODEL_NAME, Agent, AgentEndpoint, Crash, Output
 from mtgrpo_jax.chat.tokens import without_surrogates
-from mtgrpo_jax.config import RolloutConfig
+from mtgrpo_jax.config import Config, RolloutConfig
 from mtgrpo_jax.episode import Episode, Task
 from mtgrpo_jax.rollout.environment import overrides
+from mtgrpo_jax.rollout.episodes import EpisodeRunner
 from mtgrpo_jax.rollout.failures import EpisodeError, NoRoom
 from mtgrpo_jax.rollout.runner import Runner, prompt_of
 from mtgrpo_jax.sampling.protocol import EpisodeKey
@@ -143,3 +144,10 @@ class AgentRunner(Runner):
         reason, last = (without_surrogates(self._pool.mask(text)).strip() for text in (reason, output.text))
         reason = reason[:_SHOWN_CHARS] + (f" The agent was at {output.place}." if output.place else "")
         return reason + (f" Its last output:\n{last[-_SHOWN_CHARS:]}" if last else "")
+
+
+def make_runner(config: Config, agent: Agent | None, **parts: Any) -> Runner:
+    """Plays episodes with the user's agent, or else with our own loop. `parts` are the keywords of `Runner`."""
+    if agent:
+        return AgentRunner(config.rollout, agent, HiddenColumns(config.data), **parts)
+    return EpisodeRunner(config.rollout, **parts)

@@ -38,15 +38,15 @@ def run(args: argparse.Namespace) -> None:
     folder = new_folder(workdir / "collected", args.output)
     written = {folder / "episodes.jsonl": 0, folder / "successful.jsonl": 0}
     with open_session(config, folder) as session:
-        session.inputs.scorer.require_success(session.inputs.tasks, "mtgrpo collect")
-        write_config(folder, config, mask := session.inputs.pool.mask)
+        session.scorer.require_success(session.data.tasks, "mtgrpo collect")
+        write_config(folder, config, mask := session.pool.mask)
         logger.info("Collecting from %s into %s.", name, folder)
-        total = session.inputs.steps
+        total = session.data.steps
         for batch in session.batches(steps_with_bar("Collect", 0, total), total):
             episodes = [episode for group in batch.groups for episode in group]
             successful = [episode for episode in episodes if episode.success and not episode.cut_off]
             for path, chosen in zip(written, (episodes, successful), strict=True):
-                records = (masked_record(episode, mask, session.inputs.tokenizer) for episode in chosen)
+                records = (masked_record(episode, mask, session.tokenizer) for episode in chosen)
                 with writing_to(path), path.open("a", encoding="utf-8") as file:  # a stop keeps the steps before it
                     file.write("".join(json.dumps(record) + "\n" for record in records))
                 written[path] += len(chosen)

@@ -5,7 +5,7 @@ import os
 import textwrap
 
 from mtgrpo_jax.cli.arguments import add_run_arguments, config_file, work_folder
-from mtgrpo_jax.doctor.examination import Examination
+from mtgrpo_jax.doctor.examination import examine
 from mtgrpo_jax.errors import UserError, printable
 
 
@@ -19,12 +19,13 @@ def run(args: argparse.Namespace) -> None:
     if args.rollouts < 0:
         raise UserError(f"--rollouts must be 0 or more, not {args.rollouts}.")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a run may be using the GPUs
-    examination = Examination(
-        work_folder(args), say=lambda area, fact: print(printable(f"{area:10}{fact}"), flush=True)
-    )
-    problems = examination.run(config_file(args), args.overrides, args.rollouts)
+    problems = examine(config_file(args), args.overrides, work_folder(args), args.rollouts, _say)
     for number, problem in enumerate(problems, 1):
         print(printable(f"\n{number:2}. {textwrap.indent(problem, '    ').lstrip()}"), flush=True)
     if problems:
         raise UserError(f"{len(problems)} problem{'s' * (len(problems) > 1)} found.")
     print("\nNo problem found.")
+
+
+def _say(area: str, fact: str) -> None:
+    print(printable(f"{area:10}{fact}"), flush=True)

@@ -1,11 +1,13 @@
 """`mtgrpo plan`. It reads the model's config.json, and touches no GPU."""
 
 import argparse
+import contextlib
 import os
 import tempfile
 from pathlib import Path
 
 from mtgrpo_jax.cli.arguments import add_config_arguments, config_of
+from mtgrpo_jax.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,15 +18,17 @@ def run(args: argparse.Namespace) -> None:
     config = config_of(args)
     os.environ["JAX_PLATFORMS"] = "cpu"
 
-    from mtgrpo_jax.model.files.teacher_source import find_teacher
-    from mtgrpo_jax.run.inputs import model_source
-
-    with tempfile.TemporaryDirectory() as folder:
-        architecture = model_source(config, Path(folder)).architecture
-        teacher = find_teacher(config, Path(folder))
-
+    from mtgrpo_jax.distributed.hosts import HostGroup
     from mtgrpo_jax.plan.advice import describe
-    from mtgrpo_jax.plan.machine import named_machine
-    from mtgrpo_jax.plan.plan import Plan
+    from mtgrpo_jax.plan.machine import named_gpus, named_machine
+    from mtgrpo_jax.run.stage_runner import Scope
+    from mtgrpo_jax.run.stages import STAGES, new_runner
 
-    print(describe(Plan(config, architecture, named_machine(config), teacher=teacher)))
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        runner = new_runner(config, scratch, stack, folder=scratch, hosts=HostGroup(), host_count=config.plan.hosts)
+        runner.values |= {"machine": named_machine(config), "gpus": named_gpus(config)}
+        runner.examine(STAGES, Scope.MODEL)
+    if runner.problems.errors:
+        raise UserError("\n".join(map(str, runner.problems.errors)))
+    print(describe(runner.values["plan"]))

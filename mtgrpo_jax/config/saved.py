@@ -10,11 +10,10 @@ from typing import Any
 from mtgrpo_jax.config.resolving import flatten
 from mtgrpo_jax.config.sections import Config
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.old_formats import upgrade_config
+from mtgrpo_jax.old_formats import CONFIG_FORMAT, upgrade_config
 from mtgrpo_jax.system.files import read_json, write_text
 from mtgrpo_jax.system.masking import MASK, Masker, secrets_in_arguments, without_url_logins
 
-CONFIG_FORMAT = 2  # 2 lists its masked settings, and lacks those that old_formats.py names
 _SECRET_NAME = r"[\w-]*(?:api[_-]?key|token|secret|password)"  # however short the value; `secrets_in` judges others
 _SECRET_VALUES = re.compile(rf"(?i)((?:^|[?&]){_SECRET_NAME}=)[^&]+")
 _EARLIER_CONFIG = re.compile(r"config_until_([1-9][0-9]*)\.json")
@@ -59,21 +58,17 @@ def earlier_configs(workdir: Path) -> dict[int, Path]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A saved config, with dotted names."""
-    saved = read_json(path)
-    if not isinstance(saved, dict):
-        raise UserError(f"{path} must hold an object of settings.")
-    if (found := saved.pop("format", 1)) not in range(1, CONFIG_FORMAT + 1):
-        raise UserError(
-            f"{path} has format {found}, and this release reads format {CONFIG_FORMAT}. Upgrade mtgrpo_jax."
-        )
-    saved.pop("masked", None)
-    return upgrade_config(flatten(saved), found)
+    """Returns a saved config's settings, with dotted names."""
+    return {name: value for name, value in _read(path).items() if name not in ("format", "masked")}
 
 
 def masked_settings(path: Path) -> list[str]:
-    """The settings of a saved config in which a mask stands for a secret, and is not the user's own text."""
-    with_mask = [name for name, value in read_config(path).items() if MASK in str(value)]
-    saved = read_json(path)
-    is_listed = saved.get("format", 1) > 1  # format 1 does not say which it masked
-    return [name for name in with_mask if not is_listed or name in (saved.get("masked") or ())]
+    """Returns the settings in which a mask stands for a secret, and is not the user's own text."""
+    saved = _read(path)
+    return [name for name in saved.get("masked") or () if MASK in str(saved.get(name))]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not isinstance(saved := read_json(path), dict):
+        raise UserError(f"{path} must hold an object of settings.")
+    return upgrade_config(flatten(saved), path)

@@ -1,126 +1,138 @@
-"""Goes through a run's start with a `Report` that collects, and leaves out only what a broken part makes unknowable."""
+"""Goes through a run's start-up stages and then through doctor's own, and lists every problem."""
 
-import asyncio
-import re
+import contextlib
+import os
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
-from datetime import date
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mtgrpo_jax.config import Config, ToolsConfig, changed
+from mtgrpo_jax.config import Config
 from mtgrpo_jax.config.recipes import load_config
-from mtgrpo_jax.doctor import dry_run, installation
+from mtgrpo_jax.config.resolving import BadSettings
+from mtgrpo_jax.distributed.hosts import HostGroup, find_place
 from mtgrpo_jax.doctor.rollouts import sample_groups
-from mtgrpo_jax.errors import UserError, reporting
-from mtgrpo_jax.model.files.source import ModelSource
-from mtgrpo_jax.monitor import trackers
-from mtgrpo_jax.monitor.console import mask_notices
-from mtgrpo_jax.rollout.environment import Environment, load_environment
-from mtgrpo_jax.rollout.rewards import BUILT_IN, judge
-from mtgrpo_jax.run.inputs import Given, Inputs, model_source
-from mtgrpo_jax.run.progress import newest_progress
-from mtgrpo_jax.run.provenance import check_base_weights
-from mtgrpo_jax.run.resuming import check_resume
-from mtgrpo_jax.run.teacher_checks import check_teacher
-from mtgrpo_jax.run.workdir import check_usable
+from mtgrpo_jax.doctor.stages import DOCTORS_STAGES
+from mtgrpo_jax.errors import Problems, UserError
+from mtgrpo_jax.rollout.rewards.scorer import RewardError
+from mtgrpo_jax.run.prompts import LengthCheck
+from mtgrpo_jax.run.stage_runner import Scope, StageRunner
+from mtgrpo_jax.run.stages import STAGES, new_runner, secret_arguments
+from mtgrpo_jax.system.masking import Masker, secrets_in_arguments, secrets_in_environment
+from mtgrpo_jax.tasks import open_conversations, open_tasks
 
-_MEASURED_ROWS = 5000  # tokenising takes milliseconds a row
-_TOLERATED = 0.01  # of them may be too long
-
-
-class Examination:
-    """`say` gets an area and what was found to be so there."""
-
-    def __init__(self, workdir: Path, say: Callable[[str, str], None]) -> None:
-        self._workdir, self._say = workdir, say
-        self._problems: list[str] = []
-        self._mask: Callable[[str], str] = str
-        self._report = self._problems.append
-
-    def run(self, path: Path, flags: Sequence[str], groups: int) -> list[str]:
-        """The problems. Nothing is written into the work folder."""
-        try:
-            with tempfile.TemporaryDirectory() as scratch:
-                config = load_config(path, flags, self._workdir)
-                has_sft = self._examine(config, Path(scratch), groups > 0).sft_steps > 0
-                if groups and self._problems:
-                    self._say("rollouts", "not sampled until the problems are mended")
-                elif groups:
-                    found = sample_groups(config, self._workdir, Path(scratch), groups, self._report, has_sft=has_sft)
-                    self._say("rollouts", found)
-        except (UserError, ImportError, OSError, RuntimeError) as error:  # JAX raises the last if it has no devices
-            self._report(f"{error}\nThe checks that come after this one were not made.")
-        distinct: dict[str, str] = {}
-        for problem in map(self._mask, self._problems):  # a reward fails alike on each task
-            distinct.setdefault(re.sub(r"failed on task .*?: ", "", problem), problem)
-        return list(distinct.values())
-
-    def _examine(self, config: Config, scratch: Path, with_rollouts: bool) -> Inputs:
-        self._say("packages", installation.check_packages(self._report))
-        self._problems += trackers.problems()
-        inputs, source = self._inputs(config, scratch), None
-        with reporting(self._report):
-            source = model_source(config, scratch)
-            self._say("model", f"{config.model.name}, of the type {source.hf_config['model_type']}")
-        saved = None
-        with reporting(self._report):
-            check_usable(self._workdir)
-            saved = newest_progress(self._workdir)
-        asyncio.run(self._with_servers(inputs, source, with_rollouts))
-        with reporting(self._report):
-            if saved:
-                check_resume(saved, inputs, self._workdir)
-                if source and source.has_weights:
-                    check_base_weights(saved.identity, source)
-                self._say("resume", f"{self._workdir} goes on after {saved}")
-        for area, fact in installation.check_machine(config, source, self._workdir, self._report):
-            self._say(area, fact)
-        return inputs
-
-    def _inputs(self, config: Config, scratch: Path) -> Inputs:
-        environment = None
-        with reporting(self._report):
-            environment = load_environment(config.env)
-        config = config if environment else _without_environment(config)
-        inputs = Inputs(config, scratch, Given(environment=environment or Environment()), self._report)
-        inputs.pool.is_whole &= bool(environment or config.tools.servers)
-        self._mask = inputs.pool.mask
-        mask_notices(self._mask)
-        sizes = len(inputs.tasks), len(inputs.eval_tasks), len(inputs.conversations)
-        if inputs.agent:
-            self._say(
-                "agent", f"{self._mask(config.env.agent or config.env.agent_command)}, {inputs.agent.limit} at once"
-            )
-        self._say("tasks", "{:,} for training, {:,} held out, {:,} conversations for SFT".format(*sizes))
-        return inputs
-
-    async def _with_servers(self, inputs: Inputs, source: ModelSource | None, with_rollouts: bool) -> None:
-        async with inputs.pool as pool:
-            offered = [tool.name for tool in pool.tools if not tool.withheld]
-            self._say("tools", f"{len(offered)} offered, {len(pool.tools) - len(offered)} withheld")
-            if source is None:
-                return
-            with reporting(self._report):
-                inputs.make_chat(source, date.today())
-                if lengths := inputs.check_lengths(_MEASURED_ROWS, _TOLERATED):
-                    middle = statistics.median(lengths)
-                    self._say(
-                        "prompts", f"{middle:.0f} tokens in the median of {len(lengths):,}, and up to {max(lengths)}"
-                    )
-                self._say("rewards", await dry_run.try_rewards(inputs, self._report, with_rollouts=with_rollouts))
-        if hasattr(inputs, "tokenizer"):
-            with reporting(self._report):
-                await asyncio.to_thread(check_teacher, inputs.config, inputs.tokenizer)
+_LENGTH_CHECK = LengthCheck(rows=5000, tolerated=0.01, tolerated_held_out=0.01)  # tokenising takes milliseconds a row
+# The stages whose absence a user should hear of, and the words for each.
+_WORTH_NAMING = {
+    "scorer": "the rewards' names",
+    "data": "what rewards and hooks need of the tasks",
+    "pool": "the start of the tool servers",
+    "chat": "the chat template",
+    "prompt_lengths": "the prompts' lengths",
+    "rewards": "the rewards on scripted episodes",
+    "plan": "memory and disk space",
+}
 
 
-def _without_environment(config: Config) -> Config:
-    """So that what the broken environment would have given is not reported as missing."""
-    values: dict[str, Any] = {"env.success": ""}
-    for name in ("rewards", "turn_rewards", "group_rewards"):
-        specs = getattr(config.env, name)
-        values[f"env.{name}"] = tuple(spec for spec in specs if spec in (*BUILT_IN, judge.NAME) or ":" in spec)
-    values |= {} if config.data.train or config.data.mix else {"train.steps": 0}
-    values |= {} if config.sft.data else {"sft.steps": 0}
-    return changed(config, values | ({} if config.tools.servers else {"tools": ToolsConfig()}))
+def examine(
+    path: Path | None, flags: Sequence[str], workdir: Path, groups: int, say: Callable[[str, str], None]
+) -> list[str]:
+    """Returns the problems. `say` gets an area and a fact about it. Nothing is written into the work folder.
+
+    If there is no problem, so many `groups` of real episodes are sampled.
+    """
+    problems = Problems()
+    try:
+        config = load_config(path, flags, workdir)
+    except UserError as error:
+        problems.add(error)
+        if not (isinstance(error, BadSettings) and error.config):
+            say("skipped", "all other checks, until the config can be read")
+            return _distinct(problems, str)
+        config = error.config
+
+    with tempfile.TemporaryDirectory() as scratch:
+        with contextlib.ExitStack() as stack:
+            runner = _go_through_stages(config, workdir, Path(scratch), stack, with_rollouts=groups > 0)
+        problems.errors += runner.problems.errors
+        if "sources" in runner.skipped:
+            _read_task_files(config, problems)
+        mask = _mask(config, runner.values)
+        for area, fact in _facts(config, workdir, runner):
+            say(area, mask(fact))
+        if groups and problems.errors:
+            say("rollouts", "not sampled until the problems are mended")
+        elif groups:
+            with problems.catching():
+                has_sft = runner.values["data"].sft_steps > 0
+                say("rollouts", sample_groups(config, workdir, Path(scratch), groups, has_sft=has_sft))
+    return _distinct(problems, mask)
+
+
+def _go_through_stages(
+    config: Config, workdir: Path, scratch: Path, stack: contextlib.ExitStack, *, with_rollouts: bool
+) -> StageRunner:
+    runner = new_runner(
+        config,
+        workdir,
+        stack,
+        folder=scratch,
+        hosts=HostGroup(),
+        length_check=_LENGTH_CHECK,
+        with_rollouts=with_rollouts,
+    )
+    with runner.problems.catching():
+        rank = find_place()
+        runner.values["host_count"] = rank.count if rank else config.plan.hosts
+    runner.examine([*STAGES, *DOCTORS_STAGES], Scope.TRAINING)
+    return runner
+
+
+def _read_task_files(config: Config, problems: Problems) -> None:
+    """Finds the rows that cannot be read at all, where a broken environment or reward kept the stages from them."""
+    for source in [*config.data.weights, *config.data.held_out]:
+        with problems.catching():
+            open_tasks(source, config.data)
+    if config.sft.data and config.sft.steps != 0:
+        with problems.catching():
+            open_conversations(config.sft.data, config.data)
+
+
+def _mask(config: Config, values: dict[str, Any]) -> Callable[[str], str]:
+    if "server_list" in values:
+        return values["server_list"].mask
+    return Masker([*secrets_in_arguments(secret_arguments(config)), *secrets_in_environment(os.environ)])
+
+
+def _facts(config: Config, workdir: Path, runner: StageRunner) -> Iterator[tuple[str, str]]:
+    """What the stages that passed have found, by area."""
+    values = runner.values
+    if agent := values.get("agent"):
+        yield "agent", f"{config.env.agent or config.env.agent_command}, {agent.limit} at once"
+    if data := values.get("data"):
+        sizes = len(data.tasks), len(data.eval_tasks), len(data.conversations)
+        yield "tasks", "{:,} for training, {:,} held out, {:,} conversations for SFT".format(*sizes)
+    if model := values.get("model"):
+        yield "model", f"{config.model.name}, of the type {model.hf_config['model_type']}"
+    if pool := values.get("pool"):
+        yield "tools", f"{len(pool.schemas)} offered, {len(pool.tools) - len(pool.schemas)} withheld"
+    if lengths := values.get("prompt_lengths"):
+        middle = statistics.median(lengths)
+        yield "prompts", f"{middle:.0f} tokens in the median of {len(lengths):,}, and up to {max(lengths)}"
+    if values.get("saved") and "check_resuming" in values:
+        yield "resume", f"{workdir} goes on after {values['saved']}"
+    for stage in DOCTORS_STAGES:
+        for line in (values.get(stage.name) or "").splitlines():
+            yield stage.name, line
+    if skipped := [words for name, words in _WORTH_NAMING.items() if name in runner.skipped]:
+        yield "skipped", f"until the problems are mended: {'; '.join(skipped)}"
+
+
+def _distinct(problems: Problems, mask: Callable[[str], str]) -> list[str]:
+    """A reward that fails alike on each task is listed once."""
+    by_cause: dict[Any, str] = {}
+    for error in problems.errors:
+        cause = (error.reward, error.problem) if isinstance(error, RewardError) else str(error)
+        by_cause.setdefault(cause, mask(str(error)))
+    return list(by_cause.values())

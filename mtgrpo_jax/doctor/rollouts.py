@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mtgrpo_jax.config import Config, changed
 from mtgrpo_jax.episode import Episode
-from mtgrpo_jax.errors import Report, UserError
+from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.learn.advantages import has_signal
 from mtgrpo_jax.monitor.health import signal_advice
 from mtgrpo_jax.monitor.metrics import episode_metrics
@@ -16,7 +16,8 @@ from mtgrpo_jax.run.start import open_session
 _ENOUGH = 0.1  # of groups with signal, as in the warning of a run
 
 
-def sample_groups(config: Config, workdir: Path, scratch: Path, groups: int, report: Report, *, has_sft: bool) -> str:
+def sample_groups(config: Config, workdir: Path, scratch: Path, groups: int, *, has_sft: bool) -> str:
+    """Says how the rewards of so many groups vary, or raises if GRPO could not learn from them."""
     if not config.train.runs:
         raise UserError("--rollouts samples training tasks, and this config has no GRPO steps.")
     model = usual_model(config, workdir)
@@ -27,15 +28,15 @@ def sample_groups(config: Config, workdir: Path, scratch: Path, groups: int, rep
     scored = [episode for episode in episodes if episode.scored]
     if 2 * len(scored) < len(episodes):
         fault = collections.Counter(episode.fault for episode in episodes if episode.fault).most_common(1)[0][0]
-        report(f"{len(episodes) - len(scored)} of {len(episodes)} episodes got no score. The commonest cause: {fault}")
-        return f"{len(scored)} of {len(episodes)} episodes were scored"
+        unscored = len(episodes) - len(scored)
+        raise UserError(f"{unscored} of {len(episodes)} episodes got no score. The commonest cause: {fault}")
 
     # A value head compares an episode with those of other tasks too.
     varied = sum(
         has_signal(episodes if config.algo.advantage == "gae" else group, config.algo) for group in batch.groups
     )
     success = episode_metrics(scored).get("success_rate")  # None without a rule of success
-    found = f"rewards vary in {varied} of {groups} groups from {model}: {_described(scored, success)}"
+    found = f"Rewards vary in {varied} of {groups} groups from {model}: {_described(scored, success)}"
     if varied > _ENOUGH * groups:
         return f"{found}. That is enough to learn from."
     if config.teacher.is_set:
@@ -43,8 +44,7 @@ def sample_groups(config: Config, workdir: Path, scratch: Path, groups: int, rep
     if model == BASE and has_sft:
         return f"{found}. SFT comes first and may change that: run it with train.steps=0, then ask again."
     advice = signal_advice(success or 0.0, statistics.fmean(episode.cut_off for episode in scored))
-    report(f"Rewards vary in {varied} of {groups} groups, and GRPO learns nothing from the others. {advice}")
-    return found
+    raise UserError(f"{found}. GRPO learns nothing from the other groups. {advice}")
 
 
 def _described(episodes: list[Episode], success: float | None) -> str:

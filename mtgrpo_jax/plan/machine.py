@@ -12,7 +12,15 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.sharding import Layout, make_layout
 from mtgrpo_jax.plan.trainer import GIB
-from mtgrpo_jax.sampling.vllm.gpus import JAX_DEFAULT, USABLE, Division, SidecarGpus, division, jax_fraction
+from mtgrpo_jax.sampling.vllm.gpus import (
+    JAX_DEFAULT,
+    USABLE,
+    Division,
+    SidecarGpus,
+    division,
+    jax_fraction,
+    sidecar_places,
+)
 from mtgrpo_jax.sampling.vllm.hardware import visible_gpus
 
 _CARD_GIB = {"a100-40": 39.4, "a100-80": 79.1, "h100-80": 79.1, "h200-141": 139.7}  # as CUDA reports them
@@ -47,7 +55,8 @@ class Machine:
     def arrangements(self, config: Config, architecture: Architecture) -> list["Machine"]:
         """First with no idle device, and then with each further count that splits the weights over more devices.
 
-        Seven GPUs and a width of 4,096 give seven copies, then three copies on two GPUs each, then one on four.
+        Seven does not divide a width of 4,096, so each of seven GPUs holds a full copy. With one GPU idle there are
+        three copies on two GPUs each, and with three idle there is one copy on four.
         """
         whole = replace(self, idle=self.idle or 0)
         by_fsdp = {whole.layout(config, architecture).mesh.shape["fsdp"]: whole}
@@ -72,10 +81,16 @@ class _GpuLayout(Layout):
 
 def named_machine(config: Config) -> Machine:
     plan = config.plan
-    if plan.hosts > 1 and config.embeds_sampler:
-        raise UserError(f"plan.hosts={plan.hosts} needs rollout.engine=vllm.")
     sidecar = config.uses_vllm and not config.vllm.urls
     return Machine(plan.gpu, int(_CARD_GIB[plan.gpu] * GIB), plan.gpus, plan.hosts, sidecar, jax_fraction()[1])
+
+
+def named_gpus(config: Config) -> SidecarGpus | None:
+    """Those that vLLM would take of the named machine."""
+    if not config.uses_vllm:
+        return None
+    taken = () if config.vllm.urls else sidecar_places(config.vllm, config.plan.gpus)
+    return SidecarGpus(tuple(map(str, taken)))
 
 
 def found_machine(sidecar: SidecarGpus | None) -> Machine:

@@ -39,7 +39,7 @@ class _Held(NamedTuple):
     offloaded: int
     embedded: SamplerBytes | None
     teacher: TeacherBytes
-    total: int
+    total: int  # all that JAX holds
 
 
 class Plan:
@@ -61,17 +61,21 @@ class Plan:
     ) -> None:
         self._teacher = teacher if trains else None
         machine, *others = machine.arrangements(config, architecture)
-        if others:  # the first that is comfortable has the most devices at work
+        if others:  # `max` takes the first of equals, which has the most devices at work
             plans = (Plan(config, architecture, each, trains=trains, teacher=teacher) for each in (machine, *others))
-            machine = max(plans, key=Plan._comfort).machine
-        self.given, self.machine, self.trains, self.division = config, machine, trains, machine.divide(config)
-        self._architecture, self._layout = architecture, machine.layout(config, architecture)
+            machine = max(plans, key=Plan._mesh_score).machine
+        self.given = config
+        self.machine = machine
+        self.trains = trains
+        self.division = machine.divide(config)
+        self._architecture = architecture
+        self._layout = machine.layout(config, architecture)
         self.jax_limit = machine.jax_limit(config)
         self.vllm_limit = int(machine.card_bytes * self.division.vllm_share)
         if not self.jax_limit and architecture.recurrent and config.rollout.max_rows is None:
             config = self._with_affordable_states(config)
         self.config = config = settle(config, lambda tried: self._held(tried).total, self.jax_limit, trains=trains)
-        self.spec, self.trainer, self.offloaded, self.embedded, self.teacher, self._total = self._held(config)
+        self.spec, self.trainer, self.offloaded, self.embedded, self.teacher, self.total = self._held(config)
         self.vllm = vllm_bytes(config, self.spec, self.vllm_limit) if machine.sidecar else None
         # This part of the total is known from real shapes, and only it can refuse a run.
         estimated = self.trainer.activations + self.teacher.working + (self.embedded.working if self.embedded else 0)
@@ -100,16 +104,11 @@ class Plan:
                 break
         return config
 
-    def _comfort(self) -> tuple[int, ...]:
+    def _mesh_score(self) -> tuple[int, ...]:
         """Ranks the meshes of one machine. All that leave the margin with enough tokens and rows rank alike."""
         if self.spare < MARGIN * self.jax_limit:
             return (False, self.spare)
         return (True, min(self.config.train.budget, _ENOUGH_TOKENS), min(self.config.rollout.rows, _ENOUGH_ROWS))
-
-    @property
-    def total(self) -> int:
-        """All that JAX holds."""
-        return self._total
 
     @property
     def spare(self) -> int:

@@ -23,15 +23,14 @@ from mtgrpo_jax.report.metrics import read_lines
 from mtgrpo_jax.report.scoring_log import REWARD_SETTINGS, ScoringLog
 from mtgrpo_jax.rollout.environment import overrides
 from mtgrpo_jax.rollout.matching import matches, mentions
-from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import read_manifest
-from mtgrpo_jax.run.provenance import TRAINING
+from mtgrpo_jax.run.provenance import TRAINING, Provenance
 from mtgrpo_jax.system.masking import MASK
 
 _TEXT_REWARDS = {"exact_match": matches, "contains": mentions}
 
 
-def upgrade_identity(saved: dict[str, Any], wanted: dict[str, Any], inputs: Inputs, workdir: Path) -> dict[str, Any]:
+def upgrade_identity(saved: dict[str, Any], wanted: dict[str, Any], run: Provenance, workdir: Path) -> dict[str, Any]:
     """Returns a checkpoint's identity in a form that compares with `wanted`, which is this command's.
 
     Earlier releases read some rows differently, so they have other fingerprints of the same data. They also stored no
@@ -39,18 +38,18 @@ def upgrade_identity(saved: dict[str, Any], wanted: dict[str, Any], inputs: Inpu
     """
     if TRAINING in saved:
         return saved
-    upgraded = saved | {TRAINING: dict.fromkeys(_changed_reward_settings(inputs, workdir), "changed")}
+    upgraded = saved | {TRAINING: dict.fromkeys(_changed_reward_settings(run, workdir), "changed")}
     for name in ("data.train", "sft.data"):
         differs = saved.get(name) and wanted[name] not in (None, saved[name])
-        if differs and saved[name] in inputs.sources.earlier_fingerprints(name):
+        if differs and saved[name] in run.data.sources.earlier_fingerprints(name):
             upgraded[name] = wanted[name]
     return upgraded
 
 
-def _changed_reward_settings(inputs: Inputs, workdir: Path) -> list[str]:
+def _changed_reward_settings(run: Provenance, workdir: Path) -> list[str]:
     path = workdir / "config.json"
     stored = read_config(path) if path.is_file() else {}
-    ours = flatten(dataclasses.asdict(inputs.config))
+    ours = flatten(dataclasses.asdict(run.config))
 
     def comparable(name: str, value: Any) -> str:
         is_specs = name.endswith("rewards")  # their files may have moved
@@ -75,7 +74,7 @@ def as_trained(source: ModelSource, workdir: Path) -> ModelSource:
     return source
 
 
-def was_scored_as_today(inputs: Inputs, workdir: Path, step: int) -> bool:
+def was_scored_as_today(run: Provenance, workdir: Path, step: int) -> bool:
     """Whether an evaluation that left no record of its scoring compares with today's.
 
     It must have had today's settings and tasks, and today's rules must give each episode the same verdict.
@@ -83,24 +82,24 @@ def was_scored_as_today(inputs: Inputs, workdir: Path, step: int) -> bool:
     if any(changed >= step for changed in ScoringLog(workdir).changes("eval.temperature")):
         return False
     records = list(map(upgrade_episode, read_lines(workdir / "eval" / f"step_{step:06d}.jsonl")))
-    return len(records) == len(inputs.eval_tasks) and all(
-        record["reward"] is not None and _is_of_task(record, task, inputs) and _has_todays_verdict(record, task, inputs)
-        for record, task in zip(records, inputs.eval_tasks, strict=True)
+    return len(records) == len(run.data.eval_tasks) and all(
+        record["reward"] is not None and _is_of_task(record, task, run) and _has_todays_verdict(record, task, run)
+        for record, task in zip(records, run.data.eval_tasks, strict=True)
     )
 
 
-def _is_of_task(record: dict[str, Any], task: Task, inputs: Inputs) -> bool:
-    may_be_reworded = inputs.agent or any(overrides(inputs.environment, hook) for hook in ("prompt", "start"))
-    has_question = each_text(task.messages[-1], inputs.pool.mask) in record["messages"]
+def _is_of_task(record: dict[str, Any], task: Task, run: Provenance) -> bool:
+    may_be_reworded = run.config.env.has_agent or any(overrides(run.environment, hook) for hook in ("prompt", "start"))
+    has_question = each_text(task.messages[-1], run.mask) in record["messages"]
     return record["task_id"] == task.id and bool(has_question or may_be_reworded)
 
 
-def _has_todays_verdict(record: dict[str, Any], task: Task, inputs: Inputs) -> bool:
+def _has_todays_verdict(record: dict[str, Any], task: Task, run: Provenance) -> bool:
     paid, answer = record["rewards"], record["answer"]
     if any(paid[name] != rule(answer, task.answers) for name, rule in _TEXT_REWARDS.items() if name in paid):
         return False
-    if inputs.config.env.success or overrides(inputs.environment, "success"):
+    if run.config.env.success or overrides(run.environment, "success"):
         return True
-    if len(paid) == 1 and "format" not in paid and not inputs.scorer.rewards.group:
+    if len(paid) == 1 and "format" not in paid and not run.scorer.rewards.group:
         return record["success"] == (max(paid.values()) >= 1)
     return bool(task.answers) and record["success"] == matches(answer, task.answers)

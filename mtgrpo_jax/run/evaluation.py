@@ -1,8 +1,11 @@
 """Scores models one after the other, on the same tasks and with the same random numbers."""
 
+import collections
 import contextlib
 import json
 import logging
+import math
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,10 +16,10 @@ from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.monitor.metrics import Stopwatch, held_out_metrics
 from mtgrpo_jax.monitor.records import Records
+from mtgrpo_jax.report.intervals import Outcomes, gain, success
 from mtgrpo_jax.report.scoring_log import MOST_UNSCORED, ScoringLog, is_complete
 from mtgrpo_jax.rollout.collector import evaluate
-from mtgrpo_jax.run import estimates
-from mtgrpo_jax.run.inputs import NOTHING, Given
+from mtgrpo_jax.run.given import NOTHING, Given
 from mtgrpo_jax.run.model_names import with_model
 from mtgrpo_jax.run.progress import Progress
 from mtgrpo_jax.run.results import note_scoring
@@ -35,13 +38,13 @@ def evaluate_models(
     config = changed(config, {"train.steps": 0, "train.epochs": None, "eval.enabled": True})
     configs = [with_model(config, model) for model in models]
     summary: dict[str, Any] = {"format": FORMAT, "samples": samples, "models": []}
-    first: estimates.Outcomes = {}
+    first: Outcomes = {}
     for number, (model, own) in enumerate(zip(models, configs, strict=True), 1):
-        place = folder / f"model_{number}" if len(models) > 1 else folder
-        episodes, metrics = _play(own, place, samples, given, model)
-        tasks = estimates.outcomes(episodes)
-        sizes = {"tasks": len(episodes) // samples, "held_out_tasks": ScoringLog(place).at(0)["held_out"]}
-        result = {"model": model, "folder": str(place)} | sizes | metrics
+        own_folder = folder / f"model_{number}" if len(models) > 1 else folder
+        episodes, metrics = _play(own, own_folder, samples, given, model)
+        tasks = outcomes(episodes)
+        sizes = {"tasks": len(episodes) // samples, "held_out_tasks": ScoringLog(own_folder).at(0)["held_out"]}
+        result = {"model": model, "folder": str(own_folder)} | sizes | metrics
         baseline = first if is_complete(metrics) else {}
         if len(models) > 1 and not is_complete(metrics):
             logger.warning(
@@ -50,10 +53,10 @@ def evaluate_models(
             )  # fmt: skip
         result |= _estimated(tasks, baseline)
         if tasks:
-            result |= {f"pass@{k}": estimates.pass_at(k, tasks) for k in range(1, samples + 1) if _is_shown(k, samples)}
+            result |= {f"pass@{k}": pass_at(k, tasks) for k in range(1, samples + 1) if _is_shown(k, samples)}
         for source in dict.fromkeys(episode.task.source for episode in episodes):
             if f"sources/{source}/episodes" in metrics:
-                of_source = estimates.outcomes([episode for episode in episodes if episode.task.source == source])
+                of_source = outcomes([episode for episode in episodes if episode.task.source == source])
                 result |= {f"sources/{source}/{name}": value for name, value in _estimated(of_source, baseline).items()}
         if number == 1 and is_complete(metrics):
             first = tasks
@@ -62,30 +65,42 @@ def evaluate_models(
     return summary
 
 
-def _estimated(tasks: estimates.Outcomes, first: estimates.Outcomes) -> dict[str, Any]:
+def outcomes(episodes: Sequence[Episode]) -> Outcomes:
+    """By the task's position in the held-out set, since ids may repeat. An episode that stayed unscored has failed."""
+    by_task = collections.defaultdict(list)
+    for episode in episodes:
+        if episode.success is not None:
+            by_task[episode.group].append(episode.success)
+    return by_task
+
+
+def pass_at(k: int, tasks: Outcomes) -> float:
+    """The unbiased estimate that one of k episodes succeeds. Each task has at least k."""
+    return statistics.fmean(1 - math.comb(task.count(False), k) / math.comb(len(task), k) for task in tasks.values())
+
+
+def _estimated(tasks: Outcomes, first: Outcomes) -> dict[str, Any]:
     """Success, and the gain over the first model, with their intervals."""
     found: dict[str, Any] = {}
     if tasks:
-        rate = estimates.success(tasks)
+        rate = success(tasks)
         found |= {"success_rate": rate.value, "success_interval": rate[1:]}
-    if gain := estimates.gain(first, tasks):
-        found |= {"gain": gain.value, "gain_interval": gain[1:]}
+    if gained := gain(first, tasks):
+        found |= {"gain": gained.value, "gain_interval": gained[1:]}
     return found
 
 
 def _play(config: Config, folder: Path, samples: int, given: Given, name: str) -> tuple[list[Episode], dict[str, Any]]:
     folder.mkdir(parents=True, exist_ok=True)
     with open_session(config, folder, given, needs_held_out=True) as session:
-        tasks, mask = session.inputs.eval_tasks, session.inputs.pool.mask
+        tasks, mask = session.data.eval_tasks, session.pool.mask
         logger.info("Scoring %s on %d tasks, with %d episodes each.", name, len(tasks), samples)
         write_config(folder, config, mask)
         watch = Stopwatch()
         episodes = session.wait_for(evaluate(config, session.runner, tasks, 0, samples))
         metrics = held_out_metrics(episodes) | watch.read()
-        note_scoring(session.inputs, folder, 0)
-        with contextlib.closing(
-            Records(folder, Progress({}), mask=mask, tokenizer=session.inputs.tokenizer)
-        ) as records:
+        note_scoring(session.provenance, folder, 0)
+        with contextlib.closing(Records(folder, Progress({}), mask=mask, tokenizer=session.tokenizer)) as records:
             records.write("eval", 0, metrics, episodes)
         return episodes, metrics
 

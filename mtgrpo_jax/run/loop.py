@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +38,10 @@ from mtgrpo_jax.rollout.environment import saved_state
 from mtgrpo_jax.rollout.user_calls import wrap_user_errors
 from mtgrpo_jax.run import results
 from mtgrpo_jax.run.checkpoints import SaveFailed, checkpoint_size
-from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import Progress
 from mtgrpo_jax.run.reserve import DiskReserve
 from mtgrpo_jax.run.session import Session
-from mtgrpo_jax.run.worker import HostWorker
 from mtgrpo_jax.sampling.vllm.teacher import ServedTeacher
-from mtgrpo_jax.system.concurrency import BackgroundLoop
-from mtgrpo_jax.system.signals import Signals
 
 logger = logging.getLogger(__name__)
 
@@ -58,28 +54,28 @@ class _Ended(Exception):
 
 @dataclasses.dataclass
 class Run:
-    inputs: Inputs
+    session: Session
     workdir: Path
-    worker: HostWorker
     progress: Progress
     records: Records
-    loop: BackgroundLoop
-    signals: Signals
-    profile: bool = False
+    callbacks: Sequence[Callable[[dict[str, Any]], Any]]
+    profile: bool
 
     def __post_init__(self) -> None:
-        self.config = self.inputs.config
-        self.session = Session(self.inputs, self.worker, self.loop, self.signals)
+        self.config = self.session.config
+        self.data = self.session.data
+        self.worker = self.session.worker
+        self.signals = self.session.hosts.signals
         self._saved = self.progress.number  # the newest checkpoint
         self._synced = -1  # the step whose weights the engine has
         self._reserve = DiskReserve(self.workdir)
         self._saved_at = self._step_ended_at = time.monotonic()
         self._speed = Speedometer(self.worker.learner.spec, self.config.algo.passes)
-        self._teacher = make_distillation(self.session, self.inputs.chat, self.inputs.tokenizer)
-        self.progress.environment = saved_state(self.inputs.environment)  # a faulty state() fails before the first step
+        self._teacher = make_distillation(self.session, self.session.prompts.chat, self.session.tokenizer)
+        self.progress.environment = saved_state(self.session.environment)
 
     def train(self) -> dict[str, Any]:
-        if finished := results.is_finished(self.inputs, self.workdir, self.progress):
+        if finished := results.is_finished(self.data, self.workdir, self.progress):
             logger.info("This work folder has taken all its steps, so its config.json and export stay as they are.")
         try:
             self.sft()
@@ -97,19 +93,19 @@ class Run:
             self._reserve.release()
         self.worker.finish_saving()
         if not (finished and (self.workdir / "export").is_dir()):
-            results.export(self.worker, self.inputs, self.workdir / "export")
+            results.export(self.session, self.workdir / "export")
         summary = results.summarise(self.workdir, self.progress, self.records.lines)
         self.signals.check()  # one that came during the last save or the export
         return summary
 
     def sft(self) -> None:
-        progress, total = self.progress, self.inputs.sft_steps
+        progress, total = self.progress, self.data.sft_steps
         if progress.sft_step < total:
             self.records.forget_evaluations()  # their model is no longer the one that GRPO starts from
         for step in steps_with_bar("SFT", progress.sft_step, total):
             self.keep_room()
             watch, rate = Stopwatch(), _rate(self.config.sft, step, total)
-            episodes = self.inputs.demonstrations(progress.sft_position)
+            episodes = self.session.prompts.demonstrations(self.data.conversations, progress.sft_position)
             metrics = finish(self.worker.sft_update(sft_samples(episodes), step, rate))
             metrics |= token_counts(episodes) | {"learning_rate": rate}
             metrics |= {"skipped": self.config.sft.batch_size - len(episodes)} | watch.read()
@@ -119,10 +115,10 @@ class Run:
             self.save_if_due(step, total)
 
     def grpo(self) -> None:
-        progress, total = self.progress, self.inputs.steps
+        progress, total = self.progress, self.data.steps
         if not progress.grpo_step:
             self.worker.start_grpo()
-            if results.was_scored_otherwise(self.inputs, self.workdir, 0):
+            if results.was_scored_otherwise(self.session.provenance, self.workdir, 0):
                 self.records.forget_evaluations()  # the model is still the same, so it is scored again
         if progress.environment is not None and progress.grpo_step < total and self.is_evaluation_due(total):
             # A checkpoint has the environment's state from before its step's evaluation, which may have changed it.
@@ -140,7 +136,7 @@ class Run:
                 self.save_if_due(step, total)
                 self.evaluate_if_due(total)
         finally:
-            self.loop.finish(collector.abandon())
+            self.session.loop.finish(collector.abandon())
 
     def grpo_step(self, collector: Collector, step: int, total: int) -> None:
         config, session, worker = self.config, self.session, self.worker
@@ -165,7 +161,7 @@ class Run:
             metrics |= session.serve_during(worker.update(without_zero_advantages(samples, config.algo), step, rate))
 
         note_advantages(episodes, samples)
-        metrics |= batch_metrics(batch, step - 1, config.algo) | self.inputs.pool.metrics()
+        metrics |= batch_metrics(batch, step - 1, config.algo) | self.session.pool.metrics()
         metrics |= {"learning_rate": rate} | watch.read()
         self.progress.grpo_step = step
         self.progress.cursor = batch.cursor
@@ -173,7 +169,7 @@ class Run:
 
     def is_evaluation_due(self, total: int) -> bool:
         step, every = self.progress.grpo_step, self.config.eval.every
-        return bool(self.inputs.eval_tasks and (step == 0 or step >= total or (every and step % every == 0)))
+        return bool(self.data.eval_tasks and (step == 0 or step >= total or (every and step % every == 0)))
 
     def evaluate_if_due(self, total: int) -> None:
         step, earlier = self.progress.grpo_step, self.records.lines["eval"]
@@ -181,11 +177,11 @@ class Run:
             return
         watch = Stopwatch()
         metrics = self.sync()
-        episodes = self.session.wait_for(evaluate(self.config, self.session.runner, self.inputs.eval_tasks, step))
-        metrics |= held_out_metrics(episodes) | self.inputs.pool.metrics() | watch.read()
-        results.note_scoring(self.inputs, self.workdir, step, earlier)
+        episodes = self.session.wait_for(evaluate(self.config, self.session.runner, self.data.eval_tasks, step))
+        metrics |= held_out_metrics(episodes) | self.session.pool.metrics() | watch.read()
+        results.note_scoring(self.session.provenance, self.workdir, step, earlier)
         if self.config.eval.export_best:
-            results.keep_if_best(self.worker, self.inputs, self.workdir, {"step": step} | metrics, earlier)
+            results.keep_if_best(self.session, self.workdir, {"step": step} | metrics, earlier)
         self.records.write("eval", step, metrics | self._speed.read(metrics), episodes)
         self.call_back("eval")
 
@@ -199,15 +195,15 @@ class Run:
             self.records.write(phase, step, metrics, episodes)
             self.call_back(phase)
         finally:
-            self.progress.environment = saved_state(self.inputs.environment)
+            self.progress.environment = saved_state(self.session.environment)
 
     def call_back(self, phase: str) -> None:
         """Each callback gets its own copy of the phase's newest line of metrics.jsonl."""
         answers = []
-        for callback in self.inputs.callbacks:
+        for callback in self.callbacks:
             with wrap_user_errors(callback, f"A callback failed after {self.progress}"):
                 answer = callback(dict(self.records.lines[phase][-1]))
-                answers.append(self.loop.submit(answer).result() if inspect.iscoroutine(answer) else answer)
+                answers.append(self.session.loop.submit(answer).result() if inspect.iscoroutine(answer) else answer)
         if any(answer is False or answer is np.False_ for answer in answers):
             raise _Ended
 
@@ -244,7 +240,7 @@ class Run:
     def save(self, *, wait: bool = False) -> None:
         self._reserve.release()
         if self.progress.number > self._saved:
-            self.progress.tools = self.inputs.pool.state()
+            self.progress.tools = self.session.pool.state()
             self.worker.save(self.progress)
             self._saved = self.progress.number
             self._saved_at = time.monotonic()

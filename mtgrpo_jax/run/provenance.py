@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import json
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,11 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.files.locate import locate
 from mtgrpo_jax.model.files.source import ModelSource, model_source
 from mtgrpo_jax.report.scoring_log import EPISODE_SETTINGS
-from mtgrpo_jax.run.inputs import Inputs
+from mtgrpo_jax.rollout.environment import Environment
+from mtgrpo_jax.rollout.rewards.lookup import Rewards
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
+from mtgrpo_jax.run.code_digest import code_digest
+from mtgrpo_jax.run.data import Data
 from mtgrpo_jax.tasks import fingerprint
 
 WEIGHTS = "model.weights"  # in an identity: the fingerprint of the base model's files
@@ -30,6 +35,29 @@ _LEARNING = (
 )
 # These decide where a run's arrays lie or how long it is, or are checked by their content.
 _NOT_LEARNING = ("algo.offload_reference", "optim.offload", "sft.data", "sft.steps", "sft.epochs")
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """What a run is trained on and scored with."""
+
+    config: Config
+    data: Data
+    environment: Environment
+    scorer: Scorer
+    code: dict[str, str]  # from `code_digests`
+    mask: Callable[[str], str]
+
+
+def code_digests(environment: Environment, agent: Any, tools: Sequence[Any], rewards: Rewards) -> dict[str, str]:
+    """Returns a digest of each piece of the user's code, under the name that messages give it."""
+    digests = {"environment": code_digest(environment), "agent": code_digest(agent)}
+    digests["tools"] = "".join(sorted(code_digest(tool) for tool in tools if callable(tool)))
+    digests["success"] = "".join(code_digest(reward.function) for reward in rewards.success)
+    for reward in (*rewards.outcome, *rewards.turn, *rewards.group):
+        name = f"reward {reward.name.rpartition(':')[2]}"
+        digests[name] = digests.get(name, "") + code_digest(reward.function)
+    return digests
 
 
 def model_identity(config: Config) -> dict[str, Any]:
@@ -49,8 +77,8 @@ def start_identity(config: Config) -> dict[str, Any]:
     return model_identity(config) | {"model.init_from": start and str(Path(start).expanduser().resolve())}
 
 
-def identity(inputs: Inputs) -> dict[str, Any]:
-    config = inputs.config
+def identity(run: Provenance) -> dict[str, Any]:
+    config = run.config
     return start_identity(config) | {
         "model.quantise": config.model.quantise,
         "optim.name": config.optim.name,
@@ -58,9 +86,9 @@ def identity(inputs: Inputs) -> dict[str, Any]:
         "data.shuffle": config.data.shuffle,
         "algo.advantage": "gae" if config.algo.advantage == "gae" else "without a value head",
         "algo.kl_coef": "above 0" if config.algo.kl_coef else "0",
-        "data.train": inputs.tasks.fingerprint() if inputs.tasks else None,
-        "sft.data": fingerprint(inputs.all_conversations) if inputs.all_conversations else None,
-        TRAINING: _training_digests(inputs),
+        "data.train": run.data.tasks.fingerprint() if run.data.tasks else None,
+        "sft.data": fingerprint(run.data.all_conversations) if run.data.all_conversations else None,
+        TRAINING: _training_digests(run),
     }
 
 
@@ -84,32 +112,32 @@ def check_base_weights(identity: dict[str, Any], source: ModelSource) -> None:
         )
 
 
-def scoring_digest(inputs: Inputs) -> str:
+def scoring_digest(run: Provenance) -> str:
     """Returns a digest of all that an evaluation's score depends on, apart from the model."""
-    tasks = [fingerprint([task]) for task in inputs.eval_tasks]
-    return _digest([tasks, _scoring(inputs), inputs.code["success"], inputs.config.eval.temperature], inputs)
+    tasks = [fingerprint([task]) for task in run.data.eval_tasks]
+    return _digest([tasks, _scoring(run), run.code["success"], run.config.eval.temperature], run)
 
 
-def _training_digests(inputs: Inputs) -> dict[str, str]:
+def _training_digests(run: Provenance) -> dict[str, str]:
     """Returns a digest of each thing that shapes the trained model, under the name that messages give it."""
-    settings = flatten(dataclasses.asdict(inputs.config))
+    settings = flatten(dataclasses.asdict(run.config))
     learning = {name: settings[name] for name in settings if name.startswith(_LEARNING) and name not in _NOT_LEARNING}
-    shaping = _scoring(inputs) | learning | inputs.sources.checksums | {"the code of the tools": inputs.code["tools"]}
-    return {name: _digest(value, inputs) for name, value in shaping.items()}
+    shaping = _scoring(run) | learning | run.data.sources.checksums | {"the code of the tools": run.code["tools"]}
+    return {name: _digest(value, run) for name, value in shaping.items()}
 
 
-def _scoring(inputs: Inputs) -> dict[str, Any]:
+def _scoring(run: Provenance) -> dict[str, Any]:
     """Returns what decides an episode's reward. Code counts by its content and not its file, so a project may move."""
-    settings, rewards = flatten(dataclasses.asdict(inputs.config)), inputs.scorer.rewards
+    settings, rewards = flatten(dataclasses.asdict(run.config)), run.scorer.rewards
     found = {name: settings[name] for name in (*EPISODE_SETTINGS, "judge.model")}
-    found |= {"judge.rubric": inputs.scorer.rubric}
+    found |= {"judge.rubric": run.scorer.rubric}
     for kind, chosen in {"reward": rewards.outcome, "turn_reward": rewards.turn, "group_reward": rewards.group}.items():
         found[f"env.{kind}s"] = [reward.name.rpartition(":")[2] for reward in chosen]
         found[f"env.{kind}_weights"] = [float(reward.weight) for reward in chosen]
-    code = {name: digest for name, digest in inputs.code.items() if name not in ("success", "tools")}
+    code = {name: digest for name, digest in run.code.items() if name not in ("success", "tools")}
     return found | {f"the code of the {name}": digest for name, digest in code.items()}
 
 
-def _digest(value: Any, inputs: Inputs) -> str:
-    masked = inputs.pool.mask(json.dumps(value))  # so that a new API key is no change
+def _digest(value: Any, run: Provenance) -> str:
+    masked = run.mask(json.dumps(value))  # so that a new API key is no change
     return hashlib.sha256(masked.encode()).hexdigest()[:16]

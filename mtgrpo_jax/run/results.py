@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any
 
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.report.scoring_log import MOST_UNSCORED, ScoringLog, is_complete
+from mtgrpo_jax.run.data import Data
 from mtgrpo_jax.run.earlier_releases import was_scored_as_today
-from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import Progress
-from mtgrpo_jax.run.provenance import scoring_digest
+from mtgrpo_jax.run.provenance import Provenance, scoring_digest
 from mtgrpo_jax.system.files import new_folder, read_json, write_text
 
 if TYPE_CHECKING:  # it imports JAX, and a run that is refused need not wait for that
-    from mtgrpo_jax.run.worker import HostWorker
+    from mtgrpo_jax.run.session import Session
 
 logger = logging.getLogger(__name__)
 
 SUMMARY_FORMAT = 1
 
 
-def is_finished(inputs: Inputs, workdir: Path, progress: Progress) -> bool:
+def is_finished(data: Data, workdir: Path, progress: Progress) -> bool:
     """Whether no step is left, and the folder's config, export and summary are those of this checkpoint."""
-    if not progress.number or progress.sft_step < inputs.sft_steps or progress.grpo_step < inputs.steps:
+    if not progress.number or progress.sft_step < data.sft_steps or progress.grpo_step < data.steps:
         return False
     with contextlib.suppress(UserError, KeyError, TypeError):
         summary = read_json(workdir / "summary.json")
@@ -34,31 +34,31 @@ def is_finished(inputs: Inputs, workdir: Path, progress: Progress) -> bool:
     return False
 
 
-def export(worker: "HostWorker", inputs: Inputs, folder: Path, evaluation: dict[str, Any] | None = None) -> None:
-    """Exports the worker's weights. `evaluation` is their line of metrics, which is noted beside them."""
+def export(session: "Session", folder: Path, evaluation: dict[str, Any] | None = None) -> None:
+    """Exports the session's weights. `evaluation` is their line of metrics, which is noted beside them."""
     from mtgrpo_jax.run.exports import export_folder  # it imports JAX
 
     folder = folder.resolve()  # it may be a link to a larger disk
     partial = folder.with_name(".export.partial")
-    with export_folder(folder, inputs.chat, partial):
-        worker.export(partial, sorted(inputs.chat.stop_ids))
+    with export_folder(folder, session.prompts.chat, partial):
+        session.worker.export(partial, sorted(session.prompts.chat.stop_ids))
         if evaluation:
-            note = {"format": SUMMARY_FORMAT, "step": evaluation["step"], "scoring": scoring_digest(inputs)}
+            note = {"format": SUMMARY_FORMAT, "step": evaluation["step"], "scoring": scoring_digest(session.provenance)}
             write_text(partial / "evaluation.json", json.dumps(note | _ranked_scores(evaluation), indent=2) + "\n")
 
 
-def note_scoring(inputs: Inputs, folder: Path, step: int, earlier: Sequence[dict[str, Any]] = ()) -> None:
+def note_scoring(run: Provenance, folder: Path, step: int, earlier: Sequence[dict[str, Any]] = ()) -> None:
     """Records how the evaluation at this step was scored, and which of an earlier release's were scored alike."""
-    log, digest = ScoringLog(folder), scoring_digest(inputs)
+    log, digest = ScoringLog(folder), scoring_digest(run)
     unrecorded = [line["step"] for line in earlier if not log.at(line["step"])]
-    for each in [*(old for old in unrecorded if was_scored_as_today(inputs, folder, old)), step]:
-        log.note(each, digest=digest, tasks=len(inputs.eval_tasks), held_out=len(inputs.held_out))
+    for each in [*(old for old in unrecorded if was_scored_as_today(run, folder, old)), step]:
+        log.note(each, digest=digest, tasks=len(run.data.eval_tasks), held_out=len(run.data.held_out))
 
 
-def was_scored_otherwise(inputs: Inputs, workdir: Path, step: int) -> bool:
-    """Whether the evaluation at this step is known to have had other tasks or another scoring than `inputs` has."""
+def was_scored_otherwise(run: Provenance, workdir: Path, step: int) -> bool:
+    """Whether the evaluation at this step is known to have had other tasks or another scoring than this run has."""
     digest = ScoringLog(workdir).at(step).get("digest")
-    return bool(digest and inputs.eval_tasks) and digest != scoring_digest(inputs)
+    return bool(digest and run.data.eval_tasks) and digest != scoring_digest(run)
 
 
 def summarise(workdir: Path, progress: Progress, lines: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
@@ -111,16 +111,14 @@ def _ranking_key(evaluation: dict[str, Any]) -> list[float]:
     return list(_ranked_scores(evaluation).values())
 
 
-def keep_if_best(
-    worker: "HostWorker", inputs: Inputs, workdir: Path, evaluation: dict[str, Any], earlier: list[dict[str, Any]]
-) -> None:
+def keep_if_best(session: "Session", workdir: Path, evaluation: dict[str, Any], earlier: list[dict[str, Any]]) -> None:
     """Exports the model to export_best/ if its evaluation beats the one that is noted there."""
     folder, best, ours = workdir / "export_best", dict[str, Any](), _ranking_key(evaluation)
     if earlier:  # else the folder holds a model from before more SFT
         with contextlib.suppress(UserError):
             best = read_json(folder / "evaluation.json")  # its step may be one that a resume has dropped
     best_digest = best and (best.get("scoring") or ScoringLog(workdir).at(best["step"]).get("digest"))
-    if best and ours and best_digest != scoring_digest(inputs):
+    if best and ours and best_digest != scoring_digest(session.provenance):
         kept, best = new_folder(workdir / "earlier_best"), {}
         kept.rmdir()
         shutil.move(folder.resolve(), kept)
@@ -128,9 +126,9 @@ def keep_if_best(
             "The held-out tasks or their scoring have changed, so export_best starts anew. The last is in %s.", kept
         )
     # A teacher teaches what no reward measures, and without rewards all evaluations may tie. So the later one wins.
-    wins_tie = ours and ours == _ranking_key(best) and inputs.config.teacher.is_set
+    wins_tie = ours and ours == _ranking_key(best) and session.provenance.config.teacher.is_set
     if ours > _ranking_key(best) or wins_tie:
         try:
-            export(worker, inputs, folder, evaluation)
+            export(session, folder, evaluation)
         except OSError as error:
             logger.warning("%s was not brought up to date: %s", folder, error)

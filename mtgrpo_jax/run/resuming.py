@@ -7,9 +7,8 @@ from typing import Any
 
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.run.earlier_releases import upgrade_identity
-from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import Progress
-from mtgrpo_jax.run.provenance import TRAINING, differences, identity
+from mtgrpo_jax.run.provenance import TRAINING, Provenance, differences, identity
 from mtgrpo_jax.run.results import is_finished, was_scored_otherwise
 from mtgrpo_jax.tasks.mix import MIX_PREFIX
 
@@ -18,13 +17,13 @@ logger = logging.getLogger(__name__)
 _DATA = ("data.train", "sft.data")
 
 
-def check_resume(saved: Progress, inputs: Inputs, workdir: Path) -> None:
+def check_resume(saved: Progress, run: Provenance, workdir: Path) -> None:
     """Refuses changes that the checkpoint cannot go on with, and those that no step is left to act on."""
-    wanted = identity(inputs)
-    saved = dataclasses.replace(saved, identity=upgrade_identity(saved.identity, wanted, inputs, workdir))
-    check_resumable(saved, wanted, inputs.sft_steps)
-    changes = ", ".join(_training_changes(saved, wanted, inputs))
-    if not is_finished(inputs, workdir, saved):
+    wanted = identity(run)
+    saved = dataclasses.replace(saved, identity=upgrade_identity(saved.identity, wanted, run, workdir))
+    check_resumable(saved, wanted, run.data.sft_steps)
+    changes = ", ".join(_training_changes(saved, wanted, run))
+    if not is_finished(run.data, workdir, saved):
         if changes:
             logger.warning("The run goes on from what it has learnt by %s, with a change of %s.", saved, changes)
     elif changes:
@@ -32,7 +31,7 @@ def check_resume(saved: Progress, inputs: Inputs, workdir: Path) -> None:
             f"{workdir} holds a finished run, which was trained before the change of {changes}. To train anew, choose "
             "another --workdir or remove that folder. To go on from its model with the change, ask for more steps."
         )
-    elif was_scored_otherwise(inputs, workdir, saved.grpo_step):
+    elif was_scored_otherwise(run, workdir, saved.grpo_step):
         raise UserError(
             f"{workdir} holds a finished run, whose scores are from other held-out tasks or another way of scoring "
             "them. `mtgrpo eval` with the same flags scores its model anew. To train anew, choose another --workdir."
@@ -64,11 +63,11 @@ def _describe_change(name: str, was: Any, now: Any) -> str:
     return f"the content of {name}" if name in _DATA else f"{name} (was {was}, now {now})"
 
 
-def _training_changes(saved: Progress, wanted: dict[str, Any], inputs: Inputs) -> list[str]:
+def _training_changes(saved: Progress, wanted: dict[str, Any], run: Provenance) -> list[str]:
     """Returns what has changed in the phases that have taken steps, and that this command asks for too."""
     names = differences(saved.identity[TRAINING], wanted[TRAINING])
     if saved.identity.get("sft.data") not in (None, wanted["sft.data"]):
         names.append("sft.data")
-    has_sft = saved.sft_step and inputs.sft_steps
-    has_grpo = saved.grpo_step and inputs.steps
+    has_sft = saved.sft_step and run.data.sft_steps
+    has_grpo = saved.grpo_step and run.data.steps
     return [name for name in dict.fromkeys(names) if (has_sft if name.startswith("sft.") else has_grpo)]

@@ -16,11 +16,11 @@ from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import Config, RolloutConfig, changed, flatten, resolve
 from mtgrpo_jax.config.saved import read_config
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.run.inputs import model_source
+from mtgrpo_jax.model.files.locate import locate
+from mtgrpo_jax.model.files.source import model_source
 from mtgrpo_jax.run.model_names import with_model
 from mtgrpo_jax.run.start import open_session
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampler
-from mtgrpo_jax.system.files import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -73,8 +73,8 @@ def serve(name: str, port: int, overrides: dict[str, Any], announce: Callable[[s
     with tempfile.TemporaryDirectory() as scratch:
         config = serving_config(name, overrides, Path(scratch))
         with open_session(config, Path(scratch), for_chat=True) as session:
-            run = _run_settings(Path(name).expanduser())
-            chat = session.inputs.chat.with_tools(
+            run = _run_settings(name)
+            chat = session.prompts.chat.with_tools(
                 [], expects_tools=bool(run.get("env.agent") or run.get("env.agent_command"))
             )
             model, rollout = ServedModel(config, chat, session.worker.engine.sampler), config.rollout
@@ -93,12 +93,11 @@ def serving_config(name: str, overrides: dict[str, Any], scratch: Path) -> Confi
     """Takes from the model's run only how it was sampled, so none of that run's code is loaded and no server starts."""
     if unused := [each for each in overrides if each not in SETTINGS]:
         raise UserError(f"{unused[0]} has no effect on serving. These have: {', '.join(SETTINGS)}.")
-    path = Path(name).expanduser()
-    if not name or path.is_file():
+    if not name or Path(name).expanduser().is_file():
         raise UserError(f"{name!r} is not a work folder, a model's folder or a hub name.")
-    run = _run_settings(path)
+    run = _run_settings(name)
     inherited = resolve({each: run[each] for each in _INHERITED if each in run})
-    config = with_model(changed(inherited, {"model.name": _adapter_base(path)}), name)
+    config = with_model(changed(inherited, {"model.name": locate(name).adapter_base}), name)
     if "model.name" in overrides and not config.model.init_from:
         raise UserError(f"model.name names an adapter's base, and {name} is a whole model.")
     config = resolve(flatten(dataclasses.asdict(config)) | overrides)
@@ -109,15 +108,7 @@ def serving_config(name: str, overrides: dict[str, Any], scratch: Path) -> Confi
     return changed(config, {each: value for each, value in limits.items() if overrides.get(each) is None})
 
 
-def _run_settings(path: Path) -> dict[str, Any]:
-    """Those of the work folder that `path` is, or whose export, adapter or checkpoint it is."""
-    folders = (path.resolve(), *path.resolve().parents[:2]) if path.is_dir() else ()
-    is_run = (each for each in folders if (each / "checkpoints").is_dir() and (each / "config.json").is_file())
-    return next((read_config(folder / "config.json") for folder in is_run), {})
-
-
-def _adapter_base(path: Path) -> str:
-    for file in (path / "adapter_config.json", path / "adapter" / "adapter_config.json"):
-        if file.is_file() and isinstance(adapter := read_json(file), dict):
-            return str(adapter.get("base_model_name_or_path") or "")
-    return ""
+def _run_settings(name: str) -> dict[str, Any]:
+    """Returns the settings of the run that the model came from, if it lies in a work folder."""
+    workdir = locate(name).workdir
+    return read_config(workdir / "config.json") if workdir else {}

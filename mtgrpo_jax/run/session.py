@@ -1,50 +1,64 @@
 """A model with its tools, ready to run episodes: for training, evaluating, collecting and chatting alike."""
 
-import itertools
+import dataclasses
 from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
 
-from mtgrpo_jax.agents import AgentRunner, HiddenColumns
+from mtgrpo_jax.agents import Agent, AgentRunner, make_runner
+from mtgrpo_jax.config import Config
+from mtgrpo_jax.distributed.hosts import HostGroup
 from mtgrpo_jax.learn.advantages import has_signal
 from mtgrpo_jax.learn.passes import Yielding, finish
 from mtgrpo_jax.rollout.collector import Batch, Collector, Cursor
-from mtgrpo_jax.rollout.environment import overrides
-from mtgrpo_jax.rollout.episodes import EpisodeRunner
-from mtgrpo_jax.run.inputs import Inputs
+from mtgrpo_jax.rollout.environment import Environment
+from mtgrpo_jax.rollout.rewards.scorer import Scorer
+from mtgrpo_jax.run.data import Data
+from mtgrpo_jax.run.prompts import Prompts
+from mtgrpo_jax.run.provenance import Provenance
 from mtgrpo_jax.run.worker import HostWorker
 from mtgrpo_jax.system.concurrency import BackgroundLoop
-from mtgrpo_jax.system.signals import Signals
+from mtgrpo_jax.tools import ToolPool
 
 T = TypeVar("T")
 
 
+@dataclasses.dataclass
 class Session:
-    def __init__(self, inputs: Inputs, worker: HostWorker, loop: BackgroundLoop, signals: Signals) -> None:
-        self.inputs, self.worker, self._loop, self._signals = inputs, worker, loop, signals
-        parts: dict[str, Any] = {
-            "chat": inputs.chat,
-            "sampler": worker.engine.sampler,
-            "pool": inputs.pool,
-            "environment": inputs.environment,
-            "scorer": inputs.scorer,
-        }
-        config, agent = inputs.config.rollout, inputs.agent
-        hidden = HiddenColumns(inputs.config.data)
-        if agent:
-            may_add = any(overrides(inputs.environment, hook) for hook in ("prompt", "open_episode", "start"))
-            tasks = itertools.chain(inputs.eval_tasks, *inputs.tasks.parts.values())
-            hidden.check(tasks, have_all_columns=bool(inputs.tasks) and not may_add)
-        self.runner = AgentRunner(config, agent, hidden, **parts) if agent else EpisodeRunner(config, **parts)
+    """Each field is the value of the start-up stage of that name."""
+
+    config: Config
+    environment: Environment
+    scorer: Scorer
+    agent: Agent | None
+    pool: ToolPool
+    data: Data
+    provenance: Provenance
+    tokenizer: Any
+    prompts: Prompts
+    worker: HostWorker
+    loop: BackgroundLoop
+    hosts: HostGroup
+
+    def __post_init__(self) -> None:
+        self.runner = make_runner(
+            self.config,
+            self.agent,
+            chat=self.prompts.chat,
+            sampler=self.worker.engine.sampler,
+            pool=self.pool,
+            environment=self.environment,
+            scorer=self.scorer,
+        )
 
     def close(self) -> None:
         """Ends the agents that still run, and their endpoint."""
         if isinstance(self.runner, AgentRunner):
-            self._loop.finish(self.runner.close())
+            self.loop.finish(self.runner.close())
 
-    def collector(self, place: Cursor) -> Collector:
-        config, tasks = self.inputs.config, self.inputs.tasks
+    def collector(self, cursor: Cursor) -> Collector:
+        config, tasks = self.config, self.data.tasks
         return Collector(
-            config, self.runner, tasks, place, fits=self.inputs.fits, has_signal=lambda g: has_signal(g, config.algo)
+            config, self.runner, tasks, cursor, fits=self.prompts.fits, has_signal=lambda g: has_signal(g, config.algo)
         )
 
     def batches(self, steps: Iterator[int], total: int) -> Iterator[Batch]:
@@ -56,11 +70,11 @@ class Session:
     def wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Runs it on the event loop, while this thread serves the sampler."""
         engine = self.worker.engine
-        future = self._loop.submit(coroutine)
+        future = self.loop.submit(coroutine)
         future.add_done_callback(lambda _: engine.wake())
         try:
             while not future.done():
-                self._signals.check()
+                self.hosts.signals.check()
                 engine.work(wait=0.2)
             return future.result()
         finally:
@@ -70,8 +84,8 @@ class Session:
         """Runs the learner's work. With overlap, the embedded sampler has a turn before each micro-batch."""
 
         def serve(can_stop: bool) -> None:
-            while self.inputs.config.rollout.max_staleness and self.worker.engine.work():  # until all wait for tools
+            while self.config.rollout.max_staleness and self.worker.engine.work():  # until all wait for tools
                 if can_stop:
-                    self._signals.check()
+                    self.hosts.signals.check()
 
         return finish(work, serve)

@@ -1,5 +1,6 @@
 """Opens a run's tasks and conversations from its files, the program's lists or the environment, and checks them."""
 
+import logging
 import marshal
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Conversation, Task
-from mtgrpo_jax.errors import Report, UserError, reporting
+from mtgrpo_jax.errors import Problems, UserError
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.rollout.task_checks import TaskChecks
@@ -16,26 +17,26 @@ from mtgrpo_jax.tasks import Listed, Mix, fingerprint, open_conversations, open_
 from mtgrpo_jax.tasks.earlier_reading import EARLIER_READINGS
 from mtgrpo_jax.tasks.source_names import by_name, source_names
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 
 class TaskSources:
     def __init__(
-        self,
-        config: Config,
-        rows: Mapping[str, Iterable[Any]],
-        environment: Environment,
-        scorer: Scorer,
-        report: Report,
+        self, config: Config, rows: Mapping[str, Iterable[Any]], environment: Environment, scorer: Scorer
     ) -> None:
-        self._config, self._rows, self._report = config, rows, report
-        self._environment, self._scorer = environment, scorer
+        self._config = config
+        self._rows = rows
+        self._environment = environment
+        self._scorer = scorer
+        self.sft_source = self._given_or("sft.data", config.sft.data)  # empty if the environment gives them
         # One for each opened source, for what can be checked only once the tools are known.
         self.checks: list[TaskChecks] = []
         # Of every row of data.train and sft.data, where a fingerprint covers only a sample.
         self.checksums: dict[str, int] = {}
 
-    def given_or(self, setting: str, named: str) -> str | Listed:
+    def _given_or(self, setting: str, named: str) -> str | Listed:
         """The rows that the program gave for a setting, or else the source that it names."""
         rows = self._rows.get(setting)
         return named if rows is None else Listed(f"The list for {setting}", rows)
@@ -46,6 +47,11 @@ class TaskSources:
         data = self._config.data
         return not (data.weights or data.held_out or self._rows.keys() & {"data.train", "data.eval"})
 
+    @property
+    def has_sft(self) -> bool:
+        sft = self._config.sft
+        return sft.steps != 0 and bool(sft.steps or sft.epochs or (self.sft_source and sft.epochs is None))
+
     def training(self) -> Mix:
         return self._tasks("train", self._config.data.weights)
 
@@ -54,24 +60,29 @@ class TaskSources:
         weights = dict.fromkeys(self._config.data.held_out, 1.0)
         if self._config.eval.enabled:
             return self._tasks("eval", weights)
-        return Mix(
-            {name: self._opened("eval", name, source) for name, source in self._sources("eval", weights).items()}
-        )
+        if not (self._config.train.runs or (self.has_sft and self.sft_source)):
+            return Mix({})
+        try:  # `mtgrpo eval` may score the model on them later
+            sources = self._sources("eval", weights)
+            return Mix({name: self._opened("eval", name, source) for name, source in sources.items()})
+        except UserError as error:
+            logger.warning("The held-out tasks cannot be kept out of training: %s", error)
+            return Mix({})
 
     def conversations(self) -> Sequence[Conversation]:
         def rewrite(conversation: Conversation) -> Conversation | str:
             self._add_to_checksum("sft.data", conversation.messages, conversation.tools)
             return self._rewritten(conversation)
 
-        if source := self.given_or("sft.data", self._config.sft.data):
-            return open_conversations(source, self._config.data, rewrite)
-        if conversations := own_items(Conversation, self._environment.demonstrations):
+        if self.sft_source:
+            return open_conversations(self.sft_source, self._config.data, rewrite)
+        if conversations := _own_items(Conversation, self._environment.demonstrations):
             return conversations
         raise UserError("SFT is asked for, but has no conversations. Set sft.data, or sft.steps=0.")
 
     def earlier_fingerprints(self, setting: str) -> Iterator[str]:
         """Of `data.train` or `sft.data`, as each earlier release read it. There are none if an environment makes it."""
-        data, chats = self._config.data, self.given_or("sft.data", self._config.sft.data)
+        data, chats = self._config.data, self.sft_source
         for reading in EARLIER_READINGS:
             if setting == "sft.data" and chats:
                 yield fingerprint(open_conversations(chats, data, self._rewritten, reading=reading))
@@ -81,7 +92,7 @@ class TaskSources:
 
     def _sources(self, split: str, weights: Mapping[str, float]) -> Mapping[str, str | Listed]:
         """By name: the program's list, or else the sources in `weights`, or else "" for the environment's tasks."""
-        names, listed = self._source_names(), self.given_or(f"data.{split}", "")
+        names, listed = self._source_names(), self._given_or(f"data.{split}", "")
         if listed and split == "train" and self._config.data.mix:
             raise UserError("data.mix takes the place of a list of tasks, and both are given. Keep one of them.")
         sources = by_name("data.mix" if split == "train" else "data.eval", weights, names)
@@ -89,15 +100,16 @@ class TaskSources:
 
     def _tasks(self, split: str, weights: Mapping[str, float]) -> Mix:
         parts, found = dict[str, Sequence[Task]](), dict[str, None]()
-        for name, source in self._sources(split, weights).items():
-            with reporting(self._report):
-                parts[name] = self._checked_tasks(split, name, source, found)
+        with Problems() as problems:
+            for name, source in self._sources(split, weights).items():
+                with problems.catching():
+                    parts[name] = self._checked_tasks(split, name, source, found)
         return Mix(parts, list(weights.values()) if len(parts) == len(weights) else (), found)
 
     def _opened(self, split: str, name: str, source: str | Listed) -> Sequence[Task]:
         if source:
             return open_tasks(source, self._config.data, name=name)
-        return own_items(Task, self._environment.tasks, split)
+        return _own_items(Task, self._environment.tasks, split)
 
     def _checked_tasks(self, split: str, name: str, source: str | Listed, found: dict[str, None]) -> Sequence[Task]:
         """Adds each task's `source` to `found`."""
@@ -113,7 +125,7 @@ class TaskSources:
 
         if source:
             return open_tasks(source, self._config.data, check, name)
-        tasks = own_items(Task, self._environment.tasks, split)
+        tasks = _own_items(Task, self._environment.tasks, split)
         if not tasks and split == "train":
             raise UserError("There are no training tasks. Set data.train, or train.steps=0 to skip GRPO.")
         for task in Mix({name: tasks}):
@@ -145,7 +157,7 @@ class TaskSources:
         return self._config.env.name.rpartition(":")[2] or type(self._environment).__name__
 
 
-def own_items(kind: type[T], hook: Callable[..., Any], *arguments: str) -> Sequence[T]:
+def _own_items(kind: type[T], hook: Callable[..., Any], *arguments: str) -> Sequence[T]:
     """What an environment's `tasks` or `demonstrations` gives."""
     what = f"The environment's {'tasks' if kind is Task else 'demonstrations'}()"
     with wrap_user_errors(hook, f"{what} failed"):

@@ -1,6 +1,7 @@
 """The work folder: whether a run may use it, and its lock."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,16 @@ def check_usable(workdir: Path) -> None:
             f"{workdir} holds a run's results but none of its checkpoints, so training there would start anew and "
             "replace them. Choose another --workdir, or put checkpoints/ back."
         )
+
+
+def check_writable(workdir: Path) -> None:
+    if not ((found := nearest_existing(workdir)).is_dir() and os.access(found, os.W_OK)):
+        raise UserError(f"The work folder {workdir} cannot be written, because of {found}. Choose another --workdir.")
+
+
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or the deepest of its parents that exists."""
+    return next(each for each in (path.absolute(), *path.absolute().parents) if os.path.exists(each))
 
 
 def _object_in(path: Path) -> dict[str, Any]:

@@ -12,12 +12,12 @@ from agent_bench import Scripts, call_text, play, play_all
 from chat_families import CHATML, make_tokenizer
 from episode_bench import KEY, TASK
 from running import REPOSITORY
+from starting import started
 
 from mtgrpo_jax.agents import AgentRunner, HiddenColumns
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config.recipes import load_config
 from mtgrpo_jax.rollout.episodes import EpisodeRunner, with_system_prompt
-from mtgrpo_jax.run.inputs import Inputs
 
 pytestmark = pytest.mark.slow  # the frameworks take seconds to import
 
@@ -99,7 +99,7 @@ def test_the_examples_agent_runs_by_itself():
 
 def test_the_examples_agent_sends_the_ids_of_our_own_loop_and_of_sft(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    inputs = Inputs(load_config(EXAMPLE / "config.py"), tmp_path)
+    inputs = started(load_config(EXAMPLE / "config.py"), tmp_path)
     assert "mtgrpo" not in (EXAMPLE / "agent.py").read_text()
     # As SmolLM2's, this template knows no tools.
     template = (
@@ -113,7 +113,7 @@ def test_the_examples_agent_sends_the_ids_of_our_own_loop_and_of_sft(tmp_path, m
     )  # this vocabulary is small
 
     async def both(task, *turns):
-        parts = {"chat": inputs.chat, "pool": inputs.pool, "environment": lookup, "scorer": inputs.scorer}
+        parts = {"chat": inputs.chat, "pool": inputs.server_list, "environment": lookup, "scorer": inputs.scorer}
         ours = EpisodeRunner(config, sampler=Scripts(*turns, tokenizer=tokenizer), **parts)
         theirs = AgentRunner(
             config,
@@ -132,8 +132,8 @@ def test_the_examples_agent_sends_the_ids_of_our_own_loop_and_of_sft(tmp_path, m
         return episode
 
     async def main():
-        async with inputs.pool:
-            inputs.chat = Chat(tokenizer, inputs.pool.schemas, thinking=False, today=date.today())
+        async with inputs.server_list:
+            inputs.chat = Chat(tokenizer, inputs.server_list.schemas, thinking=False, today=date.today())
             rewards = []
             for task, shown in list(zip(lookup.tasks("sft"), lookup.demonstrations(), strict=True))[:4]:
                 taught = inputs.chat.demonstration(type(shown)(with_system_prompt(lookup, shown.messages)))

@@ -27,7 +27,8 @@ def get_config():
     "thousands.csv": "question,answer\n" + "".join(f"{n}?,{n}\n" for n in range(50)) + 'More?,"1,500"\n',
     "open.jsonl": '{"prompt": "Write a poem."}\n',
     "bad.jsonl": GOOD + '{"prompt": "2+2?", "answer": \n' + GOOD + '{"prompt": "3+3?"}\n"text"\n' + GOOD,
-    "bad.csv": "question,answer\n1+1?,2\none, or two?,2\n,3\n" + "long " * 900 + ",4\n",
+    "bad.csv": "question,answer\n1+1?,2\none, or two?,2\n,3\n",
+    "long.csv": "question,answer\n2+2?,4\n" + "long " * 900 + ",4\n",
     "rewards.py": """import json
 def parses(episode): return json.loads(episode.answer)
 def forgets(episode): episode.answer
@@ -61,6 +62,7 @@ server.run()
 """,
     "marking.json": json.dumps({"mcpServers": {"m": {"command": sys.executable, "args": ["marking.py"]}}}),
     "shop.json": json.dumps({"mcpServers": {"shop": SHOP}}),
+    "keyless.json": json.dumps({"mcpServers": {"shop": SHOP | {"env": {"SHOP_API_KEY": "${UNSET_SHOP_KEY}"}}}}),
     "servers.json": json.dumps(
         {
             "mcpServers": {
@@ -68,7 +70,6 @@ server.run()
                 "dead": {"command": sys.executable, "args": ["-c", "import os; exit('refused ' + os.environ['K_KEY'])"],
                          "env": {"K_KEY": SECRET}},
                 "absent": {"command": "no-such-program"},
-                "keyless": SHOP | {"env": {"SHOP_API_KEY": "${UNSET_SHOP_KEY}"}},
             }
         }
     ),
@@ -99,7 +100,7 @@ def assert_named(problems, expected):
     assert len(problems) == len(expected), problems
 
 
-def test_twenty_mistakes_at_once_are_all_named(doctor, monkeypatch):
+def test_mistakes_in_many_places_are_all_named_at_once(doctor, monkeypatch):
     monkeypatch.setenv("WANDB_PROJECT", "project")
     monkeypatch.setenv("HOME", ".")
     settings = {
@@ -112,8 +113,7 @@ def test_twenty_mistakes_at_once_are_all_named(doctor, monkeypatch):
         "data.eval": "bad.csv",
         "sft.data": "missing.jsonl",
         "tools.servers": "servers.json",
-        "env.rewards": "exact_match,contans,rewards.py:parses,rewards.py:forgets,rewards.py:two",
-        "env.turn_rewards": "rewards.py:first_call",
+        "env.rewards": "exact_match,contans,rewards.py:two",
     }
     problems, output = doctor(settings)
     expected = [
@@ -121,33 +121,48 @@ def test_twenty_mistakes_at_once_are_all_named(doctor, monkeypatch):
         "rollout.temperature must be above 0",
         "rollout.group_size=1 gives no signal",
         "These do: tensor=1",
-        "--config.tools.allow=shop.empty_basket,shop.post_message --config.tools.stateful=shop",
         "holds no checkpoint and no PEFT adapter",
         "bad.jsonl, line 2: this is not valid JSON",
-        "bad.jsonl, line 4: The reward exact_match needs an answer",
         "bad.jsonl, line 5: a row must be an object",
         "bad.csv, line 3: it has 3 cells",
         "bad.csv, line 4: the prompt",
-        "1 of 2 held-out prompts",
         "missing.jsonl",
         "Its last output:\n      refused",
         "no-such-program",
-        "needs the variable UNSET_SHOP_KEY",
         "Did you mean contains?",
-        "rewards.py:2: JSONDecodeError",
         "must take (episode)",
-        "rewards.py:5: KeyError",
         "WANDB_API_KEY",
     ]
     assert_named(problems, expected)
-    assert re.search("The reward forgets .* returned None", output)
+    assert re.search("skipped .*the rewards on scripted episodes", output)
     assert SECRET not in output
 
 
+def test_a_row_that_a_reward_cannot_score_and_an_unset_variable_are_named(doctor):
+    problems, _ = doctor({"data.train": "bad.jsonl", "tools.servers": "keyless.json"})
+    rows = ["line 2", "line 4: The reward exact_match needs an answer", "line 5"]
+    assert_named(problems, [*rows, "needs the variable UNSET_SHOP_KEY"])
+
+
+def test_mistakes_that_need_sound_tasks_and_servers_are_all_named_at_once(doctor):
+    settings = {
+        "data.eval": "long.csv",
+        "tools.servers": "shop.json",
+        "env.rewards": "exact_match,rewards.py:parses,rewards.py:forgets",
+        "env.turn_rewards": "rewards.py:first_call",
+    }
+    problems, output = doctor(settings)
+    question = "--config.tools.allow=shop.empty_basket,shop.post_message --config.tools.stateful=shop"
+    assert_named(problems, [question, "1 of 2 held-out prompts", "rewards.py:2: JSONDecode", "rewards.py:5: KeyError"])
+    assert re.search("The reward forgets .* returned None", output)
+    assert "skipped  " not in output
+
+
 def test_names_of_tools_and_servers_are_checked(doctor):
-    names = {"tools.include": "prize,cover", "tools.allow": "post*", "tools.budgets": "shoq=3"}
+    names = {"tools.include": "prize,cover", "tools.allow": "post*"}
     problems, _ = doctor({"tools.servers": "shop.json"} | names)
-    assert_named(problems, ["Did you mean price?", "takes a tool by its own name", "tools.budgets names shoq"])
+    assert_named(problems, ["Did you mean price?", "takes a tool by its own name"])
+    assert_named(doctor({"tools.servers": "shop.json", "tools.budgets": "shoq=3"})[0], ["tools.budgets names shoq"])
 
 
 def test_what_a_run_would_ask_about_tools_is_named(doctor):
@@ -172,7 +187,7 @@ def test_a_server_that_fails_causes_no_false_alarm_about_sft_data_with_calls(doc
     )
     problems, output = doctor({"model.name": model, "tools.servers": "absent.json", "sft.data": "sft.jsonl"})
     assert_named(problems, ["no-such-program"])
-    assert "ignores tools" in output
+    assert re.search("skipped .*the chat template", output)
 
 
 def test_the_models_files_and_the_machine_are_checked(doctor, tmp_path, monkeypatch):
@@ -227,7 +242,7 @@ def test_an_async_reward_that_blocks_is_named(doctor):
         ({"env.agent": "mine.py:parses"}, ["If it needs real replies, --rollouts tries those"], "mine.py:5: TypeError"),
         ({"env.agent": "mine.py:elsewhere"}, ["ended without a reply from the model"], "endpoint.base_url"),
         ({"env.agent": "mine.py:number"}, ["of the type int"], "512 at once"),
-        ({"env.agent_command": "no-such-program"}, ["'no-such-program' was not found"], "tried on 2"),
+        ({"env.agent_command": "no-such-program"}, ["'no-such-program' was not found"], "1 for training"),
     ],
 )
 def test_an_agent_is_tried_on_scripted_replies(doctor, settings, expected, said):
@@ -239,7 +254,9 @@ def test_an_agent_is_tried_on_scripted_replies(doctor, settings, expected, said)
 def test_group_rewards_are_tried_and_the_judge_is_not_asked(doctor):
     with socket.create_server(("127.0.0.1", 0)) as server:
         judge = {"judge.url": f"http://127.0.0.1:{server.getsockname()[1]}/v1", "judge.model": "m", "judge.timeout": 1}
-        problems, output = doctor(judge | {"judge.rubric": "Be kind.", "env.group_rewards": "judge,rewards.py:too_few"})
+        judge["judge.rubric"] = "Be kind."
+        problems, _ = doctor(judge | {"env.group_rewards": "judge,rewards.py:too_few"})
+        _, output = doctor(judge | {"env.group_rewards": "judge"})
         assert not select.select([server], [], [], 0)[0]
     assert_named(problems, ["it returned 1 values for 2 episodes"])
     assert "but for the judge" in output

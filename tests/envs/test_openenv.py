@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 from episode_bench import KEY, QWEN, Script
 from servers.scripted import call
+from starting import started
 
 from mtgrpo_jax import UserError
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
-from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.system.user_code import bundled, load_file
 
 REPOSITORY = Path(__file__).parents[2]
@@ -41,18 +41,18 @@ class Game:
 
     def __init__(self, folder, url, *options, **settings):
         values = {"env.name": "openenv", "env.options": (f"url={url}", *options), "rollout.max_turns": 8}
-        self.inputs = Inputs(resolve(values | {key.replace("__", "."): v for key, v in settings.items()}), folder)
+        self.inputs = started(resolve(values | {key.replace("__", "."): v for key, v in settings.items()}), folder)
 
     def play(self, task, script):
         inputs = self.inputs
-        parts = {"pool": inputs.pool, "environment": inputs.environment, "scorer": inputs.scorer}
-        chat = Chat(QWEN, inputs.pool.schemas, thinking=False)
+        parts = {"pool": inputs.server_list, "environment": inputs.environment, "scorer": inputs.scorer}
+        chat = Chat(QWEN, inputs.server_list.schemas, thinking=False)
         runner = EpisodeRunner(inputs.config.rollout, chat=chat, sampler=script, **parts)
-        return runner.run(inputs.tasks[task] if isinstance(task, int) else task, KEY, 1.0)
+        return runner.run(inputs.data.tasks[task] if isinstance(task, int) else task, KEY, 1.0)
 
     def run(self, *plays):
         async def together():
-            async with self.inputs.pool, asyncio.timeout(120):
+            async with self.inputs.server_list, asyncio.timeout(120):
                 return await asyncio.gather(*(self.play(*each) for each in plays))
 
         return asyncio.run(together())
@@ -80,7 +80,7 @@ def said(episode, role="user"):
 @slow
 def test_replies_are_actions_and_the_steps_rewards_need_no_settings(urls, tmp_path):
     game = Game(tmp_path, urls["guessing"].replace("http", "ws") + "/ws", "seeds=20")
-    assert (len(game.inputs.tasks), game.inputs.eval_tasks[0].extra) == (20, {"seed": 20})
+    assert (len(game.inputs.data.tasks), game.inputs.data.eval_tasks[0].extra) == (20, {"seed": 20})
     won, lost = game.run((7, Script("3", "seven", "-1", '{"number": 9}', "7")), (5, Script(*"00000000")))
     first, higher, invalid, raised, lower = said(won)
     assert (first, higher, raised, lower) == ("Guess game 7.", "Higher.", "Error: No negative numbers.", "Lower.")
@@ -179,7 +179,7 @@ def test_a_server_that_ignores_the_seed_is_refused(urls, tmp_path):
     with pytest.raises(UserError, match="seems to ignore the seed"):
         Game(tmp_path, url, "reset.deck=fixed", **own)
     path.write_text("prompt\nWin quickly.\nWin slowly.\n")  # these differ without a seed
-    assert len(Game(tmp_path, url, "reset.deck=fixed", **own).inputs.tasks) == 2
+    assert len(Game(tmp_path, url, "reset.deck=fixed", **own).inputs.data.tasks) == 2
 
 
 @slow

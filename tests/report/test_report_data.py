@@ -23,9 +23,10 @@ from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.report import tasks
 from mtgrpo_jax.report.changes import setting_changes
 from mtgrpo_jax.report.groups import TokenText
+from mtgrpo_jax.report.intervals import gain, success
 from mtgrpo_jax.report.page import write_report
 from mtgrpo_jax.report.selection import as_json, drawn_groups, episode_files, select_episodes
-from mtgrpo_jax.run import estimates
+from mtgrpo_jax.run.evaluation import outcomes
 from mtgrpo_jax.run.workdir import locked
 from mtgrpo_jax.system.files import write_text
 
@@ -87,10 +88,10 @@ def test_the_intervals_are_those_of_mtgrpo_eval(tmp_path):
     metrics = [{"step": step, "phase": "eval", "success_rate": 0.1, "episodes": 24, "unscored": 1} for step in sides]
     write_run(tmp_path, metrics, held_out={step: map(Episode.record, side) for step, side in sides.items()})
     (tile,) = page_data(write_report(tmp_path))["headlines"]
-    before, after = map(estimates.outcomes, sides.values())
-    assert [tile["before"], *tile["intervals"][0]] == pytest.approx(estimates.success(before))
-    assert [tile["value"], *tile["intervals"][1]] == pytest.approx(estimates.success(after))
-    assert tile["gain"] == pytest.approx(estimates.gain(before, after))
+    before, after = map(outcomes, sides.values())
+    assert [tile["before"], *tile["intervals"][0]] == pytest.approx(success(before))
+    assert [tile["value"], *tile["intervals"][1]] == pytest.approx(success(after))
+    assert tile["gain"] == pytest.approx(gain(before, after))
 
 
 def test_without_its_episodes_an_evaluation_has_wilsons_interval_and_no_gain(tmp_path):

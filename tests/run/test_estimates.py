@@ -6,7 +6,8 @@ import pytest
 from scipy.stats import binomtest
 
 from mtgrpo_jax import Episode, Task
-from mtgrpo_jax.run.estimates import gain, outcomes, pass_at, success
+from mtgrpo_jax.report.intervals import gain, success
+from mtgrpo_jax.run.evaluation import outcomes, pass_at
 
 
 @pytest.mark.parametrize(("right", "tasks"), [(0, 10), (3, 10), (10, 10), (60, 64), (1, 1)])

@@ -1,13 +1,12 @@
 """What a run asks of tasks and conversations before the model loads."""
 
-import asyncio
 import itertools
 import json
-from datetime import date
 
 import pytest
 from rollout.tokenised import tokenised_lengths
 from servers.launch import faulty, server_file
+from starting import started
 from task_files import write_rows
 
 from mtgrpo_jax import Environment, Task, UserError
@@ -16,9 +15,11 @@ from mtgrpo_jax.config.recipes import overridden, parse_overrides
 from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.distributed.hosts import HostPlace
 from mtgrpo_jax.distributed.leader_follower import Follower
+from mtgrpo_jax.errors import SeveralErrors
 from mtgrpo_jax.rollout.environment import restore_state, saved_state
-from mtgrpo_jax.run.inputs import Given, Inputs, model_source
+from mtgrpo_jax.run.given import Given
 from mtgrpo_jax.run.progress import Progress
+from mtgrpo_jax.run.prompts import LengthCheck
 from mtgrpo_jax.run.provenance import identity, scoring_digest
 from mtgrpo_jax.run.resuming import check_resumable
 
@@ -54,7 +55,7 @@ def rows_file(folder, *rows):
 def test_the_environment_refuses_a_row_however_late_it_comes(tmp_path):
     rows = rows_file(tmp_path, *[{"prompt": "1+1?", "answer": "2"}] * 2000, {"prompt": "Prove it."})
     with pytest.raises(UserError, match=r"^rows.jsonl, line 2001: the task has no answer"):
-        Inputs(resolve(MATH | {"data.train": rows}), tmp_path)
+        started(resolve(MATH | {"data.train": rows}), tmp_path)
 
 
 def test_math_puts_sft_data_in_its_format_and_leaves_tagged_rows_alone(tmp_path, caplog):
@@ -65,8 +66,8 @@ def test_math_puts_sft_data_in_its_format_and_leaves_tagged_rows_alone(tmp_path,
         {"problem": "12 x 100?", "generated_solution": "<think>Twelve hundreds.</think>\\boxed{1200}"},
         {"prompt": "2 + 2?", "completion": ready},
     )
-    inputs = Inputs(resolve(MATH | {"sft.data": rows, "train.steps": 0}), tmp_path)
-    assert [(each.place, each.messages[-1]["content"]) for each in inputs.conversations] == [
+    data = started(resolve(MATH | {"sft.data": rows, "train.steps": 0}), tmp_path).data
+    assert [(each.place, each.messages[-1]["content"]) for each in data.conversations] == [
         ("rows.jsonl, line 2", "<start_working_out>Twelve hundreds.<end_working_out><SOLUTION>1200</SOLUTION>"),
         ("rows.jsonl, line 3", ready),
     ]
@@ -88,7 +89,7 @@ def test_a_mistake_in_an_environment_is_named(tmp_path, name, settings, message)
     (tmp_path / "careless.py").write_text(CARELESS)
     usual = {"env.name": f"careless.py:{name}", "data.train": rows_file(tmp_path, {"prompt": "1+1?", "answer": "2"})}
     with pytest.raises(UserError, match=message):
-        Inputs(resolve(usual | settings), tmp_path)
+        started(resolve(usual | settings), tmp_path)
 
 
 def open_expecting(folder, tool, reward="expected_tools"):
@@ -103,14 +104,7 @@ def open_expecting(folder, tool, reward="expected_tools"):
             "tools.shared": ("faulty",),
         }
     )
-    inputs = Inputs(config, folder)
-
-    async def list_tools():
-        async with inputs.pool:
-            pass
-
-    asyncio.run(list_tools())
-    inputs.open_chat(model_source(config, folder), date.today())
+    started(config, folder, until="check_tools_of_tasks")
 
 
 @pytest.mark.parametrize(
@@ -133,12 +127,11 @@ def test_huge_prompts_and_conversations_are_skipped_or_refused_without_tokenisin
     lengths, huge = tokenised_lengths(monkeypatch), "word " * 200_000
     rows = rows_file(tmp_path, {"prompt": huge, "answer": "2"}, {"prompt": "1+1?", "answer": "2"})
     settings = {"model.name": "random:qwen3", "data.train": rows, "sft.data": rows, "sft.batch_size": 2}
-    inputs = Inputs(config := resolve(settings), tmp_path)
-    inputs.open_chat(model_source(config, tmp_path), date.today())
-    assert [inputs.fits(task) for task in inputs.tasks] == [False, True]
-    assert len(inputs.demonstrations(0)) == 1
+    run = started(resolve(settings), tmp_path, until="prompt_lengths")
+    assert [run.prompts.fits(task) for task in run.data.tasks] == [False, True]
+    assert len(run.prompts.demonstrations(run.data.conversations, 0)) == 1
     with pytest.raises(UserError, match=r"1 of 2 training prompts .* \(up to \d{6,7},"):
-        inputs.check_lengths(tolerated=0)
+        run.prompts.check_lengths(run.data, LengthCheck(rows=2, tolerated=0, tolerated_held_out=0))
     assert max(lengths) < 20_000
 
 
@@ -146,7 +139,7 @@ def test_huge_prompts_and_conversations_are_skipped_or_refused_without_tokenisin
 def test_more_steps_than_can_be_counted_are_refused(tmp_path, name, value):
     rows = rows_file(tmp_path, *[{"prompt": "1+1?", "answer": "2"}] * 20)
     with pytest.raises(UserError, match=f"^{name} asks for more than"):
-        Inputs(resolve({"data.train": rows, "sft.data": rows, name: value}), tmp_path)
+        started(resolve({"data.train": rows, "sft.data": rows, name: value}), tmp_path)
 
 
 def flag_value(name, text):
@@ -220,13 +213,13 @@ def counted(tasks):
 def test_a_mix_takes_every_form_of_source_and_no_held_out_source_is_starved(sources, tmp_path):
     mix = ["a.jsonl=3", "x=1:y, z.jsonl = 0.5", "set:train[:4]=1", "b*.csv=1.5"]
     held_out = [tmp_path / "held/a.jsonl", "set:test", "b*.csv[:1]"]
-    inputs = Inputs(resolve({"data.mix": mix, "data.eval": held_out, "eval.max_tasks": 8}), tmp_path)
-    assert counted(inputs.tasks) == [("a", 6), ("x=1:y, z", 6), ("set:train", 4), ("b", 6)]
-    assert counted(inputs.eval_tasks) == [("held/a", 4), ("set:test", 3), ("b", 1)]
-    drawn = [inputs.tasks[inputs.tasks.row(position, 0, True)].source for position in range(12)]
-    assert [drawn.count(name) for name in inputs.tasks.sources] == [6, 1, 2, 3]
-    assert inputs.steps == 3  # 22 tasks in steps of 8
-    scoring = Inputs(resolve({"data.mix": mix, "data.eval": held_out, "train.steps": 0}), tmp_path)
+    data = started(resolve({"data.mix": mix, "data.eval": held_out, "eval.max_tasks": 8}), tmp_path).data
+    assert counted(data.tasks) == [("a", 6), ("x=1:y, z", 6), ("set:train", 4), ("b", 6)]
+    assert counted(data.eval_tasks) == [("held/a", 4), ("set:test", 3), ("b", 1)]
+    drawn = [data.tasks[data.tasks.row(position, 0, True)].source for position in range(12)]
+    assert [drawn.count(name) for name in data.tasks.sources] == [6, 1, 2, 3]
+    assert data.steps == 3  # 22 tasks in steps of 8
+    scoring = started(resolve({"data.mix": mix, "data.eval": held_out, "train.steps": 0}), tmp_path).data
     assert [name for name, _ in counted(scoring.eval_tasks)] == ["held/a", "set:test", "b"]
 
 
@@ -239,12 +232,12 @@ def test_tasks_of_an_environment_keep_their_source_or_get_its_name(sources, tmp_
         def check_task(self, task):
             return None if task.source else "it has no source."
 
-    inputs = Inputs(resolve({"eval.max_tasks": 4}), tmp_path, Given(environment=Levels()))
-    assert inputs.tasks.sources == ("easy", "Levels")
-    assert counted(inputs.eval_tasks) == [("easy", 2), ("Levels", 2)]
+    data = started(resolve({"eval.max_tasks": 4}), tmp_path, Given(environment=Levels())).data
+    assert data.tasks.sources == ("easy", "Levels")
+    assert counted(data.eval_tasks) == [("easy", 2), ("Levels", 2)]
     rows = {"data.train": [{"prompt": "Q", "answer": "A"}]}
-    inputs = Inputs(resolve({"env.name": "lookup"}), tmp_path, Given(rows))
-    assert (counted(inputs.tasks), counted(inputs.eval_tasks)) == ([("train", 1)], [("lookup", 64)])
+    data = started(resolve({"env.name": "lookup"}), tmp_path, Given(rows)).data
+    assert (counted(data.tasks), counted(data.eval_tasks)) == ([("train", 1)], [("lookup", 64)])
 
 
 @pytest.mark.parametrize(
@@ -269,14 +262,13 @@ def test_tasks_of_an_environment_keep_their_source_or_get_its_name(sources, tmp_
 def test_a_mistake_in_a_mix_is_named(sources, tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
         config = resolve({"model.name": "random:qwen3"} | settings)
-        Inputs(config, tmp_path).open_chat(model_source(config, tmp_path), date.today())
+        started(config, tmp_path, until="prompt_lengths")
 
 
 def test_each_broken_source_of_a_mix_is_reported(sources, tmp_path):
-    problems = []
-    inputs = Inputs(resolve({"data.mix": ["c.csv=1", "a.jsonl=1", "d.csv=1"]}), tmp_path, report=problems.append)
-    assert [problem.split()[4] for problem in problems] == ["c.csv.", "d.csv."]
-    assert counted(inputs.tasks) == [("a", 6)]
+    with pytest.raises(SeveralErrors, match=r"c\.csv") as raised:
+        started(resolve({"data.mix": ["c.csv=1", "a.jsonl=1", "d.csv=1"]}), tmp_path)
+    assert [str(error).split()[4] for error in raised.value.errors] == ["c.csv.", "d.csv."]
 
 
 @pytest.mark.parametrize(
@@ -324,11 +316,11 @@ def test_a_mistake_in_an_environments_state_is_named(state, message):
 
 def test_a_changed_mix_is_refused_once_grpo_has_begun(sources, tmp_path):
     def of(*mix):
-        return identity(Inputs(resolve({"data.mix": mix}), tmp_path))
+        return identity(started(resolve({"data.mix": mix}), tmp_path).provenance)
 
     saved = of("a.jsonl=1", "b.csv=3")
     check_resumable(Progress(saved, grpo_step=1), of("./a.jsonl=0.25", "b.csv=0.75"), 0)
-    assert of("a.jsonl=2") == identity(Inputs(resolve({"data.train": "a.jsonl"}), tmp_path))
+    assert of("a.jsonl=2") == identity(started(resolve({"data.train": "a.jsonl"}), tmp_path).provenance)
     for other in (of("a.jsonl=1", "b.csv=2"), of("a.jsonl=1", "b.csv[:5]=3"), of("a.jsonl=1")):
         check_resumable(Progress(saved), other, 0)
         with pytest.raises(UserError, match=r"weights of the sources in data\.mix"):
@@ -344,7 +336,9 @@ PROMPTS = Given({"data.train": ["Write a poem."], "data.eval": ["Write a song."]
 def test_scores_under_an_edited_rubric_are_not_compared(tmp_path):
     def digest(name, text):
         (tmp_path / name).write_text(text)
-        return scoring_digest(Inputs(resolve(JUDGED | {"judge.rubric": tmp_path / name}), tmp_path, PROMPTS))
+        return scoring_digest(
+            started(resolve(JUDGED | {"judge.rubric": tmp_path / name}), tmp_path, PROMPTS).provenance
+        )
 
     assert digest("moved.md", "Be kind.") == digest("rubric.md", "Be kind.") != digest("rubric.md", "Be brief.")
 
@@ -354,7 +348,7 @@ def test_scores_under_an_edited_rubric_are_not_compared(tmp_path):
 )
 def test_a_curriculum_without_a_rule_of_success_is_refused(tmp_path, settings):
     with pytest.raises(UserError, match=r"data\.retire_after goes by success"):
-        Inputs(resolve(settings | {"data.retire_after": 1}), tmp_path, PROMPTS)
+        started(resolve(settings | {"data.retire_after": 1}), tmp_path, PROMPTS)
 
 
 def test_hosts_neither_send_nor_compare_the_urls_of_the_judge_and_the_teacher(tmp_path):

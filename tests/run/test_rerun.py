@@ -7,13 +7,13 @@ import sys
 
 import pytest
 from released import unpack
+from starting import started
 from task_files import write_rows
 
 from mtgrpo_jax import UserError
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.run.code_digest import code_digest
-from mtgrpo_jax.run.inputs import Inputs
 from mtgrpo_jax.run.progress import Progress
 from mtgrpo_jax.run.provenance import TRAINING, identity
 from mtgrpo_jax.run.results import note_scoring
@@ -60,7 +60,7 @@ def opened(tmp_path):
         (tmp_path / "mine.py").write_text(CODE.replace(*edit))
         settings = {"model.name": "random:qwen3", "train.steps": 2, "sft.steps": 1, "env.name": "mine.py:Game"}
         settings |= {"data.train": "train.jsonl", "data.eval": "test.jsonl", "sft.data": "sft.jsonl"}
-        return Inputs(resolve(settings | {"env.rewards": "mine.py:brief"} | (changes or {})), tmp_path)
+        return started(resolve(settings | {"env.rewards": "mine.py:brief"} | (changes or {})), tmp_path).provenance
 
     for name in ("train", "test", "sft", "other"):
         write_rows(tmp_path / f"{name}.jsonl", [{"prompt": name, "answer": "A"}])
