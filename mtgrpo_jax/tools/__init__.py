@@ -2,7 +2,8 @@
 
 from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.tools.faults import SessionLost, ToolFault
-from mtgrpo_jax.tools.pool import ToolPool, ToolSession
+from mtgrpo_jax.tools.pool import ToolPool
 from mtgrpo_jax.tools.results import ToolResult
+from mtgrpo_jax.tools.session import ToolSession
 
 __all__ = ["RunStopped", "SessionLost", "ToolFault", "ToolPool", "ToolResult", "ToolSession"]

@@ -1,4 +1,4 @@
-"""Mends a server's answers before the SDK checks them, since it refuses a whole answer for one odd field."""
+"""Repairs a server's answers before the SDK checks them, since it refuses a whole answer for one odd field."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -9,7 +9,7 @@ from pydantic import ValidationError
 _USED_FIELDS = ("name", "description", "annotations", "_meta")
 
 
-class AnswerMender:
+class AnswerRepair:
     """A middleware of the SDK's client. `unusable` says, by name, why a tool was left out of the list."""
 
     def __init__(self) -> None:
@@ -18,7 +18,7 @@ class AnswerMender:
     async def __call__(self, message: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
         answer = await send(message)
         if message.method == "tools/list" and isinstance(answer.get("tools"), list):
-            version, tools = message.context.protocol_version, map(_mended_tool, answer["tools"])
+            version, tools = message.context.protocol_version, map(_repaired_tool, answer["tools"])
             return answer | {"tools": [tool for tool in tools if self._is_usable(tool, answer, version)]}
         if message.method == "tools/call" and (data := answer.get("structuredContent")) is not None:
             # Servers leave out the empty list of content, and give a bare list where older protocols need an object.
@@ -38,7 +38,7 @@ class AnswerMender:
         return True
 
 
-def _mended_tool(tool: Any) -> dict[str, Any]:
+def _repaired_tool(tool: Any) -> dict[str, Any]:
     """Only the fields that a run uses, so an odd output schema or icon does no harm. No schema means no arguments."""
     tool = tool if isinstance(tool, dict) else {}
     schema = tool.get("inputSchema") or {}

@@ -1,5 +1,6 @@
 """Which tools the model is offered, and under what names and schemas."""
 
+import enum
 import inspect
 import logging
 import re
@@ -11,14 +12,12 @@ from itertools import pairwise
 from typing import Any
 
 from mtgrpo_jax.config import ToolsConfig
-from mtgrpo_jax.errors import Report, did_you_mean, refuse
+from mtgrpo_jax.errors import Problems, did_you_mean
 from mtgrpo_jax.system.masking import name_words
 from mtgrpo_jax.tools.editor_keys import ToolFilter
 from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY
 
 logger = logging.getLogger(__name__)
-
-_DESTRUCTIVE_BY_DEFAULT = "is not marked read-only or destructiveHint: false"  # in MCP that hint is true unless given
 
 _READING = {"get", "list", "search", "read", "find", "fetch", "lookup", "count", "view", "show"}
 _SENDING = {"post", "send", "reply", "publish", "tweet", "retweet", "notify", "broadcast"}
@@ -28,10 +27,20 @@ _SAYS_IT_POSTS = re.compile(
     r"\W*(posts?|sends?|publish(es)?)\b[^.\n]{0,40}\b(message|e-?mail|sms|comment|notification|tweet|channel)", re.I
 )
 
+_Key = tuple[str, str]  # a server's name and a tool's
+
 _NOISE = ("title", "$schema", "$comment")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependentRequired", "$defs", "definitions")
 _DATA = ("default", "const", "enum", "examples")
 _EXACT = ("type", "required", "enum", "const", "default", "$ref", "format")  # a call must match their values
+
+
+class Risk(enum.StrEnum):
+    """Why a tool needs tools.allow, in words that follow its name."""
+
+    DESTRUCTIVE = "is marked destructive"
+    POSTS = "seems to post a message"
+    UNMARKED = "is not marked read-only or destructiveHint: false"  # in MCP that hint is true unless given
 
 
 @dataclass(frozen=True)
@@ -41,12 +50,13 @@ class Tool:
     schema: dict[str, Any]
     read_only: bool
     repeatable: bool  # a second call does no harm if the first one went through unseen
-    risk: str  # why it needs tools.allow, if it does
+    risk: Risk | None
     withheld: str  # why the model is not offered it, if it isn't
-    marks_faults: bool  # so the fault patterns are not for it
+    marks_faults: bool  # its results say when they are faults, so the fault patterns don't apply
     may_end: bool = False  # it says that its results may end an episode
     cached: bool = False
-    undecided: bool = False  # it is withheld, and no run starts until the user has allowed it or left it out
+    needs_allow: bool = False  # only its risk keeps it from being offered
+    undecided: bool = False  # as above, and no run starts until the user has allowed it or left it out
 
     @property
     def name(self) -> str:
@@ -62,29 +72,30 @@ def catalog(
     listed: Mapping[str, Sequence[Any]],
     config: ToolsConfig,
     mask: Callable[[str], str],
-    report: Report = refuse,
     *,
     filters: Mapping[str, Sequence[ToolFilter]] | None = None,
     users_servers: Collection[str] = (),
     mask_exact: Callable[[str], str] | None = None,
 ) -> list[Tool]:
-    """Every tool that the servers listed, by server and then by name: a server's own order may change.
+    """Returns every tool that the servers listed. Each server's are sorted by name, since its own order may change.
 
     `filters` are the server file's. `users_servers` were not written for training, unlike functions and an
     environment's own. `mask_exact` takes the place of `mask` for the values in a schema that a call must match.
     """
     found = {(server, tool.name): tool for server in listed for tool in sorted(listed[server], key=lambda t: t.name)}
-    include, exclude, allow, read_only = (
-        _chosen(setting, getattr(config, setting), list(found), report)
-        for setting in ("include", "exclude", "allow", "read_only")
-    )
+    with Problems() as problems:
+        include = _chosen("include", config.include, list(found), problems)
+        exclude = _chosen("exclude", config.exclude, list(found), problems)
+        allow = _chosen("allow", config.allow, list(found), problems)
+        read_only = _chosen("read_only", config.read_only, list(found), problems)
     switched_off = _switched_off(list(found), filters or {})
     risks = {key: _risk(tool, is_users=key[0] in users_servers) for key, tool in found.items()}
-    withheld, undecided = {}, set()
+    withheld: dict[_Key, str] = {}
+    needs_allow: set[_Key] = set()
     for key, tool in found.items():
         full_name = ".".join(key)
-        if key in read_only and risks[key] == _DESTRUCTIVE_BY_DEFAULT:
-            risks[key] = ""
+        if key in read_only and risks[key] is Risk.UNMARKED:
+            risks[key] = None
         elif risks[key] and not {tool.name, full_name} & set(config.read_only):
             read_only.discard(key)  # a glob does not outweigh what the tool says of itself
         if key in exclude:
@@ -97,8 +108,7 @@ def catalog(
                 logger.warning("The settings name %s, but it is withheld, as it %s.", full_name, withheld[key])
         elif risks[key] and key not in allow:
             withheld[key] = f"{risks[key]}, and is not in tools.allow"
-            if key[0] in users_servers and not _says_harmless(tool):
-                undecided.add(key)
+            needs_allow.add(key)
     uses = Counter(name for server, name in found if (server, name) not in withheld)
 
     tools = []
@@ -109,30 +119,30 @@ def catalog(
             "description": mask(inspect.cleandoc(tool.description or "").strip()),
             "parameters": _lean({"type": "object", "properties": {}} | tool.input_schema, mask, mask_exact or mask),
         }
-        reads, marks = key in read_only or _hint(tool, "read_only"), tool.meta or {}
+        reads = key in read_only or _hint(tool, "read_only")
+        marks = tool.meta or {}
         tools.append(
             Tool(
                 server=server,
                 remote_name=name,
                 schema={"type": "function", "function": function},
                 read_only=reads,
-                repeatable=reads or (_hint(tool, "idempotent") and risks[key] in ("", _DESTRUCTIVE_BY_DEFAULT)),
+                repeatable=reads or (_hint(tool, "idempotent") and risks[key] in (None, Risk.UNMARKED)),
                 risk=risks[key],
                 withheld=withheld.get(key, ""),
                 marks_faults=marks.get(FAULT_KEY) is False,
                 may_end=marks.get(DONE_KEY) is True,
                 cached=key in read_only,
-                undecided=key in undecided,
+                needs_allow=key in needs_allow,
+                undecided=key in needs_allow and server in users_servers and not _says_harmless(tool),
             )
         )
     return tools
 
 
-def _switched_off(
-    keys: list[tuple[str, str]], filters: Mapping[str, Sequence[ToolFilter]]
-) -> dict[tuple[str, str], str]:
-    """Why the server file withholds each tool that it does. Its lists often outlive a tool, so that only warns."""
-    reasons: dict[tuple[str, str], str] = {}
+def _switched_off(keys: list[_Key], filters: Mapping[str, Sequence[ToolFilter]]) -> dict[_Key, str]:
+    """Returns the reason for each tool that the server file withholds. A stale name in its lists only warns."""
+    reasons: dict[_Key, str] = {}
     for server, own in filters.items():
         names = [name for owner, name in keys if owner == server]
         for each in own:
@@ -145,7 +155,8 @@ def _switched_off(
     return reasons
 
 
-def _chosen(setting: str, patterns: Sequence[str], keys: list[tuple[str, str]], report: Report) -> set[tuple[str, str]]:
+def _chosen(setting: str, patterns: Sequence[str], keys: list[_Key], problems: Problems) -> set[_Key]:
+    """Returns the tools that a setting's names and globs match."""
     names = {key: (key[1], ".".join(key)) for key in keys}
     chosen = set()
     for pattern in patterns:
@@ -154,10 +165,12 @@ def _chosen(setting: str, patterns: Sequence[str], keys: list[tuple[str, str]], 
             chosen.update(whole_server)
         elif not matches:
             hint = did_you_mean(pattern, (name for pair in names.values() for name in pair))
-            report(f"tools.{setting} names {pattern}, but no server has such a tool.{hint}")
+            problems.add(f"tools.{setting} names {pattern}, but no server has such a tool.{hint}")
         elif setting == "allow" and (len(matches) > 1 or pattern not in names[matches[0]]):
             choices = ", ".join(map(".".join, matches))
-            report(f"tools.allow takes a tool by its own name, or server.*, not {pattern}. Choose from {choices}.")
+            problems.add(
+                f"tools.allow takes a tool by its own name, or server.*, not {pattern}. Choose from {choices}."
+            )
         else:
             chosen.update(matches)
     return chosen
@@ -168,7 +181,7 @@ def _hint(tool: Any, name: str) -> bool:
 
 
 def _is_marked(tool: Any) -> bool:
-    """A title alone counts: servers in Go leave out the hints that are false."""
+    """Whether it has annotations. A title alone counts: servers in Go leave out the hints that are false."""
     return bool(tool.annotations and tool.annotations.model_dump(exclude_none=True))
 
 
@@ -176,19 +189,19 @@ def _says_harmless(tool: Any) -> bool:
     return getattr(tool.annotations, "destructive_hint", None) is False
 
 
-def _risk(tool: Any, *, is_users: bool) -> str:
-    """Why a tool needs tools.allow. One that was written for training does not need it for having no annotations."""
+def _risk(tool: Any, *, is_users: bool) -> Risk | None:
+    """Returns why a tool needs tools.allow. One that was written for training may go without annotations."""
     if _hint(tool, "read_only"):
-        return ""
+        return None
     if _hint(tool, "destructive"):
-        return "is marked destructive"
-    if posts(tool.name, tool.description or ""):
-        return "seems to post a message"
-    return _DESTRUCTIVE_BY_DEFAULT if (is_users or _is_marked(tool)) and not _says_harmless(tool) else ""
+        return Risk.DESTRUCTIVE
+    if _posts(tool.name, tool.description or ""):
+        return Risk.POSTS
+    return Risk.UNMARKED if (is_users or _is_marked(tool)) and not _says_harmless(tool) else None
 
 
-def posts(name: str, description: str) -> bool:
-    """MCP has no mark for this, so it goes by the name's verbs and the description's first words."""
+def _posts(name: str, description: str) -> bool:
+    """Whether a tool seems to post a message, by its name's verbs and its description. MCP has no mark for this."""
     words = name_words(name)
     verb = next((word for word in words if word in _READING | _SENDING | _MAKING), None)
     makes_message = verb in _MAKING and any(word.removesuffix("s") in _MESSAGES | _SENDING for word in words)

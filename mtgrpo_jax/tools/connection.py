@@ -15,8 +15,8 @@ from mcp.types import INVALID_REQUEST, PARSE_ERROR
 
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import RunStopped
-from mtgrpo_jax.tools.answers import AnswerMender
-from mtgrpo_jax.tools.faults import Doubtful, NoAnswer, Refused, ToolFault
+from mtgrpo_jax.tools.answers import AnswerRepair
+from mtgrpo_jax.tools.faults import AmbiguousFault, NoAnswer, Refused, ToolFault
 from mtgrpo_jax.tools.remote import BadStatus, remote_transport
 from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY, STATE_KEY, STOP_KEY, ToolResult, as_text
 from mtgrpo_jax.tools.server_file import ServerSpec
@@ -28,7 +28,7 @@ _MAX_PAGES = 1000  # of a tool list
 
 
 class Connection:
-    """Starts to open when it is made. `log` takes a line of the server's output and returns it fit to show.
+    """Starts to open when it is made. `log` stores a line of the server's output and returns it masked.
 
     It first asks for the newest protocol, unless `legacy` makes it begin with the older ones' `initialize`.
     """
@@ -36,12 +36,14 @@ class Connection:
     def __init__(self, spec: ServerSpec, config: ToolsConfig, log: Callable[[str], str], legacy: bool = False) -> None:
         # The newest protocol has no sessions over HTTP, and none of it runs over SSE.
         self.legacy = legacy or spec.transport == "sse" or bool(spec.url and spec.name in config.stateful)
-        self.greeted = self.start_timed_out = False
+        self.handshake_done = self.start_timed_out = False
         self.tools: list[Any] = []
-        self.mender = AnswerMender()
+        self.repair = AnswerRepair()
         self.last_lines: deque[str] = deque(maxlen=8)
         self.problem = ""  # why it takes no more calls
-        self._spec, self._config, self._log = spec, config, log
+        self._spec = spec
+        self._config = config
+        self._log = log
         self._client: Client | None = None
         self._has_crashed = False
         self._calls: set[anyio.CancelScope] = set()
@@ -49,12 +51,13 @@ class Connection:
         self._numbers = itertools.count(1)  # of calls, in the order in which they are sent
         self._newest_answered = self._newest_abandoned = 0
         self._last_answer_time = -float("inf")
-        self._settled, self._closing = asyncio.Event(), asyncio.Event()
+        self._start_is_over = asyncio.Event()
+        self._closing = asyncio.Event()
         self._opening = anyio.CancelScope(deadline=anyio.current_time() + config.start_timeout)
-        self.task = asyncio.create_task(self._own())
+        self.task = asyncio.create_task(self._run_session())
 
     async def opened(self) -> None:
-        await self._settled.wait()
+        await self._start_is_over.wait()
         if self._client is None:
             raise Refused(self.problem)
 
@@ -68,38 +71,39 @@ class Connection:
             call.cancel()
 
     async def call(self, name: str, arguments: dict[str, Any], state: Any) -> ToolResult:
-        """One try. Raises `Refused` if the server surely did not act, and `ToolFault` if it may have."""
+        """Sends the call once. Raises `Refused` if the server surely did not act, and `ToolFault` if it may have."""
         assert self._client
-        answers, seconds = self._answers, self._config.call_timeout
-        number, started = next(self._numbers), anyio.current_time()
-        scope = anyio.move_on_after(seconds)
+        answers_before = self._answers
+        number = next(self._numbers)
+        started = anyio.current_time()
+        scope = anyio.move_on_after(self._config.call_timeout)
         self._calls.add(scope)
         try:
             with scope:
                 result = await self._answer(self._client, name, arguments, state)
                 self._answers += 1
-                self._newest_answered, self._last_answer_time = max(number, self._newest_answered), anyio.current_time()
+                self._newest_answered = max(number, self._newest_answered)
+                self._last_answer_time = anyio.current_time()
                 return result
             if self._closing.is_set():
-                raise self._ending()
-            raise await self._timed_out(self._client, number, started, answered_others=self._answers > answers)
+                raise self._fault_at_close()
+            raise await self._timed_out(self._client, number, started, answered_others=self._answers > answers_before)
         finally:
             self._calls.remove(scope)
-            if self.problem and not self._calls:  # calls in flight had their chance to finish
+            if self.problem and not self._calls:  # the last call in flight has ended
                 self.close()
 
     async def _timed_out(self, client: Client, number: int, started: float, *, answered_others: bool) -> ToolFault:
-        """The failure of a call that got no answer. It is not the call's own if the call never had its turn."""
+        """Returns the error for a call that got no answer: a plain fault if it was only queued behind other calls."""
         seconds = self._config.call_timeout
-        problem, as_result = (
-            f"no answer in {seconds:g} s (tools.call_timeout)",
-            f"The call gave no result in {seconds:g} s.",
-        )
+        problem = f"no answer in {seconds:g} s (tools.call_timeout)"
+        as_result = f"The call gave no result in {seconds:g} s."
         # A server may take one call at a time. Earlier calls may then be stuck, or have taken most of this one's time.
         is_behind_a_hang = self._newest_abandoned > self._newest_answered
         is_behind_slow_calls = self._last_answer_time >= started + seconds / 2
         was_overtaken = self._newest_answered > number
-        self._abandoned, self._newest_abandoned = self._abandoned + 1, number
+        self._abandoned += 1
+        self._newest_abandoned = number
         is_responsive = was_overtaken or await _lists_tools_within(client, min(seconds, _PROBE_SECONDS))
 
         # A restart frees what the hung call holds, such as a lock. It would also lose an episode's own state.
@@ -108,7 +112,7 @@ class Connection:
             self.problem = self.problem or "it stopped answering"
         if not was_overtaken and (is_behind_slow_calls or (is_behind_a_hang and not is_responsive)):
             return ToolFault(problem)
-        return NoAnswer(problem, as_result, retries=0 if is_responsive else 1)  # the process may have frozen by itself
+        return NoAnswer(problem, as_result, max_retries=0 if is_responsive else 1)  # it may have frozen by itself
 
     async def _answer(self, client: Client, name: str, arguments: dict[str, Any], state: Any) -> ToolResult:
         meta: Any = None if state is None else {STATE_KEY: state}
@@ -121,7 +125,7 @@ class Connection:
             return ToolResult(error.message, ok=False)  # many servers report a tool's own error in this way
         except Exception as error:  # the SDK's checks of an answer raise errors of many kinds
             problem = f"its answer breaks the protocol ({type(error).__name__})"
-            raise Doubtful(problem, "The tool's answer could not be read.") from None
+            raise AmbiguousFault(problem, "The tool's answer could not be read.") from None
         marks = result.meta or {}
         if marks.get(STOP_KEY) is True and self._spec.instance:
             raise RunStopped(self._log(as_text(result)))
@@ -133,11 +137,11 @@ class Connection:
     def _fault(self, error: MCPError) -> ToolFault:
         cause = error.__cause__
         if self._has_crashed:
-            return self._ending()
-        if isinstance(cause, BadStatus) and cause.doubtful and not cause.not_run:
+            return self._fault_at_close()
+        if isinstance(cause, BadStatus) and cause.ambiguous and not cause.not_run:
             if cause.session_lost:
                 self.problem = self.problem or str(cause)
-            return Doubtful(str(cause), f"The call failed: {cause}.")
+            return AmbiguousFault(str(cause), f"The call failed: {cause}.")
         if isinstance(cause, BadStatus) and not cause.session_lost:
             return Refused(str(cause), cause.retry_after) if cause.refused else ToolFault(str(cause))
         self.problem = self.problem or _describe(error)
@@ -146,31 +150,33 @@ class Connection:
         not_run = unsent or (isinstance(cause, BadStatus) and cause.not_run)
         return Refused(self.problem) if not_run else ToolFault(self.problem)
 
-    def _ending(self) -> ToolFault:
+    def _fault_at_close(self) -> ToolFault:
         """The failure of a call that was in flight when the connection ended."""
         if self._has_crashed:
-            return NoAnswer(self.problem, "The tool's server ended during the call.", retries=self._config.retries)
+            return NoAnswer(self.problem, "The tool's server ended during the call.", max_retries=self._config.retries)
         return ToolFault(self.problem)
 
     def _note_crash(self, problem: str) -> None:
         self._has_crashed |= not self._closing.is_set()
         self.close(problem)
 
-    async def _own(self) -> None:
+    async def _run_session(self) -> None:
         spec = self._spec
         transport = spec.instance or (
-            remote_transport(spec, self.close) if spec.url else child_transport(spec, self._note, self._note_crash)
+            remote_transport(spec, self.close)
+            if spec.url
+            else child_transport(spec, self._note_output, self._note_crash)
         )
         mode = "legacy" if self.legacy else "auto"
-        client = Client(transport, mode=mode, validate_tool_results=False, cache=None, middleware=[self.mender])
+        client = Client(transport, mode=mode, validate_tool_results=False, cache=None, middleware=[self.repair])
         try:
             with self._opening:
                 async with client:
-                    self.greeted, self.legacy = True, client.session.discover_result is None
+                    self.handshake_done, self.legacy = True, client.session.discover_result is None
                     self.tools = await _list_tools(client)
                     self._opening.deadline = float("inf")
                     self._client = client
-                    self._settled.set()
+                    self._start_is_over.set()
                     await self._closing.wait()
         except Exception as error:
             self.problem = self.problem or _describe(error)
@@ -179,15 +185,15 @@ class Connection:
                 self.start_timed_out = True
                 self.problem = f"it listed no tools in {self._config.start_timeout:g} s (tools.start_timeout)"
             self.close()
-            self._settled.set()
+            self._start_is_over.set()
 
-    def _note(self, line: str) -> None:
+    def _note_output(self, line: str) -> None:
         if line.strip():
             self.last_lines.append(self._log(line))
 
 
 async def _lists_tools_within(client: Client, seconds: float) -> bool:
-    """A sign of life that every server gives, unlike an answer to `ping`."""
+    """Whether the server still responds. Every server lists its tools, but not all answer `ping`."""
     with anyio.move_on_after(seconds), contextlib.suppress(Exception):  # the SDK raises errors of many kinds
         await client.list_tools()
         return True

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+from jsonschema import Draft202012Validator
+
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.tools.validation import check_json
 
 _PROGRAM_KEYS = ("command", "args", "cwd")
 _URL_KEYS = ("url", "headers")
@@ -21,6 +24,31 @@ _NOT_THESE = ("disabledtools", "excludetools", "excludedtools", "blockedtools", 
 _IRRELEVANT = ("alwaysallow", "autoapprove", "trust", "name", "description", "comment", "version", "gallery", "source")
 _NEAR_MISSES = {"arg": "args", "arguments": "args", "environment": "env", "envs": "env", "header": "headers"}
 _OTHER_URL_KEYS = ("baseurl", "uri", "endpoint")
+
+TEXT = {"description": "text", "type": ["string", "boolean"]}  # numbers are parsed as text
+_SWITCH = {"description": "true or false, without quotes", "enum": [True, False, None, ""]}
+_NAMES = {"description": "a list of names", "anyOf": [{"const": "*"}, {"type": "array", "items": {"type": "string"}}]}
+_TABLE = {
+    "description": "an object, from names to text",
+    "type": "object",
+    "propertyNames": {
+        "description": 'an object whose names have only letters, digits, "_", "." and "-"',
+        "not": {"pattern": "^$|[^A-Za-z0-9_.-]"},
+    },
+    "additionalProperties": TEXT | {"type": ["string", "boolean", "null"]},
+}
+_ANY_ENTRY = {
+    "description": 'an object with a "command" or a "url"',
+    "type": "object",
+    "properties": dict.fromkeys(_SWITCHES, _SWITCH),
+}
+_ENABLED_ENTRY = {  # once its keys have their usual spelling
+    "properties": {
+        **dict.fromkeys(("command", "cwd", "envFile", "url"), TEXT),
+        **dict.fromkeys(("env", "headers"), _TABLE),
+        "args": {"description": "a list, with one item for each argument", "type": "array", "items": TEXT},
+    }
+}
 
 
 @dataclass(frozen=True)
@@ -42,32 +70,30 @@ class ToolFilter:
         return f'is {"not " * self.keeps}in "{self.key}" of the server file'
 
 
-def is_enabled(entry: dict[str, Any]) -> bool:
-    switches = {key: entry[key] for key in _SWITCHES if entry.get(key) not in (None, "")}
-    for key, value in switches.items():
-        if not isinstance(value, bool):
-            raise UserError(f'"{key}" must be true or false, without quotes.')
-    return all(value == _SWITCHES[key] for key, value in switches.items())
+def is_enabled(entry: Any) -> bool:
+    check_json("it", entry, _ANY_ENTRY)
+    return all(entry.get(key) in (leaves_on, None, "") for key, leaves_on in _SWITCHES.items())
 
 
 def names_in(key: str, value: Any) -> tuple[str, ...]:
-    if not _is_names(value):
-        raise UserError(f'"{key}" must be a list of names.')
+    check_json(f'"{key}"', value, _NAMES)
     return ("*",) if value == "*" else tuple(name.strip() for name in value)
 
 
 def read_entry(entry: dict[str, Any]) -> tuple[dict[str, Any], list[ToolFilter], list[str]]:
-    """The entry with the usual spelling of each key and of its type, its filters, and the keys that have no effect."""
-    usual, given_as, filters, unused = dict[str, Any](), dict[str, str](), [], []
+    """Returns the checked entry with the usual spelling of each key, its filters, and the keys that have no effect."""
+    usual: dict[str, Any] = {}
+    given_as: dict[str, str] = {}
+    filters, unused = [], []
     for key, value in entry.items():
-        if value in (None, "") or key in _SWITCHES:
+        if value in (None, "") or key in _SWITCHES or (key in ("env", "headers") and not value):
             continue
         if (meant := _ALIASES.get(key, key)) in _KEYS:
             value = _transport(key, value) if meant == "type" else value
             if usual.setdefault(meant, value) != value:
                 raise UserError(f'"{given_as[meant]}" and "{key}" disagree. Keep one.')
             given_as[meant] = key
-        elif key == "tools" and not _is_names(value):  # some programs keep descriptions of the tools there
+        elif key == "tools" and not Draft202012Validator(_NAMES).is_valid(value):  # it may describe the tools
             unused.append(key)
         elif (plain := _plain(key)) in _ONLY_THESE + _NOT_THESE:
             filters.append(ToolFilter(key, names_in(key, value), keeps=plain in _ONLY_THESE))
@@ -82,12 +108,9 @@ def read_entry(entry: dict[str, Any]) -> tuple[dict[str, Any], list[ToolFilter],
         usual.setdefault("type", "http")
     if "type" in usual and (usual["type"] == "stdio") != ("command" in usual):
         raise UserError(f'type {usual["type"]} needs a "{"url" if "command" in usual else "command"}".')
-    unused += [key for key in (_PROGRAM_KEYS if "url" in usual else _URL_KEYS) if usual.get(key)]
+    unused += [key for key in (_PROGRAM_KEYS if "url" in usual else _URL_KEYS) if usual.pop(key, None)]
+    check_json("it", usual, _ENABLED_ENTRY)
     return usual, filters, unused
-
-
-def _is_names(value: Any) -> bool:
-    return value == "*" or (isinstance(value, list) and all(isinstance(name, str) for name in value))
 
 
 def _transport(key: str, value: Any) -> str:

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 
-from mtgrpo_jax.errors import Report, refuse
+from mtgrpo_jax.errors import Problems
 
 # A word counts alone or in an error's code (quota_exceeded, userRateLimitExceeded), but not as a part of another name
 # (quota_year, sales_quota, quota.csv).
@@ -52,21 +52,21 @@ class Refused(ToolFault):
         self.retry_after = retry_after  # seconds
 
 
-class Doubtful(ToolFault):
+class AmbiguousFault(ToolFault):
     """A failure that the call's arguments may have caused. It is a fault only if the server fails for others too."""
 
     def __init__(self, message: str, as_result: str) -> None:
         super().__init__(message)
-        self.as_result = as_result  # what the model reads if it is to blame
+        self.as_result = as_result  # what the model reads if its call was the cause
         self.sent_at = time.monotonic()
 
 
-class NoAnswer(Doubtful):
+class NoAnswer(AmbiguousFault):
     """The call hung, or the server's process ended during it."""
 
-    def __init__(self, message: str, as_result: str, *, retries: int) -> None:
+    def __init__(self, message: str, as_result: str, *, max_retries: int) -> None:
         super().__init__(message, as_result)
-        self.retries = retries  # at most: each may hold up the other episodes again
+        self.max_retries = max_retries  # few, since each retry may hold up the other episodes again
 
 
 class SessionLost(ToolFault):
@@ -76,21 +76,24 @@ class SessionLost(ToolFault):
 class FaultPatterns:
     """Finds errors of authentication, quota and rate in what a tool returns."""
 
-    def __init__(self, patterns: Sequence[str] | None, report: Report = refuse) -> None:
-        self._patterns, self._are_default = [], patterns is None
-        for pattern in DEFAULT_PATTERNS if patterns is None else patterns:
-            try:
-                compiled = re.compile(pattern, re.I)
-            except (re.error, OverflowError, RecursionError) as error:
-                report(f"tools.fault_patterns: {pattern!r} is no regular expression ({error}).")
-                continue
-            if compiled.search(""):
-                report(f"tools.fault_patterns: {pattern!r} matches every error.")
-            else:
-                self._patterns.append(compiled)
+    def __init__(self, patterns: Sequence[str] | None) -> None:
+        self._are_default = patterns is None
+        self._patterns = []
+        with Problems() as problems:
+            for pattern in DEFAULT_PATTERNS if patterns is None else patterns:
+                try:
+                    self._patterns.append(re.compile(pattern, re.I))
+                except (re.error, OverflowError, RecursionError) as error:
+                    problems.add(f"tools.fault_patterns: {pattern!r} is no regular expression ({error}).")
+            for compiled in self._patterns:
+                if compiled.search(""):
+                    problems.add(f"tools.fault_patterns: {compiled.pattern!r} matches every error.")
 
     def match(self, text: str, *, ok: bool, call: str) -> bool:
-        """Words that only echo the `call` don't count: a model could write them to escape a bad score."""
+        """Whether a result tells of a fault.
+
+        Words that only echo the `call` don't count: a model could write them to escape a bad score.
+        """
         if ok and not _READS_AS_ERROR.match(text):
             return False
         text = text[:_SEARCHED]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from mtgrpo_jax.tools.faults import Doubtful, NoAnswer, ToolFault
+from mtgrpo_jax.tools.faults import AmbiguousFault, NoAnswer, ToolFault
 
 # Episodes whose different calls fail in a row before the server is taken to be down. A few would prove nothing:
 # the last episodes of a step may all have written bad calls.
@@ -21,12 +21,12 @@ class Caller:
     """One episode, as the servers see it."""
 
     has_called: bool = False  # whether it has made a call that is not hidden, so that a failure may be the model's
-    has_erred: bool = False  # one of its calls failed on a sound server, so further ones prove no outage
+    has_erred: bool = False  # one of its calls failed on a healthy server, so its later failures prove no outage
 
 
 @dataclass
 class _Control:
-    """A harmless call that has worked, and so shows whether its tool still does."""
+    """A harmless call that once succeeded. Repeating it shows whether its tool still works."""
 
     repeat: Callable[[], Awaitable[object]]
     succeeded_at: float
@@ -60,7 +60,7 @@ class Health:
         """Whether many episodes have failed in a row, even if all made the same call."""
         return len(self._first_failures) >= _MANY_EPISODES
 
-    async def is_down(self, tool: str, caller: Caller, failure: Doubtful) -> bool:
+    async def is_down(self, tool: str, caller: Caller, failure: AmbiguousFault) -> bool:
         """Whether the server is to blame for the failure of a call to this tool. In doubt it is not."""
         sent_at = failure.sent_at
         if tool in self._controls:  # one tool's service may be down while the server's other tools work
@@ -81,10 +81,12 @@ class Health:
         different_calls = len(set(self._first_failures.values()))
         if self._last_success > -math.inf:
             return different_calls >= _MANY_EPISODES
-        return different_calls >= _MANY_EPISODES_AT_FIRST or not isinstance(failure, NoAnswer)
+        if isinstance(failure, NoAnswer):  # a group's episodes may all have written the same call that hangs
+            return different_calls >= _MANY_EPISODES_AT_FIRST
+        return len(self._first_failures) >= _MANY_EPISODES_AT_FIRST  # a wrong key, say, fails equal calls too
 
     async def _control_fails(self, tool: str, since: float) -> bool:
-        """Repeats the tool's control, unless there has been news of it. So one serves all calls that fail together."""
+        """Whether the tool's control call has failed since then. One repeat serves all calls that fail together."""
         async with self._controlling:
             control = self._controls[tool]
             if max(control.succeeded_at, control.failed_at) <= since:

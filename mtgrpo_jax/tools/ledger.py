@@ -1,36 +1,84 @@
-"""The count of calls to each server as a file, so that no end of a run gives a budget back."""
+"""Counts the calls to each server against its budget. The count is kept in a file, so a restart gives no call back."""
 
 import json
-import os
+import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.system.files import write_text
+from mtgrpo_jax.tools.validation import check_json
 
 FORMAT = 1
+_SCHEMA = {
+    "description": "an object of the calls to each server",
+    "type": "object",
+    "required": ["calls"],
+    "properties": {
+        "calls": {
+            "description": "an object",
+            "type": "object",
+            "additionalProperties": {"description": "a whole number", "type": "integer"},
+        }
+    },
+}
+
+
+class Ledger:
+    def __init__(self, servers: Iterable[str], budgets: Mapping[str, float]) -> None:
+        self._calls = dict.fromkeys(servers, 0)  # also keeps restored counts of servers that this run does not use
+        self._budgets = budgets
+        self._path: Path | None = None
+
+    def state(self) -> dict[str, Any]:
+        return {"format": FORMAT, "calls": dict(self._calls)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Takes over a saved `state`. No count goes down, since a checkpoint may be older than the file."""
+        if state.get("format") != FORMAT:
+            raise UserError(f"The saved tool budgets have format {state.get('format')}, not {FORMAT}.")
+        for server, calls in state["calls"].items():
+            self._calls[server] = max(self._calls.get(server, 0), calls)
+
+    def keep_in(self, path: Path) -> None:
+        self.restore(read_ledger(path))
+        self._path = path
+
+    def check_budget(self, server: str) -> None:
+        """Stops the run if the server's budget has no room for another call."""
+        budget = self._budgets.get(server, math.inf)
+        if self._calls[server] + 1 > budget:
+            raise RunStopped(
+                f"Server {server} has used its budget of {budget:.0f} calls. Raise tools.budgets to go on."
+            )
+
+    def count_call(self, server: str) -> None:
+        """Counts a call that is about to be sent. If the server has a budget, the count is saved first."""
+        self.check_budget(server)
+        self._calls[server] += 1
+        if server in self._budgets:
+            self.save()
+
+    def save(self) -> None:
+        if self._path and any(self._calls.values()):
+            try:
+                write_text(self._path, json.dumps(self.state()) + "\n")
+            except OSError as error:
+                raise RunStopped(f"The count of calls cannot be written to {self._path}: {error.strerror}.") from None
 
 
 def read_ledger(path: Path) -> dict[str, Any]:
-    """What `write_ledger` wrote, or no calls if it never did."""
+    """Returns the state that was saved in the file, or one without calls if there is no file."""
     try:
         state = json.loads(path.read_text(encoding="utf-8-sig"))
-        if state["format"] != FORMAT:
-            raise UserError(f"{path} has format {state['format']}, which this release cannot read. Upgrade mtgrpo_jax.")
-        if not all(type(count) is int for count in state["calls"].values()):
-            raise ValueError("a count is no whole number")
+        if state["format"] == FORMAT:
+            check_json("the file", state, _SCHEMA)
+            return state
     except FileNotFoundError:
         return {"format": FORMAT, "calls": {}}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, UserError) as error:
         raise UserError(
             f"{path} cannot be read as a count of calls ({error}). Remove it to count on from the last checkpoint."
         ) from None
-    return state
-
-
-def write_ledger(path: Path, state: dict[str, Any]) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_text(json.dumps(state) + "\n", encoding="utf-8")
-        os.replace(partial, path)
-    except OSError as error:
-        raise RunStopped(f"The count of calls cannot be written to {path}: {error.strerror}.") from None
+    raise UserError(f"{path} has format {state['format']}, which this release cannot read. Upgrade mtgrpo_jax.")

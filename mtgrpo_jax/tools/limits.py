@@ -1,17 +1,32 @@
-"""When a server may be called: its rate and its back-off after faults."""
+"""The settings that limit each server, and the waits that its rate and its faults call for."""
 
 import asyncio
+import contextlib
 import math
+import re
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from email.utils import parsedate_to_datetime
 
-from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.config import ToolsConfig
+from mtgrpo_jax.errors import Problems, UserError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 30.0  # seconds
 _ROUNDS_TO_STOP = 3  # two faults with a long training step between them are no outage
 
 
-def check_server_name(setting: str, name: str, servers: Collection[str]) -> None:
+def check_sharing(config: ToolsConfig, servers: Collection[str]) -> None:
+    """Checks the names in tools.stateful and tools.shared."""
+    with Problems() as problems:
+        for setting in ("stateful", "shared"):
+            for name in getattr(config, setting):
+                with problems.catching():
+                    _check_server_name(setting, name, servers)
+        for name in sorted(set(config.stateful) & set(config.shared)):
+            problems.add(f"The server {name} is in both tools.stateful and tools.shared. Keep one.")
+
+
+def _check_server_name(setting: str, name: str, servers: Collection[str]) -> None:
     if name not in servers:
         known = f"The servers are {', '.join(servers)}." if servers else "tools.servers is not set."
         raise UserError(f"tools.{setting} names {name}, but there is no such server. {known}")
@@ -28,27 +43,42 @@ def per_server(setting: str, items: Sequence[str], servers: Collection[str]) -> 
             number = math.nan
         if not name or not 0 < number < math.inf:
             raise UserError(f"tools.{setting} takes server=number, with a number above 0, not {item!r}.")
-        check_server_name(setting, name, servers)
+        _check_server_name(setting, name, servers)
         if name in numbers:
             raise UserError(f"tools.{setting} names the server {name} twice.")
         numbers[name] = number
     return numbers
 
 
-class Pace:
-    """Spaces the calls to one server, and holds them all back for longer and longer while it fails."""
+def retry_after_seconds(headers: Mapping[str, str]) -> float:
+    """Reads a Retry-After header, which holds seconds or a date. Returns 0 if it is missing or unreadable."""
+    text = headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
+        return float(text)
+    with contextlib.suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(text).timestamp() - time.time()
+    return 0.0
+
+
+class Throttle:
+    """Spaces the calls to one server, and holds all of them back for longer and longer while it fails.
+
+    Calls that were in flight together and then fail count as one round of faults.
+    """
 
     def __init__(self, rate: float, patience: float) -> None:
-        self._gap, self._patience = 1 / rate, patience
+        self._gap = 1 / rate
+        self._patience = patience
         self._turn = asyncio.Lock()
+        self._rounds = 0  # since the last answer
+        # These are all times.
         self._next_call = self._paused_until = self._first_fault = self._last_round = -math.inf
-        self._rounds = 0  # of faults since the last answer; calls that were in flight together are one round
 
-    async def pause(self) -> None:
+    async def wait_out_backoff(self) -> None:
         while (seconds := self._paused_until - time.monotonic()) > 0:
             await asyncio.sleep(seconds)
 
-    async def turn(self) -> None:
+    async def wait_for_turn(self) -> None:
         async with self._turn:
             while (seconds := max(self._next_call, self._paused_until) - time.monotonic()) > 0:
                 await asyncio.sleep(seconds)
@@ -57,14 +87,18 @@ class Pace:
     def answered(self) -> None:
         self._rounds = 0
 
-    def failed(self, started: float, retry_after: float) -> None:
+    def failed(self, started: float, retry_after: float = 0.0) -> None:
         """Notes the fault of a try that began at `started`."""
-        now, pause = time.monotonic(), 0.0
+        now = time.monotonic()
+        pause = min(retry_after, self._patience / 2)
         if started > self._last_round:
-            self._first_fault = self._first_fault if self._rounds else now
-            pause = min(_FIRST_PAUSE * 2 ** min(self._rounds, 10), _LONGEST_PAUSE, self._patience / _ROUNDS_TO_STOP)
-            self._rounds, self._last_round = self._rounds + 1, now
-        self._paused_until = max(self._paused_until, now + max(pause, min(retry_after, self._patience / 2)))
+            if not self._rounds:
+                self._first_fault = now
+            backoff = min(_FIRST_PAUSE * 2 ** min(self._rounds, 10), _LONGEST_PAUSE, self._patience / _ROUNDS_TO_STOP)
+            pause = max(pause, backoff)
+            self._rounds += 1
+            self._last_round = now
+        self._paused_until = max(self._paused_until, now + pause)
 
     def out_of_patience(self) -> bool:
         return self._rounds >= _ROUNDS_TO_STOP and time.monotonic() - self._first_fault >= self._patience

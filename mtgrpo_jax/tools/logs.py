@@ -7,9 +7,13 @@ from collections.abc import Callable, Iterator
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
+from mtgrpo_jax.system.masking import Masker
+
 LINE_CHARS = 400
 _LOG_BYTES = 4 * 2**20  # in each of two files
-_SDK_FORMAT = "%(message).4096s"  # of the handler that an MCPServer gives the root logger
+# These log URLs and what servers send.
+_SDK_CLIENT = ("client", "mcp.client.sse", "mcp.client.streamable_http", "mcp.shared.jsonrpc_dispatcher", "httpx2")
+_TALKATIVE = ("absl", "jax", "httpx2")  # at INFO, which is the level that making an MCPServer gives the root logger
 
 
 class ServerLog(logging.Handler):
@@ -22,7 +26,7 @@ class ServerLog(logging.Handler):
         self._file: RotatingFileHandler | None = None
 
     def write(self, line: str) -> str:
-        """Returns the line fit to show."""
+        """Writes the line, masked and shortened, and returns it in that form."""
         line = self._mask(line).rstrip()[:LINE_CHARS]
         if self._path:
             if not self._file:
@@ -35,7 +39,7 @@ class ServerLog(logging.Handler):
             self.write(line)
 
     def close(self) -> None:
-        """A later line opens the file again."""
+        """Closes the file. A later `write` opens it again."""
         if self._file:
             self._file.close()
             self._file = None
@@ -43,7 +47,10 @@ class ServerLog(logging.Handler):
 
 @contextlib.contextmanager
 def sdk_servers_log_to(log: ServerLog) -> Iterator[None]:
-    """A server of the SDK in this process logs a traceback for each call that raises, which a model causes often."""
+    """Sends the logs of servers in this process to `log`. They hold a traceback for each call that raises."""
+    for name in _TALKATIVE:
+        library = logging.getLogger(name)
+        library.setLevel(library.level or logging.WARNING)  # a level that the user has set stays
     sdk = logging.getLogger("mcp.server")
     sdk.addHandler(log)
     sdk.propagate = False
@@ -55,13 +62,16 @@ def sdk_servers_log_to(log: ServerLog) -> Iterator[None]:
         log.close()
 
 
+@contextlib.contextmanager
+def masking_sdk_client_logs(masker: Masker) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, _SDK_CLIENT):
+            logger.addFilter(masker)
+            stack.callback(logger.removeFilter, masker)
+        yield
+
+
 def sdk_set_up_logging() -> bool:
-    """Whether the root logger's handler is the one that making an `MCPServer` gives it, and not the user's."""
-    return [handler.formatter and handler.formatter._fmt for handler in logging.getLogger().handlers] == [_SDK_FORMAT]
-
-
-def undo_sdk_log_level() -> None:
-    """The SDK also sets the root logger to INFO, at which every library talks."""
-    root = logging.getLogger()
-    if root.level == logging.INFO and sdk_set_up_logging():
-        root.setLevel(logging.WARNING)
+    return [handler.formatter and handler.formatter._fmt for handler in logging.getLogger().handlers] == [
+        "%(message).4096s"
+    ]

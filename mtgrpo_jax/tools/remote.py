@@ -10,29 +10,29 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import INVALID_PARAMS
 
+from mtgrpo_jax.tools.limits import retry_after_seconds
 from mtgrpo_jax.tools.server_file import ServerSpec
 from mtgrpo_jax.tools.stdio import MAX_MESSAGE
 
 _REFUSALS = (401, 402, 429)
 # A call's arguments can cause these: they are too large, a firewall dislikes them, or the tool fails or hangs on them.
-_DOUBTFUL = (400, 403, 413, 422, 500, 504, 524)
+_AMBIGUOUS = (400, 403, 413, 422, 500, 504, 524)
 _SESSION = "mcp-session-id"
 _CONNECT_TIMEOUT = 30.0  # seconds; all other deadlines are the pool's
 
 
 class BadStatus(httpx2.RequestError):
-    """As a `RequestError` it fails only its own call, and arrives as the cause of that call's error."""
+    """An HTTP error status. The SDK fails only the call that met a `RequestError`, and gives this as the cause."""
 
     def __init__(self, response: httpx2.Response, reason: str = "") -> None:
         status = f"it answered HTTP {response.status_code} {response.reason_phrase}".strip()
         super().__init__(f"{status}: {reason}" if reason else status)
         self.refused = response.status_code in _REFUSALS
-        self.doubtful = response.status_code in _DOUBTFUL
+        self.ambiguous = response.status_code in _AMBIGUOUS
         self.session_lost = response.status_code in (400, 404)
         # Servers answer 400 for a session that they do not know, but outside a session it may come from the tool.
         self.not_run = self.session_lost and (response.status_code == 404 or _SESSION in response.request.headers)
-        wait = response.headers.get("retry-after", "")
-        self.retry_after = float(wait) if wait.isascii() and wait.isdigit() else 0.0
+        self.retry_after = retry_after_seconds(response.headers)
 
 
 @contextlib.asynccontextmanager

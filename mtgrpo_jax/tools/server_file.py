@@ -15,9 +15,10 @@ from urllib.parse import urlsplit
 
 from dotenv import dotenv_values
 
-from mtgrpo_jax.errors import Report, UserError, did_you_mean, refuse, refuse_url
+from mtgrpo_jax.errors import Problems, UserError, did_you_mean, refuse_url
 from mtgrpo_jax.system.masking import is_word, secrets_in, secrets_in_arguments
-from mtgrpo_jax.tools.editor_keys import ToolFilter, is_enabled, names_in, read_entry
+from mtgrpo_jax.tools.editor_keys import TEXT, ToolFilter, is_enabled, names_in, read_entry
+from mtgrpo_jax.tools.validation import check_json
 
 logger = logging.getLogger(__name__)
 
@@ -53,49 +54,55 @@ class ServerSpec:
     is_given: bool = False  # by a program, and not by tools.servers
 
 
-def read_server_file(path: str | Path, report: Report = refuse) -> tuple[list[ServerSpec], set[str]]:
-    """The servers that are not disabled, and the secrets that the file and its .env files hold or refer to."""
+def read_server_file(path: str | Path) -> tuple[list[ServerSpec], set[str]]:
+    """Returns the enabled servers, and the secrets that the file and its .env files hold or refer to."""
     refuse_url(path, 'The server file, in which a server\'s address goes under "url",')
     path = Path(os.path.abspath(os.path.expanduser(path)))
-    return _servers(_parse(path), str(path), path, report)
+    return _servers(_parse(path), str(path), path)
 
 
 def read_server_dict(document: Mapping[str, Any]) -> tuple[list[ServerSpec], set[str]]:
-    """The same for what such a file holds, as if it lay in the current folder."""
+    """Reads the content of a server file, as if that file lay in the current folder."""
     as_read = json.loads(json.dumps(dict(document), default=str), parse_float=str, parse_int=str)
-    return _servers(as_read, "The dict in tools", Path.cwd() / "servers", refuse)
+    return _servers(as_read, "The dict in tools", Path.cwd() / "servers")
 
 
-def _servers(document: dict[str, Any], what: str, path: Path, report: Report) -> tuple[list[ServerSpec], set[str]]:
+def _servers(document: dict[str, Any], what: str, path: Path) -> tuple[list[ServerSpec], set[str]]:
+    """`what` names the document in messages."""
     entries = _entries(document, what)
-    try:
-        only, never, hidden = (
-            {key: names_in(key, value) for key, value in _present(document, keys).items()}
-            for keys in (_ONLY_THESE_SERVERS, _NOT_THESE_SERVERS, _NOT_THESE_TOOLS)
-        )
-    except UserError as error:
-        raise UserError(f"{what}: {error}") from None
-    shared = [ToolFilter(key, names, keeps=False, shared=True) for key, names in hidden.items()]
-    variables = _Variables(path, next(iter(_present(document, ("mcp.inputs", "inputs")).values()), None))
-    specs, disabled = [], 0
-    for name, entry in entries.items():
-        listed = all(name in names for names in only.values() if names)
-        try:
-            if not isinstance(entry, dict):
-                raise UserError('it must be an object with a "command" or a "url".')
-            if not (listed and is_enabled(entry)) or any(name in names for names in never.values()):
-                disabled += 1
+    allowed = _name_lists(document, _ONLY_THESE_SERVERS, what).values()
+    excluded = _name_lists(document, _NOT_THESE_SERVERS, what).values()
+    hidden_tools = _name_lists(document, _NOT_THESE_TOOLS, what)
+    shared_filters = [ToolFilter(key, names, keeps=False, shared=True) for key, names in hidden_tools.items()]
+    inputs = next(iter(_present(document, ("mcp.inputs", "inputs")).values()), None)
+    variables = _Variables(path, inputs)
+
+    specs = []
+    with Problems() as problems:
+        for name, entry in entries.items():
+            if any(names and name not in names for names in allowed) or any(name in names for names in excluded):
                 continue
-            entry, filters, unused = read_entry(entry)
-            specs.append(_spec(name, entry, variables, (*filters, *shared)))
+            try:
+                if not is_enabled(entry):
+                    continue
+                entry, filters, unused = read_entry(entry)
+                specs.append(_spec(name, entry, variables, (*filters, *shared_filters)))
+            except UserError as error:
+                problems.add(f"{what}, server {name}: {error}")
+                continue
             if unused:
-                hint = " tools.call_timeout sets the time for a call." * any("timeout" in key.lower() for key in unused)
+                hint = " tools.call_timeout sets the time for a call." if "timeout" in str(unused).lower() else ""
                 logger.warning("%s, server %s: these keys have no effect: %s.%s", what, name, ", ".join(unused), hint)
-        except UserError as error:
-            report(f"{what}, server {name}: {error}")
-    if disabled == len(entries):
+    if not specs:
         raise UserError(f"{what} has no server that is enabled.")
     return specs, variables.secrets
+
+
+def _name_lists(document: dict[str, Any], keys: tuple[str, ...], what: str) -> dict[str, tuple[str, ...]]:
+    try:
+        return {key: names_in(key, value) for key, value in _present(document, keys).items()}
+    except UserError as error:
+        raise UserError(f"{what}: {error}") from None
 
 
 def _entries(document: dict[str, Any], what: str) -> dict[str, Any]:
@@ -111,6 +118,7 @@ def _entries(document: dict[str, Any], what: str) -> dict[str, Any]:
 
 
 def _present(document: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    """Returns the value of each of these keys that the document has."""
     values = {}
     for key in keys:
         outer, _, inner = key.partition(".")
@@ -173,32 +181,34 @@ class _Variables:
         self._values |= os.environ
 
     def env_file(self, path: Path, *, passed_on: bool = False) -> dict[str, str]:
-        """Unless it is `passed_on` to a server, the file may be another program's, with POSTGRES_PASSWORD=postgres."""
+        """Reads a .env file and notes its secrets.
+
+        A plain word counts as a secret only if the file is `passed_on` to a server. Otherwise the file may be another
+        program's, with POSTGRES_PASSWORD=postgres.
+        """
         values = {name: value for name, value in dotenv_values(stream=StringIO(_read(path))).items() if value}
         found = (secret for name, value in values.items() for secret in secrets_in(name, value))
         self.secrets.update(secret for secret in found if passed_on or not is_word(secret))
         return values
 
-    def note(self, values: dict[str, str]) -> None:
+    def note_secrets(self, values: dict[str, str]) -> None:
         self.secrets.update(secret for name, value in values.items() for secret in secrets_in(name, value))
 
     def with_braces(self, value: Any, extra: dict[str, str]) -> Any:
-        """Gemini's files write a variable as $NAME. A password may look the same, so it counts only if it is set."""
+        """Turns Gemini's $NAME into ${env:NAME}, but only if NAME is set, since a password may look the same."""
         bare = isinstance(value, str) and _BARE_VARIABLE.fullmatch(value)
         return f"{bare[1] or ''}${{env:{bare[2]}}}" if bare and bare[2] in self._values | extra else value
 
-    def fill(self, value: Any, place: str, extra: dict[str, str], own: dict[str, Any]) -> str:
-        """`own` is the entry's "env", which comes before the environment. `extra` comes after it."""
+    def fill(self, value: Any, key_path: str, extra: dict[str, str], own: dict[str, Any]) -> str:
+        """Fills in variables from `own`, which is the entry's "env", then from the environment, then from `extra`."""
         if isinstance(value, bool):
             return json.dumps(value)
-        if not isinstance(value, str):  # numbers were parsed as text
-            raise UserError(f"{place} must be text.")
-        text = _VARIABLE.sub(lambda match: self._value(match[1], place, extra, own), value)
+        text = _VARIABLE.sub(lambda match: self._value(match[1], key_path, extra, own), value)
         if re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
-            raise UserError(f"{place} holds a character that no program can be given.")
+            raise UserError(f"{key_path} holds a character that no program can be given.")
         return text
 
-    def _value(self, reference: str, place: str, extra: dict[str, str], own: dict[str, Any]) -> str:
+    def _value(self, reference: str, key_path: str, extra: dict[str, str], own: dict[str, Any]) -> str:
         name, has_default, default = reference.partition(":-")
         if name in self._fixed:
             return self._fixed[name]
@@ -211,40 +221,37 @@ class _Variables:
                 has_default, default = ":-", entry["default"]
         name = name.removeprefix("env:")
         if not re.fullmatch(r"\w+", name):
-            raise UserError(f"{place} has ${{{reference}}}, which is no known kind of variable.")
+            raise UserError(f"{key_path} has ${{{reference}}}, which is no known kind of variable.")
         value = self._values.get(name, extra.get(name))
         if is_own:
             value = self.fill(self.with_braces(own[name], extra), f"env.{name}", extra, {})
         if has_default and not value:
-            value = self.fill(default, place, extra, own)
+            check_json(f"the default for {key_path}", default, TEXT)
+            value = self.fill(default, key_path, extra, own)
         if value is None:
             hint = did_you_mean(name, self._fixed)
-            raise UserError(f"{place} needs the variable {name}. Set it in the environment or in a .env file.{hint}")
-        self.note({"password" if entry.get("password") else name: value})
+            raise UserError(f"{key_path} needs the variable {name}. Set it in the environment or in a .env file.{hint}")
+        self.note_secrets({"password" if entry.get("password") else name: value})
         return value
 
 
 def _spec(name: str, entry: dict[str, Any], variables: _Variables, filters: tuple[ToolFilter, ...]) -> ServerSpec:
     from_file: dict[str, str] = {}
-    own = entry["env"] if isinstance(entry.get("env"), dict) else {}
+    own = entry.get("env", {})
 
-    def text(value: Any, place: str) -> str:
+    def text(value: Any, key_path: str) -> str:
         # The values of "env" see only the outside, as in "PATH": "/opt/bin:${PATH}".
-        return variables.fill(value, place, from_file, {} if place.startswith("env") else own)
+        return variables.fill(value, key_path, from_file, {} if key_path.startswith("env") else own)
 
     def table(key: str) -> dict[str, str]:
-        if not isinstance(pairs := entry.get(key) or {}, dict):
-            raise UserError(f'"{key}" must be an object, from names to text.')
-        if bad := [item for item in pairs if not re.fullmatch(r"[\w.-]+", item, re.ASCII)]:
-            raise UserError(f'"{key}" has a name with other than letters, digits, "_", "." and "-": {bad[0][:12]!r}.')
         values = {
             item: text(variables.with_braces(value, from_file), f"{key}.{item}")
-            for item, value in pairs.items()
+            for item, value in entry.get(key, {}).items()
             if value is not None
         }
         for item in (item for item, value in values.items() if _BARE_VARIABLE.fullmatch(value)):
             logger.warning("Server %s: %s.%s looks like $NAME, but that variable is not set.", name, key, item)
-        variables.note(values)
+        variables.note_secrets(values)
         return values
 
     if "envFile" in entry:
@@ -252,17 +259,15 @@ def _spec(name: str, entry: dict[str, Any], variables: _Variables, filters: tupl
         from_file |= variables.env_file(file, passed_on=True)
     if "url" in entry:
         url = text(entry["url"], "url").strip()
-        variables.note({"url": url})
+        variables.note_secrets({"url": url})
         transport = entry.get("type", "sse" if _url_path(url).rstrip("/").endswith("/sse") else "http")
         headers = {key: value.strip() for key, value in table("headers").items()}
         if bad := [key for key, value in headers.items() if not (value.isascii() and value.isprintable())]:
             raise UserError(f"headers.{bad[0]} must be one line of ASCII text.")
         return ServerSpec(name, transport, url=url, headers=headers, filters=filters)
 
-    if not isinstance(arguments := entry.get("args", []), list):
-        raise UserError('"args" must be a list, with one item for each argument.')
     command = [os.path.expanduser(text(entry["command"], "command").strip())]
-    command += [text(argument, f"args[{index}]") for index, argument in enumerate(arguments)]
+    command += [text(argument, f"args[{index}]") for index, argument in enumerate(entry.get("args", []))]
     variables.secrets.update(secrets_in_arguments(command[1:]))
     cwd = variables.workspace / os.path.expanduser(text(entry.get("cwd", "."), "cwd"))
     if not os.path.isdir(cwd):
