@@ -14,7 +14,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
 
 from mtgrpo_jax.distributed.cipher import Cipher, NotAuthentic
 from mtgrpo_jax.errors import RunStopped, UserError
@@ -28,6 +30,27 @@ _CHUNK_BYTES = 4 << 20  # gRPC compresses each value on one core, and takes none
 _ARRAY = "\0array"  # stands for an array in JSON
 
 store: "Store | None" = None  # set while several hosts run JAX together
+
+
+class Cause(NamedTuple):
+    """Why a host has failed, in the form in which hosts tell each other."""
+
+    message: str
+    exit_status: int = 1
+    bug_on: int | None = None  # the rank of the host that holds the traceback, if it was no user's error
+
+
+class HostError(UserError):
+    """An error from another host. Its message already names that host."""
+
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause.message)
+        self.cause = cause
+        self.exit_status = cause.exit_status
+
+
+class HostStopped(HostError, RunStopped):
+    """A `RunStopped` from another host."""
 
 
 def on_each_host(action: Callable[[], T]) -> T:
@@ -48,18 +71,11 @@ def gpus_are_taken() -> bool:
     return jax._src.xla_bridge.backends_are_initialized() and jax.default_backend() != "cpu"  # there is no public way
 
 
-def reported(cause: str, exit_status: int, kind: type[UserError] = UserError) -> UserError:
-    """Another host's error, to raise on this one."""
-    error = kind(cause)
-    error.exit_status = exit_status  # type: ignore[attr-defined]
-    return error
-
-
 class Store:
     """`describe` turns an error into a cause that names this host, and `abort` ends all hosts with a cause."""
 
     def __init__(
-        self, cipher: Cipher, describe: Callable[[BaseException], str], abort: Callable[[str], NoReturn]
+        self, cipher: Cipher, describe: Callable[[BaseException], Cause], abort: Callable[[Cause], NoReturn]
     ) -> None:
         from jax._src.distributed import global_state  # JAX has no public way to its store
 
@@ -75,26 +91,28 @@ class Store:
     @contextlib.contextmanager
     def agreement(self, *, all_or_none: bool = False) -> Iterator[None]:
         """If the body fails on some hosts only, the others raise too. With `all_or_none` the run ends instead."""
-        error, failure = None, None
+        error: BaseException | None = None
         self.depth += 1
         try:
             yield
         except BaseException as caught:  # also GeneratorExit, if the body is in a generator that is closed early
             error = caught
-            failure = [self._describe(error), isinstance(error, RunStopped), getattr(error, "exit_status", 1)]
         self.depth -= 1
+
+        own_cause = self._describe(error) if error else None
         # Only inside another agreement can a caller catch the error and go on, and only after a UserError.
         may_recover = self.depth > 0 and isinstance(error, UserError)
-        failures = [each for each in self.exchange("outcome", failure, failure and failure[0], may_recover) if each]
+        outcomes = self.exchange("outcome", [own_cause, isinstance(error, RunStopped)], own_cause, may_recover)
+        failures = [(Cause(*cause), is_stop) for cause, is_stop in outcomes if cause]
         if not failures:
             return
-        cause, is_stop, exit_status = failures[0]
+        cause, is_stop = failures[0]
         if all_or_none and len(failures) < self._count:
             self._abort(cause)
         self.all_failed = True
-        raise error or reported(cause, exit_status, RunStopped if is_stop else UserError)
+        raise error or (HostStopped(cause) if is_stop else HostError(cause))
 
-    def broadcast(self, value: Any = None, cause: str | None = None) -> Any:
+    def broadcast(self, value: Any = None, cause: Cause | None = None) -> Any:
         """Host 0's value, which is JSON with NumPy arrays anywhere in it."""
         key, data = self._key(self._round + 1, 0), b"" if self._rank else _pack(value)
         chunks = [data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)]
@@ -103,8 +121,11 @@ class Store:
         keys = self.exchange("broadcast", keys, cause, self.all_failed)[0]
         return _unpack(b"".join(self._read(keys))) if self._rank else value
 
-    def exchange(self, kind: str, value: Any, cause: Any = None, patient: bool = False) -> list[Any]:
-        """One round. A host that has failed gives a `cause`, with which the run ends unless all join in time."""
+    def exchange(self, kind: str, value: Any, cause: Cause | None = None, patient: bool = False) -> list[Any]:
+        """Runs one round, and returns every host's value.
+
+        A host that has failed gives a `cause`, with which the run ends unless all hosts join the round in time.
+        """
         entry = json.dumps([f"{kind} at depth {self.depth}", cause, value]).encode()
         self._round, self.all_failed = self._round + 1, False
         timer = threading.Timer(_RECOVER_SECONDS if patient else _AGREE_SECONDS, self._abort, [cause])
@@ -115,7 +136,8 @@ class Store:
         timer.cancel()
         points, causes, values = zip(*map(json.loads, entries), strict=True)
         if len(set(points)) > 1:
-            self._abort(next(filter(None, causes), f"The hosts are out of step: {', '.join(points)}."))
+            known = [Cause(*each) for each in causes if each]
+            self._abort(known[0] if known else Cause(f"The hosts are out of step: {', '.join(points)}."))
         self._client.key_value_delete(self._key(self._round - 1, self._rank))  # all have read it, since all are here
         return list(values)
 
@@ -132,12 +154,11 @@ class Store:
         try:
             return list(self._threads.map(read, keys))
         except NotAuthentic as error:
-            self._abort(f"No host of this run wrote {error} in JAX's key-value store. Who else reaches host 0?")
+            self._abort(Cause(f"No host of this run wrote {error} in JAX's key-value store. Who else reaches host 0?"))
 
 
 def _pack(value: Any) -> bytes:
     """One line of JSON, and then its arrays in the .npy format, in the order in which the line mentions them."""
-    import numpy as np
 
     def set_aside(array: Any) -> Any:
         np.save(arrays, array, allow_pickle=False)
@@ -148,7 +169,5 @@ def _pack(value: Any) -> bytes:
 
 
 def _unpack(data: bytes) -> Any:
-    import numpy as np
-
     file = io.BytesIO(data)
     return json.loads(file.readline(), object_hook=lambda found: np.load(file)[()] if _ARRAY in found else found)

@@ -15,7 +15,7 @@ _TIMEOUT, _SHORTEST_TIMEOUT = 90, 3  # seconds
 
 
 @dataclass(frozen=True)
-class HostPlace:
+class HostRank:
     """This process's number among several, and how it reaches process 0."""
 
     number: int
@@ -29,25 +29,27 @@ class HostPlace:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def find_place() -> HostPlace | None:
-    """From the environment. A process that is alone has none."""
+def host_rank() -> HostRank | None:
+    """Reads this process's rank from the environment. Returns None if the run has only one host."""
     missing = [name for name in _VARIABLES if not os.environ.get(name)]
     if len(missing) == len(_VARIABLES) or os.environ.get("MTGRPO_NUM_PROCESSES") == "1":
         return None
     if missing:
         raise UserError(f"Several hosts need {', '.join(_VARIABLES)}. Not set: {', '.join(missing)}.")
-    count, number = _whole("MTGRPO_NUM_PROCESSES", least=1), _whole("MTGRPO_PROCESS_ID", least=0)
+    count, number = _whole_number("MTGRPO_NUM_PROCESSES", least=1), _whole_number("MTGRPO_PROCESS_ID", least=0)
     if number >= count:
         raise UserError(f"MTGRPO_PROCESS_ID={number} must be below MTGRPO_NUM_PROCESSES={count}: it counts from 0.")
-    timeout = _whole("MTGRPO_HOST_TIMEOUT", _SHORTEST_TIMEOUT) if os.environ.get("MTGRPO_HOST_TIMEOUT") else _TIMEOUT
+    timeout = (
+        _whole_number("MTGRPO_HOST_TIMEOUT", _SHORTEST_TIMEOUT) if os.environ.get("MTGRPO_HOST_TIMEOUT") else _TIMEOUT
+    )
     with contextlib.suppress(ValueError):
         address = urlsplit("//" + os.environ["MTGRPO_COORDINATOR"])
         if address.hostname and address.port:
-            return HostPlace(number, count, address.hostname, address.port, timeout)
+            return HostRank(number, count, address.hostname, address.port, timeout)
     raise UserError(f"MTGRPO_COORDINATOR must be host:port, not {os.environ['MTGRPO_COORDINATOR']!r}.")
 
 
-def _whole(name: str, least: int) -> int:
+def _whole_number(name: str, least: int) -> int:
     text = os.environ[name].strip()
     if not text.isdecimal() or int(text) < least:
         raise UserError(f"{name} must be a whole number of at least {least}, not {text!r}.")
@@ -55,7 +57,7 @@ def _whole(name: str, least: int) -> int:
 
 
 class HostGroup:
-    """The hosts of a run, as one of them sees them. This is a group of one, and `hosts_group.py` has larger ones."""
+    """The hosts of a run, as one of them sees them. This is a group of one; `leader_follower.py` has larger ones."""
 
     def __init__(self) -> None:
         self.signals = Signals()
@@ -67,7 +69,7 @@ class HostGroup:
         self.signals.__exit__()
 
     def start(self) -> None:
-        """The leader calls it once its checks have passed, and the others at once. JAX has not started yet."""
+        """Starts JAX on all hosts. The leader calls it once its checks have passed, and the others at once."""
 
     def command(self, name: str, /, **data: Any) -> contextlib.AbstractContextManager[None]:
         """All hosts run the body, once the leader has sent them `name` and `data`, which is JSON with NumPy arrays."""
@@ -78,6 +80,6 @@ class HostGroup:
         self.signals.__enter__()
 
     def check_signals(self) -> None:
-        """For all hosts to call at the same point of a step, which all of them then drop or none."""
+        """Raises `Interrupted` on all hosts if any has had a signal. All call it at the same point of a step."""
         if number := max(gather(self.signals.received)):
             raise Interrupted(number)

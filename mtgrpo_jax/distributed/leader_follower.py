@@ -22,7 +22,8 @@ from rich.console import Console
 from mtgrpo_jax.config import Config, flatten
 from mtgrpo_jax.distributed import coordination
 from mtgrpo_jax.distributed.cipher import NotAuthentic
-from mtgrpo_jax.distributed.hosts import HostGroup, HostPlace
+from mtgrpo_jax.distributed.coordination import Cause, HostError
+from mtgrpo_jax.distributed.hosts import HostGroup, HostRank
 from mtgrpo_jax.distributed.link import Link, accept, connect, listen
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.system.files import make_private_folder
@@ -37,13 +38,13 @@ _HOSTS_OWN = ("data.", "sft.data", "tools.", "env.", "vllm.", "judge.", "teacher
 
 
 class _Member(HostGroup):
-    def __init__(self, place: HostPlace, config: Config, workdir: Path) -> None:
+    def __init__(self, rank: HostRank, config: Config, workdir: Path) -> None:
         super().__init__()
-        self._place, self._workdir = place, workdir
-        self._name = f"Host {place.number} ({socket.gethostname()})"
+        self._rank, self._workdir = rank, workdir
+        self._name = f"Host {rank.number} ({socket.gethostname()})"
         settings = flatten({name: getattr(part, "__dict__", part) for name, part in vars(config).items()})
         shared = {name: value for name, value in settings.items() if not name.startswith(_HOSTS_OWN)}
-        self._settings = json.loads(json.dumps(shared | {"MTGRPO_NUM_PROCESSES": place.count}))  # as the link gives it
+        self._settings = json.loads(json.dumps(shared | {"MTGRPO_NUM_PROCESSES": rank.count}))  # as the link gives it
         self._links: list[Link] = []
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()  # a follower's commands until JAX has started
         self._stopping = threading.Lock()  # taken once, by the first way out
@@ -53,7 +54,7 @@ class _Member(HostGroup):
 
     def command(self, name: str, /, **data: Any) -> contextlib.AbstractContextManager[None]:
         assert coordination.store, "start() comes first"
-        if not self._place.number:
+        if not self._rank.number:
             coordination.store.broadcast([name, data])
         return coordination.store.agreement(all_or_none=True)
 
@@ -68,11 +69,11 @@ class _Member(HostGroup):
             jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
             jax.distributed.initialize(
                 address,
-                self._place.count,
-                self._place.number,
+                self._rank.count,
+                self._rank.number,
                 cluster_detection_method="deactivate",  # under Slurm it would give each process a single GPU
                 coordinator_bind_address=bind_address,
-                heartbeat_timeout_seconds=round(4 * self._place.timeout) + 100,  # ours come first, and name the host
+                heartbeat_timeout_seconds=round(4 * self._rank.timeout) + 100,  # ours come first, and name the host
             )
             multihost_utils.sync_global_devices("joined")  # connects the devices now, while no host lags in compiling
         except Exception as error:
@@ -92,51 +93,57 @@ class _Member(HostGroup):
     def _read(self, link: Link, name: str) -> None:
         try:
             while (message := link.hear())[0] != "bye":
-                if message[0] == "command":
-                    self._inbox.put(message[1:])
-                elif message[1]:  # a beat that passes a signal on
-                    self.signals.received = message[1]
+                kind, *contents = message
+                if kind == "command":
+                    self._inbox.put(contents)
+                elif signal_number := contents[0]:  # a beat that passes a signal on
+                    self.signals.received = signal_number
+            cause = Cause(*message[1]) if message[1] else None
         except (OSError, EOFError, NotAuthentic) as error:
-            silence = f"has been silent for {self._place.timeout:g} seconds"
+            silence = f"has been silent for {self._rank.timeout:g} seconds"
             why = silence if isinstance(error, BlockingIOError) else "has died, or lost its connection"
-            message = ["bye", f"{name} {why}, so all hosts stop. The same command goes on from the last checkpoint.", 1]
+            cause = Cause(f"{name} {why}, so all hosts stop. The same command goes on from the last checkpoint.")
         link.finished.set()
-        if message[1]:
-            self._abort(*message[1:])
+        if cause:
+            self._abort(cause)
 
-    def _describe(self, error: BaseException) -> str:
+    def _describe(self, error: BaseException) -> Cause:
+        if isinstance(error, HostError):
+            return error.cause
+        if isinstance(error, Interrupted):  # all hosts pass signals on, so none is named
+            return Cause(str(error), error.exit_status)
         if isinstance(error, UserError | OSError):
-            return str(error) if str(error).startswith(("Host ", "Stopped by SIG")) else f"{self._name}: {error}"
-        if "RESOURCE_EXHAUSTED" in str(error):
+            return Cause(f"{self._name}: {error}")
+        if "RESOURCE_EXHAUSTED" in str(error):  # XLA's errors have no field for their status
             advice = "`mtgrpo plan` with this config lists the settings that would help."
-            return f"{self._name} ran out of device memory. {advice} ({str(error).splitlines()[0][:200]})"
+            return Cause(f"{self._name} ran out of device memory. {advice} ({str(error).splitlines()[0][:200]})")
         self._bug = error
-        return f"{self._name} failed with {type(error).__name__}: {error}"
+        return Cause(f"{self._name} failed with {type(error).__name__}: {error}", bug_on=self._rank.number)
 
-    def _bug_behind(self, cause: str) -> BaseException | None:
-        """A lost host breaks the others' collectives too. Only the host that a cause names has a useful traceback."""
-        return self._bug if cause.startswith(f"{self._name} failed with") else None
+    def _bug_behind(self, cause: Cause) -> BaseException | None:
+        """Returns this host's exception if it was the cause. Others merely follow from collectives that broke."""
+        return self._bug if cause.bug_on == self._rank.number else None
 
     def _fail(self, error: BaseException) -> NoReturn:
         if not isinstance(error, UserError):
             time.sleep(_PARTING_SECONDS)  # if a lost host is behind the error, its link says so first
-        self._abort(self._describe(error), getattr(error, "exit_status", 1))
+        self._abort(self._describe(error))
 
-    def _abort(self, cause: str, status: int = 1) -> NoReturn:
+    def _abort(self, cause: Cause) -> NoReturn:
         self._stopping.acquire()
-        threading.Timer(2 * _PARTING_SECONDS, os._exit, [status]).start()  # even if stderr blocks
+        threading.Timer(2 * _PARTING_SECONDS, os._exit, [cause.exit_status]).start()  # even if stderr blocks
         try:
-            logger.error("Error: %s", cause, exc_info=self._bug_behind(cause))
+            logger.error("Error: %s", cause.message, exc_info=self._bug_behind(cause))
             Console(stderr=True).show_cursor()  # the progress bar hid it
-            self._say_goodbye(cause, status)
+            self._say_goodbye(cause)
         finally:
-            os._exit(status)
+            os._exit(cause.exit_status)
 
-    def _say_goodbye(self, cause: str | None, status: int) -> None:
+    def _say_goodbye(self, cause: Cause | None) -> None:
         """A cause aborts the others. Their answers are awaited, since JAX kills them in silence when host 0 exits."""
         deadline = time.monotonic() + _PARTING_SECONDS
         for link in self._links:
-            link.tell("bye", cause, status)
+            link.tell("bye", cause)
         for link in self._links:
             link.finished.wait(deadline - time.monotonic())
 
@@ -147,46 +154,46 @@ class _Member(HostGroup):
             coordination.store = None
             jax.distributed.shutdown()  # waits until all hosts are here, so each has stopped its vLLM
         self._stopping.acquire()
-        self._say_goodbye(None, 0)
+        self._say_goodbye(None)
         self.signals.__exit__()
 
 
 class Leader(_Member):
     def __enter__(self) -> Self:
-        awaited = set(range(1, self._place.count))
-        logger.info("Waiting at %s for %d more host(s).", self._place.coordinator, len(awaited))
+        awaited = set(range(1, self._rank.count))
+        logger.info("Waiting at %s for %d more host(s).", self._rank.coordinator, len(awaited))
         self.signals.__enter__()
         threading.Thread(target=self._abort_on_signal, daemon=True).start()
-        with contextlib.closing(accept(self._place, self._workdir)) as arrivals:
+        with contextlib.closing(accept(self._rank, self._workdir)) as arrivals:
             for link, (number, name, settings) in arrivals:
                 link.tell(self._name)
                 self._watch(link, name)
                 if differences := [key for key, value in self._settings.items() if settings.get(key) != value]:
-                    self._abort(f"{name} differs from host 0 in {', '.join(differences)}. Start all in the same way.")
+                    problem = f"{name} differs from host 0 in {', '.join(differences)}."
+                    self._abort(Cause(f"{problem} Start all in the same way."))
                 if number not in awaited:
-                    self._abort(f"Two hosts have MTGRPO_PROCESS_ID={number}.")
+                    self._abort(Cause(f"Two hosts have MTGRPO_PROCESS_ID={number}."))
                 awaited.remove(number)
                 if not awaited:
                     return self
-        self._abort(
-            f"Host {', '.join(map(str, sorted(awaited)))} did not join within {self._place.timeout:g} seconds. "
-            f"Check that it runs, reaches {self._place.coordinator} and shares the work folder."
-        )
+        problem = f"Host {', '.join(map(str, sorted(awaited)))} did not join within {self._rank.timeout:g} seconds."
+        advice = f"Check that it runs, reaches {self._rank.coordinator} and shares the work folder."
+        self._abort(Cause(f"{problem} {advice}"))
 
     def __exit__(self, *exception: Any) -> None:
         error = Interrupted(2) if isinstance(exception[1], KeyboardInterrupt) else exception[1]
         cause = self._describe(error) if error else None
-        self._send("end", {"cause": cause, "status": getattr(error, "exit_status", 1)}, cause)
+        self._send("end", {"cause": cause}, cause)
         self._leave()
 
     def start(self) -> None:
-        with listen(self._place.host, 0) as free:
+        with listen(self._rank.host, 0) as free:
             host, port = free.getsockname()[:2]
-        address = f"{self._place.coordinator.rpartition(':')[0]}:{port}"
+        address = f"{self._rank.coordinator.rpartition(':')[0]}:{port}"
         self._send("start", {"address": address})
         self._start_jax(address, f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
 
-    def _send(self, name: str, data: dict[str, Any], cause: str | None = None) -> None:
+    def _send(self, name: str, data: dict[str, Any], cause: Cause | None = None) -> None:
         if coordination.store:
             coordination.store.broadcast([name, data], cause)
         else:
@@ -204,7 +211,7 @@ class Follower(_Member):
     _has_ended = False  # whether the leader has said that the run is over
 
     def __enter__(self) -> Self:
-        self._watch(*connect(self._place, self._workdir, [self._place.number, self._name, self._settings]))
+        self._watch(*connect(self._rank, self._workdir, [self._rank.number, self._name, self._settings]))
         self.signals.__enter__()
         logger.info("%s has joined. Host 0 writes the log, %s.", self._name, self._workdir / "train.log")
         return self
@@ -234,5 +241,6 @@ class Follower(_Member):
         name, data = coordination.store.broadcast() if coordination.store else self._inbox.get()
         self._has_ended = name == "end"
         if self._has_ended and data["cause"]:
-            raise self._bug_behind(data["cause"]) or coordination.reported(data["cause"], data["status"])
+            cause = Cause(*data["cause"])
+            raise self._bug_behind(cause) or HostError(cause)
         return name, data

@@ -16,13 +16,14 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from pathlib import Path
 from typing import Any
 
+import tenacity
+
 from mtgrpo_jax.distributed.cipher import Cipher, NotAuthentic
-from mtgrpo_jax.distributed.hosts import HostPlace
+from mtgrpo_jax.distributed.hosts import HostRank
 from mtgrpo_jax.errors import UserError
 
-_GREETING = re.compile(
-    rb"mtgrpo 3 (\.hosts-[0-9a-f]{16}) \d+"
-)  # the protocol's version, the key's file, a link's number
+# The protocol's version, the key's file and the link's number.
+_GREETING = re.compile(rb"mtgrpo 4 (\.hosts-[0-9a-f]{16}) \d+")
 _GREETING_SECONDS = 5.0  # that a stranger on the port can hold the others up
 _BROKEN = (OSError, EOFError, AuthenticationError, NotAuthentic, AssertionError)  # the last: a malformed challenge
 
@@ -56,46 +57,52 @@ class Link(Connection):  # type: ignore[type-arg]
         return json.loads(self.cipher.decrypt(next(self._heard_names), self.recv_bytes()))
 
 
-def accept(place: HostPlace, workdir: Path) -> Generator[tuple[Link, Any], None, None]:
-    """Each process that shows the key, with its introduction, until the time is up.
+def accept(rank: HostRank, workdir: Path) -> Generator[tuple[Link, Any], None, None]:
+    """Yields each process that shows the key, with its introduction, until the time is up.
 
     The key is a file in the work folder, so showing it also proves that the folder is shared.
     """
     key, path = secrets.token_bytes(32), workdir / f".hosts-{secrets.token_hex(8)}"
-    deadline = time.monotonic() + place.timeout
-    with listen(place.host, place.port) as listener, contextlib.ExitStack() as stack:
+    deadline = time.monotonic() + rank.timeout
+    with listen(rank.host, rank.port) as listener, contextlib.ExitStack() as stack:
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             stack.callback(path.unlink, missing_ok=True)
             file.write(key)
-        greetings = (f"mtgrpo 3 {path.name} {number}".encode() for number in itertools.count())
+        greetings = (f"mtgrpo 4 {path.name} {number}".encode() for number in itertools.count())
         while (left := deadline - time.monotonic()) > 0:
             listener.settimeout(left)
             with contextlib.suppress(*_BROKEN), listener.accept()[0] as line:
                 link = Link(line, _GREETING_SECONDS)
                 link.send_bytes(greeting := next(greetings))
                 link.authenticate(key, greeting, leads=True)
-                _limit_silence(line, place.timeout)
+                _limit_silence(line, rank.timeout)
                 yield link, link.hear()
 
 
-def connect(place: HostPlace, workdir: Path, introduction: list[Any]) -> tuple[Link, str]:
-    """The link to host 0, and its name."""
-    deadline = time.monotonic() + place.timeout
-    while True:
-        try:
-            with socket.create_connection((place.host, place.port), _GREETING_SECONDS) as line:
-                link = Link(line, place.timeout)
-            greeting = link.recv_bytes(256)
-            link.authenticate(_read_key(place, workdir, greeting), greeting, leads=False)
-            link.tell(*introduction)
-            return link, link.hear()[0]
-        except _BROKEN as error:
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"Host 0 has not answered at {place.coordinator} for {place.timeout:g} seconds: {error}. "
-                    "Check that it runs, and that MTGRPO_COORDINATOR leads to it."
-                ) from error
-            time.sleep(0.2)
+def connect(rank: HostRank, workdir: Path, introduction: list[Any]) -> tuple[Link, str]:
+    """Returns the link to host 0, and that host's name."""
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(_BROKEN),
+        wait=tenacity.wait_fixed(0.2),
+        stop=tenacity.stop_after_delay(rank.timeout),
+        reraise=True,
+    )
+    def join() -> tuple[Link, str]:
+        with socket.create_connection((rank.host, rank.port), _GREETING_SECONDS) as line:
+            link = Link(line, rank.timeout)
+        greeting = link.recv_bytes(256)
+        link.authenticate(_read_key(rank, workdir, greeting), greeting, leads=False)
+        link.tell(*introduction)
+        return link, link.hear()[0]
+
+    try:
+        return join()
+    except _BROKEN as error:
+        raise UserError(
+            f"Host 0 has not answered at {rank.coordinator} for {rank.timeout:g} seconds: {error}. "
+            "Check that it runs, and that MTGRPO_COORDINATOR leads to it."
+        ) from error
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -111,14 +118,14 @@ def listen(host: str, port: int) -> socket.socket:
         ) from error
 
 
-def _read_key(place: HostPlace, workdir: Path, greeting: bytes) -> bytes:
+def _read_key(rank: HostRank, workdir: Path, greeting: bytes) -> bytes:
     if not (found := _GREETING.fullmatch(greeting)):
-        raise UserError(f"What answers at {place.coordinator} is not this release of mtgrpo_jax. Use another port.")
+        raise UserError(f"What answers at {rank.coordinator} is not this release of mtgrpo_jax. Use another port.")
     try:
         return (workdir / found[1].decode()).read_bytes()
     except OSError as error:
         raise UserError(
-            f"Host {place.number} cannot read a file that host 0 wrote to its work folder ({error}). "
+            f"Host {rank.number} cannot read a file that host 0 wrote to its work folder ({error}). "
             "All hosts need the same --workdir, on a disk that they share."
         ) from error
 

@@ -10,15 +10,15 @@ from mtgrpo_jax import UserError
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.distributed import coordination
 from mtgrpo_jax.distributed.coordination import gather, on_each_host
-from mtgrpo_jax.distributed.hosts import find_place
+from mtgrpo_jax.distributed.hosts import host_rank
 from mtgrpo_jax.distributed.leader_follower import Follower, Leader
 from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.monitor.console import show_notices
 from mtgrpo_jax.system.supervisor import tied
 
 workdir, fault, faulty = sys.argv[1:]
-place = find_place()
-is_faulty = faulty in (str(place.number), "all")
+rank = host_rank()
+is_faulty = faulty in (str(rank.number), "all")
 coordination._AGREE_SECONDS = 1.0
 
 
@@ -47,7 +47,7 @@ def step(task):
             hosts.check_signals() if fault == "endless" else None
             time.sleep(0.05)
         on_each_host(lambda: strike("sidecar", RunStopped) or strike("reader", ValueError))
-        say(f"gathered {gather({'host': place.number})}")
+        say(f"gathered {gather({'host': rank.number})}")
 
 
 def restore():
@@ -92,7 +92,7 @@ def save():
 def count_keys():
     with hosts.command("count_keys"):
         gather(None)
-        if not place.number:
+        if not rank.number:
             from jax._src.distributed import global_state
 
             stored = global_state.client.key_value_dir_get_bytes("mtgrpo")
@@ -110,7 +110,7 @@ def shorten_the_services_timeouts():
 def start():
     shorten_the_services_timeouts() if fault == "long waits" else None
     hosts.start()
-    on_each_host(lambda: time.sleep(1.5 * place.timeout if fault == "long waits" and is_faulty else 0))
+    on_each_host(lambda: time.sleep(1.5 * rank.timeout if fault == "long waits" and is_faulty else 0))
     on_each_host(lambda: strike("build"))
 
 
@@ -128,7 +128,7 @@ def lead():
         while True:
             time.sleep(0.05)
             hosts.signals.check()
-    time.sleep(1.5 * place.timeout if fault == "long waits" else 0)
+    time.sleep(1.5 * rank.timeout if fault == "long waits" else 0)
     try:
         step("t1")
     except UserError as error:
@@ -148,8 +148,8 @@ show_notices(debug=False)
 subprocess.Popen(tied(["sleep", "600"]))  # as an MCP server or vLLM is started
 config = resolve({"seed": int(os.environ.get("SEED", 0))})
 try:
-    with (Follower if place.number else Leader)(place, config, Path(workdir)) as hosts:
-        follow() if place.number else lead()
+    with (Follower if rank.number else Leader)(rank, config, Path(workdir)) as hosts:
+        follow() if rank.number else lead()
 except UserError as error:
     say(f"Error: {error}")
     sys.exit(getattr(error, "exit_status", 1))

@@ -14,7 +14,7 @@ from running import command
 
 from mtgrpo_jax import UserError
 from mtgrpo_jax.distributed.coordination import gather, on_each_host
-from mtgrpo_jax.distributed.hosts import find_place
+from mtgrpo_jax.distributed.hosts import host_rank
 
 HOST = Path(__file__).with_name("scripted_host.py")
 
@@ -102,7 +102,7 @@ def test_hosts_that_all_fail_a_command_still_save_together(group):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fault", "kind"), [("sidecar", "RunStopped"), ("reader", "UserError")])
+@pytest.mark.parametrize(("fault", "kind"), [("sidecar", "HostStopped"), ("reader", "HostError")])
 def test_a_failure_inside_on_each_host_is_raised_on_all_and_they_save(group, fault, kind):
     leader, follower = group.all(fault, 1)
     output = leader.finish(1)
@@ -114,7 +114,7 @@ def test_a_failure_inside_on_each_host_is_raised_on_all_and_they_save(group, fau
 @pytest.mark.slow
 def test_all_hosts_survive_damage_that_one_finds_long_before_the_others_have_read(group):
     leader, follower = outputs(group.all("checkpoint", 1), 0)
-    assert f"fell back after UserError: Host 1 ({socket.gethostname()}): The checkpoint is broken." in leader
+    assert f"fell back after HostError: Host 1 ({socket.gethostname()}): The checkpoint is broken." in leader
     assert "fell back after UserError: The checkpoint is broken." in follower and "step on t1" in follower
 
 
@@ -235,7 +235,7 @@ def test_several_hosts_refuse_the_embedded_sampler(group):
 def test_a_bad_variable_is_named(monkeypatch, name, value, message):
     for key, text in {"COORDINATOR": "[::1]:29400", "NUM_PROCESSES": "2", "PROCESS_ID": "1"}.items():
         monkeypatch.setenv(f"MTGRPO_{key}", text)
-    assert find_place().coordinator == "[::1]:29400" and find_place().timeout < 120
+    assert host_rank().coordinator == "[::1]:29400" and host_rank().timeout < 120
     monkeypatch.setenv(f"MTGRPO_{name}", value)
     with pytest.raises(UserError, match=message):
-        find_place()
+        host_rank()
