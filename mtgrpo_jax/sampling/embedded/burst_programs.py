@@ -54,16 +54,18 @@ def decode(
     rows = jnp.arange(len(burst.paths))
 
     def step(carry: tuple[Cache, Array, Array], now: Any) -> tuple[tuple[Cache, Array, Array], tuple[Array, Array]]:
-        (cache, hidden, live), (number, keys) = carry, now
-        ids, logprobs = draw(spec, weights, hidden, Draws(rows, burst.temperature, burst.top_p, rows, keys))
-        live, positions = live & (number < burst.most), burst.lengths + number
+        cache, hidden, live = carry
+        number, keys = now
+        draws = Draws(slots=rows, temperature=burst.temperature, top_p=burst.top_p, distribution=rows, keys=keys)
+        ids, logprobs = draw(spec, weights, hidden, draws)
+        live = live & (number < burst.most)
+        positions = burst.lengths + number
         slots = jnp.where(live, burst.paths[rows, positions], len(cache.hidden))
         read = functools.partial(cache_attention, spec, 1, reads=decoding_reads(burst.paths, live, positions))
         recurrence = None
         if moves := burst.moves:  # after the first step a row has a state of its own
-            recurrence = decoding_recurrence(
-                Moves(jnp.where(number, moves.targets, moves.sources), moves.targets), live
-            )
+            sources = jnp.where(number, moves.targets, moves.sources)
+            recurrence = decoding_recurrence(moves._replace(sources=sources), live)
         cache, hidden = forward(spec, weights, cache, (jnp.where(live, ids, 0), positions, slots), read, recurrence)
         goes_on = live & (ids[:, None] != burst.stop_ids).all(-1)
         return (cache, hidden, goes_on), (jnp.where(live, ids, -1), logprobs)

@@ -3,11 +3,15 @@
 A pass takes a GPU a few milliseconds, so the host may not step in between tokens. It gives each row its slots and
 random keys for a whole burst. Every size of an argument is compiled, so there are few.
 A row that stops idles until the burst ends, and rows that sample the same tokens each keep their own copy of them.
-A model with recurrent layers takes this route on a CPU too, since its states cannot take back a rejected draft.
 """
 
+from typing import Any
+
+import jax
 import numpy as np
 
+from mtgrpo_jax.model.spec import ModelSpec, Weights
+from mtgrpo_jax.sampling.embedded import burst_programs, decoding
 from mtgrpo_jax.sampling.embedded.burst_programs import Burst, Prefill
 from mtgrpo_jax.sampling.embedded.prefix_cache import PrefixCache, Run
 from mtgrpo_jax.sampling.embedded.recurrence import Moves
@@ -16,12 +20,38 @@ from mtgrpo_jax.sampling.embedded.state_cache import NONE, Move, StateCache
 
 STEPS = 16  # in a burst; a row that stops idles for the rest of it
 PREFILL_TOKENS = 2048
-_FEWEST_RUNS, _PREFILL_RUNS = 8, 64
-_FEWEST_TOKENS, _FEWEST_ROWS, _FEWEST_STOPS, _NARROWEST = 256, 16, 16, 4096
+_PREFILL_RUNS = 64
+# The smallest size of each axis that is compiled.
+_FEWEST_RUNS = 8
+_FEWEST_TOKENS = 256
+_FEWEST_ROWS = 16
+_FEWEST_STOPS = 16
+_NARROWEST = 4096
+
+
+class Bursts:
+    """The `Stepper` for a GPU. All prefills come first, so that a burst has as many rows as there can be."""
+
+    def __init__(self, spec: ModelSpec, index: PrefixCache, rows: int) -> None:
+        self._spec = spec
+        self._index = index
+        self._rows = rows
+        self._cache = decoding.empty_cache(spec, index.size, index.states if isinstance(index, StateCache) else 0)
+
+    def advance(self, weights: Weights, requests: list[Request]) -> int:
+        has_new_prompts = any(request.missing(self._index) for request in requests)
+        if new := plan_prefill(requests, self._index):
+            self._cache = burst_programs.prefill(self._spec, weights, self._cache, new)
+            return int(new.counts.sum())
+        if has_new_prompts:  # they were all in the cache, which leaves room to admit more requests before the burst
+            return 0
+        burst = plan_burst(requests, self._index, self._rows)
+        self._cache, *drawn = burst_programs.decode(self._spec, weights, self._cache, burst)
+        return read_burst(requests, self._index, burst, *jax.device_get(drawn))
 
 
 def plan_prefill(requests: list[Request], index: PrefixCache) -> Prefill | None:
-    """Gives slots to tokens of the requests that have none, as many as one pass takes. None if all have them."""
+    """Gives slots to as many uncomputed tokens as one pass takes. Returns None if no request has such tokens."""
     moves = None
     if isinstance(index, StateCache):
         runs, pairs = index.next_runs(requests, PREFILL_TOKENS, _PREFILL_RUNS)
@@ -30,12 +60,17 @@ def plan_prefill(requests: list[Request], index: PrefixCache) -> Prefill | None:
         runs = _next_runs(requests, index)
     if not runs:
         return None
-    new = np.concatenate([run.path[run.start :] for run in runs])
+    slots = np.concatenate([run.path[run.start :] for run in runs])
     positions = np.concatenate([np.arange(run.start, len(run.path)) for run in runs])
-    size = _bucket(len(new), _FEWEST_TOKENS, 2)
-    tokens = _padded(index.tokens[new], size, 0), _padded(positions, size, 0), _padded(new, size, index.size)
-    paths = _paths([run.path for run in runs], _PREFILL_RUNS, max(len(run.path) for run in runs))
-    return Prefill._make([*tokens, paths, _padded([run.size for run in runs], _PREFILL_RUNS, 0), moves])
+    size = _bucket(len(slots), _FEWEST_TOKENS, 2)
+    return Prefill(
+        tokens=_padded(index.tokens[slots], size, 0),
+        positions=_padded(positions, size, 0),
+        slots=_padded(slots, size, index.size),
+        paths=_paths([run.path for run in runs], _PREFILL_RUNS, max(len(run.path) for run in runs)),
+        counts=_padded([run.size for run in runs], _PREFILL_RUNS, 0),
+        moves=moves,
+    )
 
 
 def _next_runs(requests: list[Request], index: PrefixCache) -> list[Run]:
@@ -52,11 +87,12 @@ def _next_runs(requests: list[Request], index: PrefixCache) -> list[Run]:
 def _moves(pairs: list[Move], size: int, index: StateCache) -> Moves:
     table = np.full((size, 2), NONE, np.int32)
     table[: len(pairs)] = np.reshape(pairs, (-1, 2))
-    return Moves._make(np.where(table == NONE, index.states, table).astype(np.int32).T)
+    sources, targets = np.where(table == NONE, index.states, table).astype(np.int32).T
+    return Moves(sources=sources, targets=targets)
 
 
 def plan_burst(requests: list[Request], index: PrefixCache, most_rows: int) -> Burst:
-    """Takes slots for the new tokens, which `read_burst` hands on."""
+    """Plans the next `STEPS` tokens of each request and takes slots for them. `read_burst` returns unused ones."""
     rows = min(_bucket(len(requests), _FEWEST_ROWS, 4), most_rows)
     lengths = _padded([len(request.ids) for request in requests], rows, 1)
     most = _padded([min(STEPS, request.left) for request in requests], rows, 0)
@@ -64,22 +100,37 @@ def plan_burst(requests: list[Request], index: PrefixCache, most_rows: int) -> B
     row, step = np.nonzero(np.arange(STEPS) < most[:, None])
     paths[row, lengths[row] + step] = index.take(len(row))
     moves = _moves(index.decoding_moves(requests), rows, index) if isinstance(index, StateCache) else None
-
-    kinds: dict[frozenset[int], int] = {}
-    kind = _padded([kinds.setdefault(request.sampling.stop_ids, len(kinds)) for request in requests], rows, 0)
-    stops = _bucket(max(map(len, kinds)), _FEWEST_STOPS, 4)
-    stop_ids = np.stack([_padded(list(ids), stops, -1) for ids in kinds])[kind]
-    temperature = _padded([request.sampling.temperature for request in requests], rows, 1, np.float32)
     top_p = _padded([request.sampling.top_p for request in requests], rows, 1, np.float32)
+    return Burst(
+        paths=paths,
+        lengths=lengths,
+        most=most,
+        stop_ids=_stop_ids(requests, rows),
+        temperature=_padded([request.sampling.temperature for request in requests], rows, 1, np.float32),
+        top_p=top_p if top_p.min() < 1 else None,
+        keys=_random_keys(requests, rows),
+        moves=moves,
+    )
+
+
+def _stop_ids(requests: list[Request], rows: int) -> Any:
+    """Returns [rows, stops]. Most requests have the same stop ids, so each distinct set is padded only once."""
+    distinct: dict[frozenset[int], int] = {}
+    of_row = _padded([distinct.setdefault(request.sampling.stop_ids, len(distinct)) for request in requests], rows, 0)
+    width = _bucket(max(map(len, distinct)), _FEWEST_STOPS, 4)
+    return np.stack([_padded(list(ids), width, -1) for ids in distinct])[of_row]
+
+
+def _random_keys(requests: list[Request], rows: int) -> Any:
+    """Returns [steps, rows, 2]: `EpisodeKey.entropy` of each new position, as a JAX key's two words."""
     digests = b"".join(request.key.digests(range(len(request.ids), len(request.ids) + STEPS)) for request in requests)
     entropy = _padded(np.frombuffer(digests, ">u8") >> 1, rows * STEPS, 0, np.uint64)
-    keys = entropy.view(np.uint32).reshape(rows, STEPS, 2).swapaxes(0, 1)
-    return Burst._make([paths, lengths, most, stop_ids, temperature, top_p if top_p.min() < 1 else None, keys, moves])
+    return entropy.view(np.uint32).reshape(rows, STEPS, 2).swapaxes(0, 1)
 
 
 def read_burst(requests: list[Request], index: PrefixCache, burst: Burst, ids: np.ndarray, logprobs: np.ndarray) -> int:
-    """Adds what was sampled to the requests and the index, and gives the number of tokens."""
-    paths, lengths, most = map(np.asarray, burst[:3])
+    """Adds what was sampled to the requests and the index, and returns the number of tokens."""
+    paths, lengths, most = map(np.asarray, (burst.paths, burst.lengths, burst.most))
     step, row = np.nonzero(ids >= 0)
     index.fill(paths[row, lengths[row] + step], paths[row, lengths[row] + step - 1], ids[step, row])
     step, row = np.nonzero((ids < 0) & (np.arange(len(ids))[:, None] < most))
@@ -90,18 +141,18 @@ def read_burst(requests: list[Request], index: PrefixCache, burst: Burst, ids: n
         request.logprobs += logprobs[: counts[number], number].tolist()
         index.lengthen(request.key, paths[number, : len(request.ids)].copy())
     if isinstance(index, StateCache) and burst.moves:
-        index.place(burst.moves.targets[: len(requests)].tolist(), (index.path(each.key)[-1] for each in requests))
+        index.assign(burst.moves.targets[: len(requests)].tolist(), (index.path(each.key)[-1] for each in requests))
     return sum(counts)
 
 
-def _paths(paths: list[np.ndarray], rows: int, longest: int) -> np.ndarray:
+def _paths(paths: list[np.ndarray], rows: int, longest: int) -> Any:
     table = np.zeros((rows, _bucket(longest, _NARROWEST, 4)), np.int32)
     for row, path in enumerate(paths):
         table[row, : len(path)] = path
     return table
 
 
-def _padded(values: list | np.ndarray, size: int, fill: int, dtype: type = np.int32) -> np.ndarray:
+def _padded(values: list | np.ndarray, size: int, fill: int, dtype: type = np.int32) -> Any:
     array: np.ndarray = np.full(size, fill, dtype)
     array[: len(values)] = values
     return array

@@ -5,15 +5,15 @@ A pass computes new tokens and drafts of further ones (`drafts.py`), in tiles th
 """
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.sampling.embedded import decoding
-from mtgrpo_jax.sampling.embedded.decoding import Cache
 from mtgrpo_jax.sampling.embedded.drafts import Drafts
 from mtgrpo_jax.sampling.embedded.prefix_cache import PrefixCache, Run
 from mtgrpo_jax.sampling.embedded.request import Request
@@ -31,21 +31,27 @@ _PASS_ROWS = 16  # a pass reads the weights whatever its size, which costs about
 
 
 class CpuPasses:
-    def __init__(self, spec: ModelSpec, index: PrefixCache, rows: int) -> None:
-        self._spec, self._index, self._drafts = spec, index, Drafts()
-        self._most_tokens, self._most_draws = max(256, _bucket(rows)), rows * DRAWS_PER_ROW
-        self._extend_buckets, self._sample_buckets = BucketChooser[NewTokens](), BucketChooser[decoding.Draws]()
+    """The `Stepper` for a CPU."""
 
-    def run(self, weights: Weights, cache: Cache, requests: list[Request]) -> tuple[Cache, int]:
-        """One pass. Gives the new cache, and the number of tokens that were computed."""
+    def __init__(self, spec: ModelSpec, index: PrefixCache, rows: int) -> None:
+        self._spec = spec
+        self._index = index
+        self._cache = decoding.empty_cache(spec, index.size, 0)
+        self._drafts = Drafts()
+        self._most_tokens = max(256, _bucket(rows))
+        self._most_draws = rows * DRAWS_PER_ROW
+        self._extend_buckets = BucketChooser[NewTokens]()
+        self._sample_buckets = BucketChooser[decoding.Draws]()
+
+    def advance(self, weights: Weights, requests: list[Request]) -> int:
         if runs := self._plan(requests):
-            cache = self._extend(weights, cache, runs)
+            self._extend(weights, runs)
         if ready := [request for request in requests if request.missing(self._index) <= 0]:
-            self._sample(weights, cache, ready)
-        return cache, sum(run.size for run in runs)
+            self._sample(weights, ready)
+        return sum(run.size for run in runs)
 
     def _plan(self, requests: list[Request]) -> list[Run]:
-        """Decoding comes first, and short prefills take the room that is left.
+        """Chooses the tokens of a pass. Decoding comes first, and short prefills take the room that is left.
 
         Long ones get passes of their own, or each of their tokens would read the cache of every other episode.
         """
@@ -59,22 +65,27 @@ class CpuPasses:
                 room -= run.size
         return runs
 
-    def _extend(self, weights: Weights, cache: Cache, runs: list[Run]) -> Cache:
-        tokens, where = sum(run.size for run in runs), (self._index, _READ_BLOCK)
+    def _extend(self, weights: Weights, runs: list[Run]) -> None:
+        """Computes the runs into the cache: in one program, or in halves if that avoids compiling a rare shape."""
+        tokens = sum(run.size for run in runs)
+        padded = functools.partial(new_tokens, runs, index=self._index, block=_READ_BLOCK)
         new = self._extend_buckets.choose(
-            new_tokens(runs, _bucket(tokens), *where),
-            lambda: (new_tokens(runs, size, *where, any_width=False) for size in _buckets(tokens, self._most_tokens)),
+            padded(_bucket(tokens)),
+            lambda: (padded(size, any_width=False) for size in _buckets(tokens, self._most_tokens)),
             divisible=tokens > self._most_tokens // 8,
         )
         if new is not None:
-            return decoding.extend(self._spec, weights, cache, new)
+            self._cache = decoding.extend(self._spec, weights, self._cache, new)
+            return
         runs = runs if len(runs) > 1 else list(runs[0].split(tokens // 2))
-        return self._extend(weights, self._extend(weights, cache, runs[: len(runs) // 2]), runs[len(runs) // 2 :])
+        self._extend(weights, runs[: len(runs) // 2])
+        self._extend(weights, runs[len(runs) // 2 :])
 
-    def _sample(self, weights: Weights, cache: Cache, requests: list[Request]) -> None:
+    def _sample(self, weights: Weights, requests: list[Request]) -> None:
         """Draws after each request's last id, and after each id of its draft."""
-        rows: dict[tuple[int, float, float], int] = {}
-        distribution, keys = np.zeros(self._most_draws, np.int32), np.zeros(self._most_draws, np.uint64)
+        rows: dict[tuple[int, float, float], int] = {}  # numbers each distinct slot, temperature and top_p
+        distribution: Any = np.zeros(self._most_draws, np.int32)
+        keys: Any = np.zeros(self._most_draws, np.uint64)
         spans, n = [], 0
         for request in requests:
             sampling, first = request.sampling, n
@@ -88,19 +99,23 @@ class CpuPasses:
         def padded(count: int) -> decoding.Draws:
             slots, temperature, top_p = np.array([*rows, *[(0, 1, 1)] * (count - len(rows))]).T
             size = DRAWS_PER_ROW * count if n <= DRAWS_PER_ROW * count else self._most_draws
-            nucleus = top_p.astype(np.float32) if top_p.min() < 1 else None
-            draws = distribution[:size], keys[:size].view(np.uint32).reshape(-1, 2)
-            return decoding.Draws._make([slots.astype(np.int32), temperature.astype(np.float32), nucleus, *draws])
+            return decoding.Draws(
+                slots=slots.astype(np.int32),
+                temperature=temperature.astype(np.float32),
+                top_p=top_p.astype(np.float32) if top_p.min() < 1 else None,
+                distribution=distribution[:size],
+                keys=keys[:size].view(np.uint32).reshape(-1, 2),
+            )
 
         fewest, half = max(8, _bucket(len(rows))), len(requests) // 2
         draws = self._sample_buckets.choose(
             padded(fewest), lambda: map(padded, _buckets(fewest, self._most_draws)), divisible=half > 0
         )
         if draws is None:
-            self._sample(weights, cache, requests[:half])
-            self._sample(weights, cache, requests[half:])
+            self._sample(weights, requests[:half])
+            self._sample(weights, requests[half:])
             return
-        ids, logprobs = jax.device_get(decoding.sample(self._spec, weights, cache.hidden, draws))
+        ids, logprobs = jax.device_get(decoding.sample(self._spec, weights, self._cache.hidden, draws))
         drawn = list(zip(draws.distribution.tolist(), ids.tolist(), logprobs.tolist(), strict=True))
         observed: set[tuple[int, int]] = set()  # episodes that draw the same id after the same prefix count once
         for request, span in zip(requests, spans, strict=True):
@@ -128,9 +143,9 @@ class BucketChooser(Generic[T]):
         self._compiled: set[_Shape] = set()
 
     def choose(self, best: T, padded: Callable[[], Iterable[T]], *, divisible: bool) -> T | None:
-        """A program's argument: `best`, unless its shape is new and rare and one of `padded` is compiled already.
+        """Returns `best`, unless its shape is new and rare and one of `padded` is compiled already.
 
-        If none is compiled and the pass is `divisible`, it gives None, and the caller runs the pass in halves.
+        If none is compiled and the pass is `divisible`, it returns None, and the caller runs the pass in halves.
         """
         shape = _shape(best)
         other = None if shape in self._compiled else next((x for x in padded() if _shape(x) in self._compiled), None)

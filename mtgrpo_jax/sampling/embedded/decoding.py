@@ -16,7 +16,6 @@ from mtgrpo_jax.model.kernels.products import jit_with_cublas, product
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.sampling.embedded.recurrence import States, state_shapes
 from mtgrpo_jax.sampling.embedded.tiles import TILE, NewTokens
-from mtgrpo_jax.sampling.embedded.tiles import new_tokens as new_tokens
 
 VOCAB_BLOCK = 256
 
@@ -53,22 +52,24 @@ def token_bytes(spec: ModelSpec) -> int:
 def empty_cache(spec: ModelSpec, slots: int, states: int = 0) -> Cache:
     arch = spec.architecture
     keys_values = jnp.zeros((arch.attention_layers, slots, arch.kv_heads, 2 * arch.head_dim), spec.dtype)
+    hidden = jnp.zeros((slots, arch.hidden), spec.dtype)
     positions = jnp.zeros(slots, jnp.int32) if arch.windows else None
     empty = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), state_shapes(spec, states)) if states else None
-    return sharded(spec, Cache(keys_values, jnp.zeros((slots, arch.hidden), spec.dtype), positions, empty))
+    return sharded(spec, Cache(keys_values=keys_values, hidden=hidden, positions=positions, states=empty))
 
 
 def sharded(spec: ModelSpec, cache: Cache) -> Cache:
     keys_values = spec.layout.constrain(cache.keys_values, None, None, "heads")
     if states := cache.states:
         states = jax.lax.with_sharding_constraint(states, jax.tree.map(lambda x: x.sharding, state_shapes(spec, 1)))
-    return Cache(keys_values, *jax.tree.map(spec.layout.constrain, cache[1:3]), states)  # type: ignore[call-arg]
+    hidden, positions = jax.tree.map(spec.layout.constrain, (cache.hidden, cache.positions))
+    return Cache(keys_values=keys_values, hidden=hidden, positions=positions, states=states)
 
 
 def forward(
     spec: ModelSpec, weights: Weights, cache: Cache, new: tuple, read: Callable, recurrence: Recurrence | None = None
 ) -> tuple[Cache, Array]:
-    """The cache with the `new` tokens, and their final states. `read` is attention over the cache, in one layer."""
+    """Returns the cache with the `new` tokens, and their final states. `read` is one layer's attention over it."""
     tokens, positions, slots = new
 
     def attend(q: Heads, k: Heads, v: Heads, stored: Array, layer: Array, sinks: Any = None) -> tuple[Heads, Array]:
@@ -78,10 +79,10 @@ def forward(
 
     before = (cache.keys_values, cache.states) if recurrence else cache.keys_values
     hidden, after = bind(spec, weights)(tokens[None], positions[None], attend, cache=before, recurrence=recurrence)
-    hidden, (stored, states) = spec.layout.constrain(hidden[0]), after if recurrence else (after, None)
-    return sharded(
-        spec, Cache(stored, cache.hidden.at[slots].set(hidden, mode="drop"), cache.positions, states)
-    ), hidden
+    hidden = spec.layout.constrain(hidden[0])
+    stored, states = after if recurrence else (after, None)
+    cache = cache._replace(keys_values=stored, hidden=cache.hidden.at[slots].set(hidden, mode="drop"), states=states)
+    return sharded(spec, cache), hidden
 
 
 @functools.partial(jit_with_cublas, static_argnames="spec", donate_argnames="cache")

@@ -9,8 +9,10 @@ from mtgrpo_jax.sampling.embedded.sampler import EmbeddedSampler
 
 class EmbeddedEngine:
     def __init__(self, spec: ModelSpec, config: RolloutConfig) -> None:
-        self._spec, self.sampler = spec, EmbeddedSampler(spec, config)
-        self.work, self.wake = self.sampler.work, self.sampler.wake
+        self._spec = spec
+        self.sampler = EmbeddedSampler(spec, config)
+        self.work = self.sampler.work
+        self.wake = self.sampler.wake
         # An update donates the trained weights, so a sampler that runs meanwhile needs its own.
         self._copies = config.max_staleness or spec.dtype != "float32"
 

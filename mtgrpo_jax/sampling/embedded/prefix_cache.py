@@ -94,7 +94,7 @@ class PrefixCache:
         self._jumps.update(zip(edges, slots[jumps].tolist(), strict=True))
 
     def lengthen(self, key: Hashable, path: np.ndarray) -> None:
-        """`path` is the episode's, followed by slots that were taken and filled."""
+        """Sets an episode's path to its old one, followed by slots that were taken and filled."""
         self._paths[key] = path
 
     def _match(self, parent: int, ids: np.ndarray) -> np.ndarray:

@@ -1,21 +1,21 @@
 """The embedded sampler: continuous batching over a cache in which a shared prompt is computed once.
 
 The event loop only queues requests. The thread that owns the devices calls `set_weights` and `work`.
-A GPU decodes in bursts (`bursts.py`), and a CPU in single passes (`cpu_passes.py`).
+This file decides which requests run. A `Stepper` computes their tokens.
 """
 
 import asyncio
 import contextlib
 import itertools
 import queue
-
-import jax
+from typing import Protocol
 
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.linear import in_compute_type
 from mtgrpo_jax.model.spec import ModelSpec, Weights
-from mtgrpo_jax.sampling.embedded import burst_programs, bursts, decoding
+from mtgrpo_jax.sampling.embedded import decoding
+from mtgrpo_jax.sampling.embedded.bursts import Bursts
 from mtgrpo_jax.sampling.embedded.cpu_passes import CpuPasses
 from mtgrpo_jax.sampling.embedded.prefix_cache import PrefixCache
 from mtgrpo_jax.sampling.embedded.request import Request
@@ -26,16 +26,27 @@ CPU_CACHE_BYTES = 2**29
 GPU_CACHE_SHARE = 0.25
 
 
+class Stepper(Protocol):
+    """Owns the cache on the devices, and computes the tokens of the running requests."""
+
+    def advance(self, weights: Weights, requests: list[Request]) -> int:
+        """Does a little work, and appends any sampled ids to the requests. Returns how many tokens it computed."""
+
+
+def _make_stepper(spec: ModelSpec, index: PrefixCache, rows: int) -> Stepper:
+    """Bursts are several times slower on a CPU. Recurrent states need them, as they cannot undo a rejected draft."""
+    if spec.layout.on_gpu or spec.cache_kernel or spec.architecture.recurrent:
+        return Bursts(spec, index, rows)
+    return CpuPasses(spec, index, rows)
+
+
 class EmbeddedSampler:
     def __init__(self, spec: ModelSpec, config: RolloutConfig) -> None:
-        slots, states = cache_tokens(spec, config), state_count(config.rows) if spec.architecture.recurrent else 0
-        self._spec, self._in_bursts = (
-            decoding.sampling_spec(spec),
-            spec.layout.on_gpu or spec.cache_kernel or states > 0,
-        )
-        self._max_rows, self._index = config.rows, StateCache(slots, states) if states else PrefixCache(slots)
-        self._passes = CpuPasses(self._spec, self._index, config.rows)
-        self._cache = decoding.empty_cache(self._spec, slots, states)
+        slots = cache_tokens(spec, config)
+        self._spec = decoding.sampling_spec(spec)
+        self._max_rows = config.rows
+        self._index = StateCache(slots, state_count(config.rows)) if spec.architecture.recurrent else PrefixCache(slots)
+        self._stepper = _make_stepper(self._spec, self._index, config.rows)
         self._weights: Weights = {}
         self._version = 0
         self._inbox: queue.SimpleQueue[Request | EpisodeKey | None] = queue.SimpleQueue()
@@ -62,24 +73,22 @@ class EmbeddedSampler:
         self._inbox.put(None)
 
     def set_weights(self, weights: Weights, version: int) -> None:
-        """Running requests go on under the new weights, and compute their prefixes again."""
+        """Takes new weights. Running requests go on under them, and compute their prefixes again."""
         if self._spec.reads_stacks:  # else each layer would cast the whole stack
             weights = {name: in_compute_type(self._spec, name, x) for name, x in weights.items()}
-        self._weights, self._version = weights, version
+        self._weights = weights
+        self._version = version
         self._index.clear()
-        self._waiting, self._running = self._running + self._waiting, []
+        self._waiting = self._running + self._waiting
+        self._running = []
 
     def work(self, wait: float = 0.0) -> bool:
-        """Runs a pass or a burst for the running requests. With none, it waits for one and returns False."""
+        """Advances the running requests. Returns False if there is none, even after `wait` seconds."""
         self._read_inbox(0 if self._running or self._waiting else wait)
         self._admit()
         if not self._running:
             return False
-        if self._in_bursts:
-            self._prefill_or_burst()
-        else:
-            self._cache, computed = self._passes.run(self._weights, self._cache, self._running)
-            self.computed_tokens += computed
+        self.computed_tokens += self._stepper.advance(self._weights, self._running)
         for request in [request for request in self._running if request.done]:
             self._running.remove(request)
             request.answer()
@@ -88,14 +97,15 @@ class EmbeddedSampler:
     def _read_inbox(self, wait: float) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
-                item, wait = self._inbox.get(timeout=wait), 0
+                item = self._inbox.get(timeout=wait)
+                wait = 0
                 if isinstance(item, Request):
                     self._ages.setdefault(item.key, next(self._clock))
                     held = self._index.tokens[self._index.path(item.key)]
-                    if held.tolist() != item.ids[: len(held)]:
+                    if held.tolist() != item.ids[: len(held)]:  # its history was rewritten
                         self._index.release(item.key)
                     self._waiting.append(item)
-                elif item is not None:
+                elif item is not None:  # the key of a sequence that has ended
                     self._ages.pop(item, None)
                     self._index.release(item)
                     self._waiting = [request for request in self._waiting if request.key != item]
@@ -104,7 +114,7 @@ class EmbeddedSampler:
         self._waiting = [request for request in self._waiting if not request.result.cancelled()]
 
     def _admit(self) -> None:
-        """Oldest episodes first. A request runs only with room to finish, so a running one is never evicted."""
+        """Starts waiting requests, oldest episode first. Each needs room to finish, so no running one is evicted."""
 
         def need(request: Request) -> int:
             return request.final_length - len(self._index.path(request.key))
@@ -121,29 +131,14 @@ class EmbeddedSampler:
                 room -= need(request)
             elif self._running:
                 break
-            else:
+            else:  # nothing runs, so evict the youngest of the episodes that are between turns
                 others = (key for key in self._index.holders() if key != request.key)
                 self._index.release(max(others, key=self._ages.__getitem__))
                 room = self._index.available
 
-    def _prefill_or_burst(self) -> None:
-        """Prefills come first, and nothing waits for them. A burst then has as many rows as there can be."""
-        requests, index = self._running, self._index
-        if new := bursts.plan_prefill(requests, index):
-            self._cache = burst_programs.prefill(self._spec, self._weights, self._cache, new)
-            self.computed_tokens += int(new.counts.sum())
-            return
-        before = len(requests)
-        self._admit()  # requests that found their whole prompt in the cache have left room for others
-        if len(requests) > before:
-            return
-        burst = bursts.plan_burst(requests, index, self._max_rows)
-        self._cache, *drawn = burst_programs.decode(self._spec, self._weights, self._cache, burst)
-        self.computed_tokens += bursts.read_burst(requests, index, burst, *jax.device_get(drawn))
-
 
 def cache_tokens(spec: ModelSpec, config: RolloutConfig, limit: int = 0) -> int:
-    """`limit` is the bytes that JAX may use on a GPU, where the device cannot be asked."""
+    """Returns the cache's size in tokens. `limit` is the bytes that JAX may use on a GPU that cannot be asked."""
     if config.cache_tokens is not None:
         if config.cache_tokens < config.max_episode_tokens:
             raise UserError(f"rollout.cache_tokens must hold an episode: at least {config.max_episode_tokens}.")

@@ -70,11 +70,15 @@ class StateCache(PrefixCache):
                 runs.append(Run(path[: start + size], start))
                 moves.append((source, target))
                 room -= size
-        self.place((target for _, target in moves), (run.path[-1] for run in runs))
+        self.assign((target for _, target in moves), (run.path[-1] for run in runs))
         return runs, moves
 
     def decoding_moves(self, requests: Sequence[Request]) -> list[Move]:
-        """A row overwrites its state unless that is a fork's. With no spare state left, a fork's last row does too."""
+        """Returns the state that each row reads and the one that it writes.
+
+        A row overwrites its state, unless other rows read it too or it belongs to a fork. A fork's state is given up
+        only if no spare one is left.
+        """
         ends = [self.path(request.key)[-1] for request in requests]
         sources = self._state_of[ends].tolist()
         last_reader = {source: row for row, source in enumerate(sources)}
@@ -85,7 +89,7 @@ class StateCache(PrefixCache):
                 targets[row] = next(spare, source)
         return list(zip(sources, targets, strict=True))
 
-    def place(self, states: Iterable[int], slots: Iterable[int]) -> None:
+    def assign(self, states: Iterable[int], slots: Iterable[int]) -> None:
         """Notes that each of these states is now the one after that slot's token."""
         now = next(self._clock)
         for state, slot in zip(states, slots, strict=True):
@@ -97,7 +101,7 @@ class StateCache(PrefixCache):
         return int(with_state[-1]) + 1 if len(with_state) else 0
 
     def _spare(self, in_use: list[int]) -> list[int]:
-        """The others in the order of eviction: empty ones, those of ended episodes, then the least recently used."""
+        """Returns the other states in eviction order: empty ones, those of ended episodes, the least recently used."""
         self._last_use[[state for state in in_use if state != NONE]] = next(self._clock)
         slots = self._slot_of
         worth = np.where(slots == NONE, 0, np.where((self._holders[slots] > 0) | self._is_fork[slots], 2, 1))

@@ -55,13 +55,25 @@ def new_tokens(runs: list[Run], size: int, index: PrefixCache, block: int, *, an
             bits = (1 << (bit + run.size)) - (1 << np.arange(bit, bit + run.size))  # of each token and those after it
             seen_by[number, word, column[run.path[: run.start]]] |= np.uint32(bits[0])
             seen_by[number, word, column[new]] |= bits.astype(np.uint32)
-    arrays: list[Any] = [x.ravel() for x in (tokens, positions, slots)]
-    arrays += [np.moveaxis(x.reshape(*x.shape[:-1], room, block), -2, 0) for x in (read_slots, seen_by)]
-    return NewTokens._make([*arrays, np.int32(blocks)])
+
+    def by_block(array: np.ndarray) -> Any:
+        return np.moveaxis(array.reshape(*array.shape[:-1], room, block), -2, 0)
+
+    return NewTokens(
+        tokens=tokens.ravel(),
+        positions=positions.ravel(),
+        slots=slots.ravel(),
+        read_slots=by_block(read_slots),
+        seen_by=by_block(seen_by),
+        blocks=np.int32(blocks),
+    )
 
 
 def _tiling(runs: list[Run], size: int, slots: int, block: int, *, any_width: bool) -> tuple[int, list[Tile], list]:
-    """One wide tile suits tokens that see the same slots, and a narrow one for each run those that share little."""
+    """Returns the cheapest width of a tile, the tiles, and the slots that each reads.
+
+    One wide tile suits tokens that see the same slots. Tokens that share little do better with a narrow tile each.
+    """
 
     def cost(width: int, longest_read: int) -> float:
         """All tiles run as long as the longest. As measured, a block's cost grows with the root of the width."""

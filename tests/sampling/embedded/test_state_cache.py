@@ -67,7 +67,6 @@ def test_each_token_starts_from_the_state_of_the_ids_before_it(monkeypatch, seed
         (burst_programs, "decode", devices.decode),
         (decoding, "sampling_spec", lambda spec: spec),
         (decoding, "empty_cache", lambda *_: None),
-        (embedded, "CpuPasses", lambda *_: None),
         (embedded, "cache_tokens", lambda *_: slots),
         (embedded, "state_count", lambda _: devices.none),
     ]:
