@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeGuard
 from mtgrpo_jax.config import Config, changed, flatten
 from mtgrpo_jax.config.recipes import find_config, overridden
 from mtgrpo_jax.config.source_syntax import format_of
-from mtgrpo_jax.distributed.hosts import find_place
+from mtgrpo_jax.distributed.hosts import host_rank
 from mtgrpo_jax.episode import Episode, Message, Task
 from mtgrpo_jax.errors import UserError, refuse_url
 from mtgrpo_jax.monitor.console import show_notices
@@ -26,7 +26,7 @@ from mtgrpo_jax.run.model_names import BASE, with_model
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 from mtgrpo_jax.system.files import new_folder
 from mtgrpo_jax.tasks import unpadded_rows
-from mtgrpo_jax.tools.logs import sdk_set_up_logging
+from mtgrpo_jax.tools.given import is_server_object
 
 if TYPE_CHECKING:
     from mtgrpo_jax.run.session import Session
@@ -104,7 +104,8 @@ class Trainer:
             callbacks=callbacks,
         )
         notices = logging.getLogger("mtgrpo_jax")
-        if not notices.hasHandlers() or (not notices.handlers and sdk_set_up_logging()):
+        has_server_object = any(map(is_server_object, self._given.tools))  # making one gives the root logger a handler
+        if not notices.hasHandlers() or (has_server_object and not notices.handlers):
             show_notices(debug=False)
         notices.setLevel(notices.level or logging.INFO)
 
@@ -209,7 +210,7 @@ def _bare_errors() -> Iterator[None]:
 
 
 def _check_one_host() -> None:
-    if find_place():
+    if host_rank():
         raise UserError("After a run on several hosts, use `mtgrpo eval` and `mtgrpo export` on one of them.")
 
 

@@ -9,16 +9,17 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx2
+import tenacity
 
 from mtgrpo_jax.episode import Message
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout.failures import EpisodeError
 from mtgrpo_jax.system.masking import MASK, Masker, secrets_in
 from mtgrpo_jax.tools import ToolFault
+from mtgrpo_jax.tools.limits import retry_after_seconds
 
 _PAUSE = 1.0  # seconds before the second try; later ones wait 4, 9, ... times as long
 _LONGEST_WAIT = 60.0  # seconds, of a pause or a Retry-After
@@ -33,7 +34,8 @@ class _Failure(Exception):
 
     def __init__(self, what: str, status: int = 0, *, is_final: bool) -> None:
         super().__init__(what)
-        self.status, self.is_final = status, is_final
+        self.status = status
+        self.is_final = is_final  # trying again would not help
 
 
 class TextRefused(ToolFault, EpisodeError):
@@ -61,17 +63,25 @@ class ChatClient:
         patience: float = math.inf,
         stop_if_refused: bool = False,
     ) -> None:
-        self._url, self._key = _completions_url(url, name), os.environ.get(key_variable, "").strip()
+        self._url = _completions_url(url, name)
+        self._key = os.environ.get(key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{key_variable} must be one line of ASCII text.")
         self._mask = Masker([self._key, *secrets_in("url", url)])
-        self._model, self._name, self._key_variable = model, name, key_variable or "the key"
-        self._timeout, self._retries, self._max_concurrency = timeout, retries, max_concurrency
-        self._semaphores: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+        self._model = model
+        self._name = name
+        self._key_variable = key_variable or "the key"
+        self._timeout = timeout
+        self._retries = retries
+        self._max_concurrency = max_concurrency
+        self._patience = patience
+        self._stops_if_refused = stop_if_refused
         self._tls = httpx2.create_ssl_context()
-        self._patience, self._failing_since, self._stops_if_refused = patience, math.inf, stop_if_refused
-        self._not_before, self._why_wait = -math.inf, ""
+        self._semaphores: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
         self._has_answered = False
+        self._failing_since = math.inf
+        self._not_before = -math.inf  # the time that a Retry-After has named
+        self._why_wait = ""
 
     @staticmethod
     def quote(transcript: Iterable[tuple[str, str]]) -> str:
@@ -87,37 +97,43 @@ class ChatClient:
         insist: bool = False,
         usage: collections.Counter[str] | None = None,
     ) -> Any:
-        """What `read` makes of the reply without its thinking. Raises `ToolFault` if there is none to be had.
+        """Returns `read(reply)`, for the reply without its thinking. Raises `ToolFault` if no try gives one.
 
         `read` raises ValueError for a reply out of form. With `insist` the model is then told why and asked again.
         `usage` gains the `prompt_tokens` and `completion_tokens` of every try.
         """
         asked = list(messages)
-        for tries in range(self._retries + 1):
-            await asyncio.sleep(min(_PAUSE * tries**2, _LONGEST_WAIT))
+
+        @tenacity.retry(
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, _Failure) and not error.is_final),
+            wait=lambda progress: min(_PAUSE * progress.attempt_number**2, _LONGEST_WAIT),
+            stop=tenacity.stop_after_attempt(self._retries + 1),
+            reraise=True,
+        )
+        async def attempt() -> Any:
+            text = self._mask(_reply_in(await self._post(asked, usage), is_final=not insist))
             try:
-                response = await self._post(asked, usage)
-                text = self._mask(_reply_in(response, is_final=not insist))
-            except _Failure as error:
-                if (failure := error).is_final:
-                    break
-                continue
-            try:
-                value = read(text)
+                return read(text)
             except ValueError as error:
-                failure = _Failure(f"did not reply in the form asked for. {error} ...{text[-100:]}", is_final=True)
-                if not insist:
-                    break
-                *earlier, last = messages
-                asked = [*earlier, last | {"content": f"{last['content']}\nYour last reply was not accepted. {error}"}]
-                continue
-            self._failing_since, self._has_answered = math.inf, True
+                if insist:
+                    last = messages[-1]
+                    asked[-1] = last | {"content": f"{last['content']}\nYour last reply was not accepted. {error}"}
+                problem = f"did not reply in the form asked for. {error} ...{text[-100:]}"
+                raise _Failure(problem, is_final=not insist) from None
+
+        try:
+            value = await attempt()
+        except _Failure as error:
+            failure = error  # raised below, so that its unmasked text does not become the context of ours
+        else:
+            self._failing_since = math.inf
+            self._has_answered = True
             return value
         is_about_text = self._has_answered and failure.status in _ABOUT_THE_TEXT and await self._answers_others(usage)
         raise self._fault(failure, TextRefused if is_about_text else ToolFault)
 
     async def _answers_others(self, usage: collections.Counter[str] | None) -> bool:
-        """Some providers give the same status once an account has run out of credit."""
+        """Whether the server takes a harmless text. Some refuse every text once an account is out of credit."""
         try:
             await self._post([{"role": "user", "content": "Say OK."}], usage)
         except _Failure:
@@ -125,7 +141,8 @@ class ChatClient:
         self._failing_since = math.inf
         return True
 
-    async def _post(self, messages: list[Message], usage: collections.Counter[str] | None) -> httpx2.Response:
+    async def _post(self, messages: list[Message], usage: collections.Counter[str] | None) -> Any:
+        """Sends one request. Returns the JSON of a successful answer, or its text if that is no JSON."""
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         body = {"model": self._model, "messages": messages}
         async with self._slots(), httpx2.AsyncClient(verify=self._tls, timeout=None, follow_redirects=False) as client:
@@ -137,14 +154,18 @@ class ChatClient:
                 raise _Failure(f"did not answer within {self._timeout:g} s", is_final=False) from None
             except httpx2.HTTPError as error:
                 raise _Failure(f"did not answer ({type(error).__name__})", is_final=False) from None
+        try:
+            answer = response.json()
+        except (ValueError, RecursionError):
+            answer = response.text
         if usage is not None:
-            usage.update(_usage_in(response))
-        self._check_status(response)
+            usage.update(_usage_in(answer))
+        self._check_status(response, answer)
         self._stops_if_refused = False
-        return response
+        return answer
 
     def _slots(self) -> asyncio.Semaphore:
-        """A semaphore works on one event loop only, and each `train()` has a loop of its own."""
+        """Returns this event loop's semaphore. One works on a single loop only, and each `train()` has its own."""
         loop = asyncio.get_running_loop()
         if (slots := self._semaphores.get(loop)) is None:
             still_open = {each: its for each, its in self._semaphores.items() if not each.is_closed()}
@@ -153,10 +174,10 @@ class ChatClient:
             self._failing_since = math.inf  # an earlier run's faults use up none of this one's patience
         return slots
 
-    def _check_status(self, response: httpx2.Response) -> None:
+    def _check_status(self, response: httpx2.Response, answer: Any) -> None:
         status, said = response.status_code, f": {response.text}"
         if response.is_success:
-            if (error := _error_in(response)) is None:
+            if (error := _error_in(answer)) is None:
                 return
             status, said = _status_of(error), f" with an error: {json.dumps(error, ensure_ascii=False)}"
         if status in (401, 403):  # its text may quote a part of the key
@@ -168,12 +189,13 @@ class ChatClient:
         if status == 404:
             problem = f"was not found. Check the URL, and the model's name {self._model}. The server {problem}"
         is_final = status not in (408, 429) and status < 500
-        if not is_final and (until := time.monotonic() + _retry_after(response)) > self._not_before:
-            self._not_before, self._why_wait = until, problem
+        if not is_final and (until := time.monotonic() + retry_after_seconds(response.headers)) > self._not_before:
+            self._not_before = until
+            self._why_wait = problem
         raise _Failure(problem, status, is_final=is_final)
 
     async def _wait_as_asked(self) -> None:
-        """A Retry-After holds back the requests of all episodes."""
+        """Waits out a Retry-After, which holds back the requests of all episodes."""
         while (seconds := self._not_before - time.monotonic()) > 0:
             if seconds > max(_LONGEST_WAIT, self._timeout):
                 what = f"wants no request for {seconds:.0f} s (Retry-After). It {self._why_wait}"
@@ -203,16 +225,14 @@ def _completions_url(base: str, name: str) -> httpx2.URL:
     raise UserError(f"The {name} model's URL must be one such as http://127.0.0.1:8000/v1.")
 
 
-_NOT_AS_EXPECTED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)  # from reading any JSON
-
-
-def _reply_in(response: httpx2.Response, *, is_final: bool) -> str:
-    try:
-        choice = response.json()["choices"][0]
-        reason, message = choice.get("finish_reason"), choice["message"]
-        text = (message.get("content") or "").strip()
-    except _NOT_AS_EXPECTED:
-        raise _Failure(f"gave an answer that is no chat completion: {response.text}", is_final=is_final) from None
+def _reply_in(answer: Any, *, is_final: bool) -> str:
+    match answer:
+        case {"choices": [{"message": dict(message)} as choice, *_]} if isinstance(message.get("content") or "", str):
+            text = (message.get("content") or "").strip()
+            reason = choice.get("finish_reason")
+        case _:
+            shown = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
+            raise _Failure(f"gave an answer that is no chat completion: {shown}", is_final=is_final)
     if not text.startswith(("{", "[", "```")):  # there the tag is a part of the answer
         text = text.rpartition("</think>")[2].strip()
     if not text or text.startswith("<think>") or reason in _UNFINISHED:
@@ -221,20 +241,23 @@ def _reply_in(response: httpx2.Response, *, is_final: bool) -> str:
     return text
 
 
-def _usage_in(response: httpx2.Response) -> dict[str, int]:
-    with contextlib.suppress(*_NOT_AS_EXPECTED):
-        usage = response.json()["usage"]
-        return {name: usage[name] for name in ("prompt_tokens", "completion_tokens") if type(usage.get(name)) is int}
+def _usage_in(answer: Any) -> dict[str, int]:
+    match answer:
+        case {"usage": dict(usage)}:
+            return {
+                name: usage[name] for name in ("prompt_tokens", "completion_tokens") if type(usage.get(name)) is int
+            }
     return {}
 
 
-def _error_in(response: httpx2.Response) -> Any:
-    """The error in an HTTP 200. A gateway such as OpenRouter sends that status before the model has finished."""
-    with contextlib.suppress(*_NOT_AS_EXPECTED):
-        body = response.json()
-        if error := body.get("error") or body["choices"][0].get("error"):
+def _error_in(answer: Any) -> Any:
+    """Returns the error in an HTTP 200. A gateway such as OpenRouter sends that status before the model has ended."""
+    match answer:
+        case {"error": error} if error:
             return error
-        if body["choices"][0].get("finish_reason") == "error":
+        case {"choices": [{"error": error}, *_]} if error:
+            return error
+        case {"choices": [{"finish_reason": "error"}, *_]}:
             return {"finish_reason": "error"}
     return None
 
@@ -243,13 +266,3 @@ def _status_of(error: Any) -> int:
     """The HTTP status that the error names, or else that of a gateway whose model has failed."""
     code = str(error.get("code")) if isinstance(error, dict) else ""
     return int(code) if re.fullmatch("[45][0-9][0-9]", code) else 502
-
-
-def _retry_after(response: httpx2.Response) -> float:
-    """Seconds. The header holds a number of them, or a date."""
-    text = response.headers.get("retry-after", "").strip()
-    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
-        return float(text)
-    with contextlib.suppress(ValueError, OverflowError):
-        return parsedate_to_datetime(text).timestamp() - time.time()
-    return 0.0

@@ -69,9 +69,3 @@ def masking_sdk_client_logs(masker: Masker) -> Iterator[None]:
             logger.addFilter(masker)
             stack.callback(logger.removeFilter, masker)
         yield
-
-
-def sdk_set_up_logging() -> bool:
-    return [handler.formatter and handler.formatter._fmt for handler in logging.getLogger().handlers] == [
-        "%(message).4096s"
-    ]

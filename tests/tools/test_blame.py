@@ -76,6 +76,12 @@ async def test_a_server_that_has_answered_nobody_is_at_fault(folder, fault):
         assert are_faults(await episodes(pool, *(bad(fault, number) for number in range(3))))
 
 
+async def test_a_quota_error_before_the_first_success_is_scored_until_other_episodes_get_one_too(folder):
+    async with pool_of(folder) as pool:
+        assert are_mistakes(await episodes(pool, bad("429")))
+        assert are_faults(await episodes(pool, bad("429"), bad("429")))
+
+
 async def test_a_server_that_begins_to_fail_for_many_is_at_fault(folder):
     async with pool_of(folder) as pool:
         await episodes(pool, GOOD_WRITE)

@@ -8,7 +8,7 @@ import pytest
 from servers.launch import KEY, faulty, free_port, journal, listening, running, server_file
 
 from mtgrpo_jax.config import ToolsConfig
-from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.errors import RunStopped, SeveralErrors, UserError
 from mtgrpo_jax.tools import ToolFault, ToolPool, ToolResult
 from mtgrpo_jax.tools.faults import FaultPatterns
 
@@ -74,7 +74,7 @@ async def test_a_write_that_arrived_over_http_is_not_repeated(folder):
         async with pool_of(folder, {"url": origin}) as pool, pool.session() as tools:
             refusal = {"status": 400, "error": {"code": -32600, "message": "App is not enabled"}}
             with pytest.raises(ToolFault, match="HTTP 400 Bad Request: App is not enabled"):
-                await tools.call("note", replying(refusal, times=1))
+                await tools.call("note", replying(refusal, times=1), hidden=True)
             with pytest.raises(ToolFault, match="ConnectError"):  # of the request that would resume the answer
                 await tools.call("note", replying({"stream": True}, times=1))
     assert len(journal(folder)) == 2 and pool.metrics()["tools/retries"] == 0
@@ -82,13 +82,17 @@ async def test_a_write_that_arrived_over_http_is_not_repeated(folder):
 
 def test_every_bad_setting_is_reported(folder):
     settings = {"fault_patterns": ("(", "x*", "a{99999999999}"), "stateful": ("b", "c"), "shared": ("d",)}
-    problems = []
-    ToolPool(ToolsConfig(servers=server_file(folder, a=faulty(folder)), **settings), report=problems.append)
-    assert [problem.split()[0] for problem in problems] == [
-        *["tools.stateful"] * 2,
-        "tools.shared",
-        *["tools.fault_patterns:"] * 3,
-    ]
+    with pytest.raises(SeveralErrors) as found:
+        ToolPool(ToolsConfig(servers=server_file(folder, a=faulty(folder)), **settings))
+    named = sorted(str(error).split()[0] for error in found.value.errors)
+    assert named == [*["tools.fault_patterns:"] * 3, "tools.shared", *["tools.stateful"] * 2]
+
+
+async def test_every_server_that_will_not_start_is_reported(folder):
+    servers = server_file(folder, a={"command": "false"}, b={"command": "no-such-program"})
+    with pytest.raises(SeveralErrors) as found:
+        await ToolPool(ToolsConfig(servers=servers)).__aenter__()
+    assert [str(error).split()[1] for error in found.value.errors] == ["a", "b"]
 
 
 async def test_one_slow_call_does_not_restart_a_server_that_answers_others(folder):
@@ -125,7 +129,7 @@ async def test_two_faults_with_a_long_step_between_them_stop_nothing(folder):
     async with pool_of(folder, fault_patience=0.1, retries=0) as pool, pool.session() as tools:
         for _ in range(2):
             with pytest.raises(ToolFault):
-                await tools.call("echo", {"text": "", "fault": "429"})
+                await tools.call("echo", {"text": "", "fault": "429"}, hidden=True)
             await asyncio.sleep(0.2)
 
 
@@ -167,9 +171,9 @@ async def test_calls_that_no_server_could_take_are_answered_without_one(folder):
 
 async def test_a_users_patterns_replace_the_defaults(folder):
     async with pool_of(folder, fault_patterns=(r"E\d+ busy",)) as pool, pool.session() as tools:
-        assert not (await tools.call("echo", {"text": "", "fault": "429"})).ok
+        assert not (await tools.call("echo", {"text": "", "fault": "429"}, hidden=True)).ok
         with pytest.raises(ToolFault, match="E7 busy"):
-            await tools.call("echo", replying(result("E7 busy")))
+            await tools.call("echo", replying(result("E7 busy")), hidden=True)
     assert len(journal(folder)) == 2
 
 
@@ -241,7 +245,7 @@ def test_an_errors_code_is_a_fault_however_it_is_spelt(text):
 
 
 async def test_http_statuses_are_faults_and_a_server_that_returns_is_used_again(folder, caplog):
-    caplog.set_level("INFO")
+    caplog.set_level("INFO", "httpx2")
     port = free_port()
     entry = faulty(folder, "--port", str(port))
     command = [entry["command"], *entry["args"]]

@@ -59,7 +59,7 @@ async def test_a_checkpoint_without_a_ledger_counts_and_so_do_calls_without_a_bu
 
 async def test_a_call_that_cannot_be_counted_is_not_sent(folder):
     pool = pool_of(folder, budgets=("faulty=3",))
-    pool.keep_ledger(folder / "no such folder" / "calls.json")
+    pool.keep_ledger(folder / "no" / "such folder" / "calls.json")
     async with pool, pool.session() as tools:
         with pytest.raises(RunStopped, match="cannot be written"):
             await tools.call("echo", {"text": "a"})

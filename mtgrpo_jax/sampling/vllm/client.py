@@ -1,6 +1,8 @@
 """vLLM's HTTP routes, as far as a run uses them."""
 
+import asyncio
 import contextlib
+import functools
 import json
 import os
 import re
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import aiohttp
+import httpx2
 
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.sampling.protocol import Sampling
@@ -34,6 +36,14 @@ class ServerError(ServerFault):
     """It answered with a status of 500 or more."""
 
 
+class Rejected(RunStopped):
+    """It refused a request, and would refuse it again. `reason` is in its own words."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
 @dataclass(frozen=True)
 class Sampled:
     ids: list[int]
@@ -43,7 +53,7 @@ class Sampled:
 
 
 def checked_url(url: str, setting: str = "vllm.urls") -> str:
-    """Takes `unix:/path` for a socket, and also the base URL that OpenAI clients are given, which ends in /v1."""
+    """Returns the server's base URL. It also takes `unix:/path`, and the URL ending in /v1 that OpenAI clients get."""
     url = url.strip()
     if url.startswith(_UNIX):
         return _UNIX + _checked_socket(url.removeprefix(_UNIX).removeprefix("//"), setting)
@@ -68,21 +78,28 @@ def _checked_socket(path: str, setting: str) -> str:
     return path
 
 
-async def exchange(method: str, url: str, seconds: float | None, socket: str = "", **options: Any) -> tuple[int, bytes]:
-    """One request on a connection of its own, so that no idle one closes under it. Cancelling hangs up.
+_tls_context = functools.cache(httpx2.create_ssl_context)  # making one reads all of the system's certificates
 
-    With a `socket` the URL's host does not count. `options` are aiohttp's, such as `json` and `headers`.
+
+async def exchange(
+    method: str, url: str, seconds: float | None, socket: str | None = None, **options: Any
+) -> httpx2.Response:
+    """Sends one request on a connection of its own, so that no idle one closes under it. Cancelling hangs up.
+
+    With a Unix `socket` the URL's host does not count. `options` are those of `httpx2.Request`, such as `json`.
     """
-    timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
-    connector = aiohttp.UnixConnector(socket) if socket else None
+    timeouts = httpx2.Timeout(None, connect=_CONNECT_SECONDS).as_dict()
+    request = httpx2.Request(method, url, extensions={"timeout": timeouts}, **options)
     try:
-        async with (
-            aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
-            session.request(method, url, allow_redirects=False, **options) as reply,
-        ):
-            return reply.status, await reply.read()
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise ServerFault(str(error) or "no answer in time") from error
+        # A bare transport, unlike a client, uses no proxy, follows no redirect and logs no line for each request.
+        async with asyncio.timeout(seconds), httpx2.AsyncHTTPTransport(_tls_context(), uds=socket) as transport:
+            response = await transport.handle_async_request(request)
+            await response.aread()
+    except (TimeoutError, httpx2.TimeoutException) as error:
+        raise ServerFault("no answer in time") from error
+    except httpx2.HTTPError as error:
+        raise ServerFault(str(error).removesuffix(".") or "the connection was lost") from error
+    return response
 
 
 @dataclass(frozen=True)
@@ -98,7 +115,7 @@ class Client:
         return True
 
     async def base_model(self) -> tuple[str, int]:
-        """Its name and its context length."""
+        """Returns the model's name and its context length."""
         match await self._json("GET", "/v1/models"):
             case {"data": [{"id": name, "max_model_len": int(context)}, *_]}:
                 return name, context
@@ -125,7 +142,7 @@ class Client:
         )
 
     async def prompt_logprobs(self, model: str, ids: list[int]) -> list[float]:
-        """At temperature 1, with 0 for the first id."""
+        """Returns the log-prob of each id at temperature 1, with 0 for the first."""
         body = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
         answer = await self._json("POST", "/v1/completions", body)
         try:
@@ -158,14 +175,14 @@ class Client:
         body = {"model": model, "prompt": [0], "max_tokens": 1, "logit_bias": {most - 1: 0}}
         try:
             await self._call("POST", "/v1/completions", body)
-        except RunStopped as error:
-            if size := re.search(r"Vocabulary size: (\d+)", str(error)):
+        except Rejected as error:
+            if size := re.search(r"Vocabulary size: (\d+)", error.reason):
                 return int(size[1])
             raise
         return most
 
     async def tokenize(self, model: str, text: str) -> list[int] | None:
-        """None from a server that has no tokenizer, or does not offer this route."""
+        """Returns the text's ids, or None if the server has no tokenizer or does not offer this route."""
         body = {"model": model, "prompt": text, "add_special_tokens": False}
         with contextlib.suppress(RunStopped, ServerError, KeyError, TypeError):
             return list((await self._json("POST", "/tokenize", body))["tokens"])
@@ -200,7 +217,7 @@ class Client:
             await self._call("POST", "/v1/unload_lora_adapter", {"lora_name": name})
 
     async def set_label(self, label: str) -> None:
-        """The server names this as its weights' version in every generation."""
+        """Sets the name of its weights, which the server then reports with every generation."""
         await self._call("POST", "/update_weight_version", {"new_version": label})
 
     async def _json(self, method: str, route: str, body: Any = None) -> Any:
@@ -213,19 +230,20 @@ class Client:
     async def _call(self, method: str, route: str, body: Any = None, *, seconds: float | None = None) -> str:
         seconds = seconds or (None if route == _GENERATE else self.patience)
         headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
-        socket = self.url.removeprefix(_UNIX) if self.url.startswith(_UNIX) else ""
+        socket = self.url.removeprefix(_UNIX) if self.url.startswith(_UNIX) else None
         origin = "http://localhost" if socket else self.url
-        status, content = await exchange(method, origin + route, seconds, socket, json=body, headers=headers)
-        text = content.decode(errors="replace")
+        response = await exchange(method, origin + route, seconds, socket, json=body, headers=headers)
+        status, text = response.status_code, response.text
         if status == 200:
             return text
-        answer = f"{route} gave {status}: {_message(text)}"
+        reason = _message(text)
+        answer = f"{route} gave {status}: {reason}"
         if status >= 500:
             raise ServerError(answer)
         if status == 404 and "NotFoundError" in text and route == _GENERATE:
             raise ServerFault("it has lost its adapter")
         hint = f" Was it started with {_NEEDS[route]}?" if status in (403, 404) and route in _NEEDS else ""
-        raise RunStopped(f"vLLM at {self.url}: {answer}.{' Set VLLM_API_KEY.' if status == 401 else hint}")
+        raise Rejected(f"vLLM at {self.url}: {answer}.{' Set VLLM_API_KEY.' if status == 401 else hint}", reason)
 
 
 def _message(text: str) -> str:

@@ -34,7 +34,7 @@ from mtgrpo_jax.sampling.vllm.launch import (
     write_blank_model,
 )
 from mtgrpo_jax.sampling.vllm.process import ServerProcess
-from mtgrpo_jax.sampling.vllm.replica import Replica, Request, Snapshot
+from mtgrpo_jax.sampling.vllm.replica import Prompt, Replica, Snapshot
 from mtgrpo_jax.sampling.vllm.sampler import Generate, VllmSampler
 from mtgrpo_jax.sampling.vllm.snapshots import Snapshots
 from mtgrpo_jax.sampling.vllm.sync_check import Policy, Probed, SyncCheck
@@ -140,17 +140,17 @@ class VllmEngine:
         self._forwarder = Forwarder([replica.generate for replica in self._replicas], Cipher(key))
         return {"urls": self._loop.submit(self._forwarder.start(address)).result(), "key": key.hex()}
 
-    def _send(self, version: int, weights: Weights, probes: list[Request]) -> list[Probed]:
+    def _send(self, version: int, weights: Weights, probes: list[Prompt]) -> list[Probed]:
         snapshot = on_each_host(lambda: self._snapshots.write(self._policy.spec, weights, version))
         hosts = gather(on_each_host(lambda: self._wait(self._update(snapshot, probes))))
         self._snapshots.keep_only(snapshot)
         return [
-            Probed(f"Host {host}: {server}" if len(hosts) > 1 else server, ids, logprobs)
+            Probed(f"{server} on host {host}" if len(hosts) > 1 else server, ids, logprobs)
             for host, probed in enumerate(hosts)
             for server, ids, logprobs in probed
         ]
 
-    async def _update(self, snapshot: Snapshot, probes: list[Request]) -> list[Probed]:
+    async def _update(self, snapshot: Snapshot, probes: list[Prompt]) -> list[Probed]:
         if self._replicas and not (folder := snapshot.adapter or snapshot.weights or Path()).is_dir():
             raise RunStopped(f"{folder} is not there. All hosts must share the work folder and vllm.snapshot_dir.")
         results = await gather_or_cancel(replica.update(snapshot, probes) for replica in self._replicas)

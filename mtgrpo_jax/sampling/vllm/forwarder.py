@@ -1,18 +1,19 @@
 """Lets process 0 sample on another host's replicas. Both ways are encrypted, and no control route is behind it."""
 
-import asyncio
 import dataclasses
 import hashlib
-import io
 import json
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+import httpx2
+import tenacity
 from aiohttp import web
 
 from mtgrpo_jax.distributed.cipher import Cipher, NotAuthentic
+from mtgrpo_jax.distributed.coordination import Cause, HostStopped
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.sampling.vllm.client import ServerFault, exchange
@@ -66,23 +67,27 @@ class RemoteReplica:
     async def generate(self, key: EpisodeKey, ids: list[int], sampling: Sampling) -> Generation:
         body = {"key": key, "ids": ids, "sampling": vars(sampling) | {"stop_ids": sorted(sampling.stop_ids)}}
         request = self.cipher.encrypt(urlsplit(self.url).path, json.dumps(body).encode())
-        status, content = await self._post(request)
+        response = await self._post(request)
         try:
-            answer = json.loads(self.cipher.decrypt(_answer_name(request), content))
+            answer = json.loads(self.cipher.decrypt(_answer_name(request), response.content))
         except NotAuthentic:
-            raise RunStopped(f"Host {self.host}: {self.url} gave {status}, without the run's key.") from None
+            problem = f"{self.url} gave {response.status_code}, without the run's key."
+            raise HostStopped(Cause(f"Host {self.host}: {problem}")) from None
         if "error" in answer:
-            raise RunStopped(f"Host {self.host}: {answer['error']}")
+            raise HostStopped(Cause(f"Host {self.host}: {answer['error']}"))
         return Generation(**answer)
 
-    async def _post(self, request: bytes) -> tuple[int, bytes]:
-        for attempt in range(_TRIES):
-            await asyncio.sleep(attempt * _RETRY_SECONDS)
-            try:
-                return await exchange("POST", self.url, None, data=io.BytesIO(request))
-            except ServerFault as fault:
-                cause = str(fault)
-        raise RunStopped(f"Host {self.host} does not answer at {self.url}: {cause}")
+    async def _post(self, request: bytes) -> httpx2.Response:
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(ServerFault),
+            wait=tenacity.wait_incrementing(start=_RETRY_SECONDS, increment=_RETRY_SECONDS),
+            stop=tenacity.stop_after_attempt(_TRIES),
+            reraise=True,
+        )
+        try:
+            return await retrying(exchange, "POST", self.url, None, content=request)
+        except ServerFault as fault:
+            raise HostStopped(Cause(f"Host {self.host} does not answer at {self.url}: {fault}.")) from fault
 
 
 def _answer_name(request: bytes) -> str:

@@ -36,7 +36,7 @@ class Division(NamedTuple):
 
 def division(config: VllmConfig, count: int, jax_share: float | None = None) -> Division:
     """The rule for a host with `count` GPUs, which a run and its memory plan both follow. `jax_share` is the user's."""
-    taken = len(sidecar_places(config, count))
+    taken = len(_sidecar_indexes(config, count))
     if not config.share_gpus and taken < count:
         return Division(count - taken, jax_share or JAX_DEFAULT, config.memory_share or USABLE, shared=False)
     share = config.memory_share or SHARED
@@ -57,7 +57,7 @@ def divide_gpus(config: VllmConfig) -> SidecarGpus:
         if visible:
             _log.warning("vLLM samples on the CPU. `mtgrpo install-vllm` installs the build for GPUs.")
         return SidecarGpus()
-    taken = tuple(visible[place] for place in sidecar_places(config, len(visible)))
+    taken = tuple(visible[index] for index in _sidecar_indexes(config, len(visible)))
     _, left, share, shared = division(config, len(visible))
     variables = {}
     if shared:
@@ -77,18 +77,18 @@ def divide_gpus(config: VllmConfig) -> SidecarGpus:
     return SidecarGpus(taken, share, lowest_capability(taken))
 
 
-def sidecar_places(config: VllmConfig, count: int) -> list[int]:
+def _sidecar_indexes(config: VllmConfig, count: int) -> list[int]:
     needed = config.replicas * config.tensor_parallel
     wanted = f"vllm.replicas={config.replicas} times vllm.tensor_parallel={config.tensor_parallel}"
     wanted += f" needs {needed} GPU(s)"
     if needed > count:
         raise UserError(f"{wanted}, but this host shows {count}.")
-    places = list(config.gpus or range(count - needed, count))
-    if len(places) != needed or len(set(places)) != needed:
-        raise UserError(f"{wanted}, each named once, but vllm.gpus is {','.join(map(str, places))}.")
-    if max(places) >= count:
-        raise UserError(f"vllm.gpus names GPU {max(places)}, but those that this host shows are 0 to {count - 1}.")
-    return places
+    indexes = list(config.gpus or range(count - needed, count))
+    if len(indexes) != needed or len(set(indexes)) != needed:
+        raise UserError(f"{wanted}, each named once, but vllm.gpus is {','.join(map(str, indexes))}.")
+    if max(indexes) >= count:
+        raise UserError(f"vllm.gpus names GPU {max(indexes)}, but those that this host shows are 0 to {count - 1}.")
+    return indexes
 
 
 def jax_fraction() -> tuple[str, float | None]:

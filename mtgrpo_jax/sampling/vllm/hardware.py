@@ -34,7 +34,7 @@ print(json.dumps({"driver": driver.value, "cuda": cuda, "include": include, "ver
 
 @functools.cache  # dividing the GPUs narrows the variable, and a second run in this process starts from the whole
 def visible_gpus() -> tuple[str, ...]:
-    """Each as CUDA_VISIBLE_DEVICES names it."""
+    """Returns the GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
     if not (listed := _query("index")):
         return ()
     if (given := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
@@ -59,8 +59,11 @@ def _query(fields: str) -> str:
 def unmet_prerequisites(
     python: Path, environment: Mapping[str, str], capability: float | None, *, installed: bool = True
 ) -> Iterator[str]:
-    """Each with its cure. `capability` is that of vLLM's oldest GPU, or None on a machine with none, such as a login
-    node. Unless `installed`, `python` is the one from which the official build's environment is yet to be made."""
+    """Yields what this machine lacks to run vLLM on a GPU, each with its fix.
+
+    `capability` is that of vLLM's oldest GPU, or None on a machine with none, such as a login node. Unless `installed`,
+    `python` is the one from which the official build's environment is yet to be made.
+    """
     probe = _run([str(python), "-I", "-c", _PROBE], environment)
     if probe.returncode or not probe.stdout.strip():
         raise UserError(f"{python} does not run as vLLM's Python: {_error_line(probe)}")

@@ -53,8 +53,8 @@ def install_vllm(*, cpu: bool, gpu: bool, chosen: str | None) -> str:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(folder.name + ".lock")):
         receipt = folder / _RECEIPT
-        sound = receipt.is_file() and (folder / "bin" / "python").is_file()
-        present = receipt.read_text(encoding="utf-8") if sound else ""
+        is_complete = receipt.is_file() and (folder / "bin" / "python").is_file()
+        present = receipt.read_text(encoding="utf-8") if is_complete else ""
         # A login node sees no GPU, and must not replace the build that the compute nodes use.
         official = gpu or (not cpu and (present == _OFFICIAL or bool(visible_gpus())))
         package = _OFFICIAL if official else _CPU_BUILD
@@ -81,17 +81,17 @@ def _check_machine(python: Path, *, installed: bool, insists: bool) -> None:
 
 def _python_for_cpu_torch() -> str:
     """This Python, unless PIP_FIND_LINKS has torch's CPU build for other versions only. PyPI does not have it."""
-    wheels = [wheel for place in _link_places() for wheel in Path(place).glob("torch-*+cpu-cp3*.whl")]
+    wheels = [wheel for link in _wheel_folders() for wheel in Path(link).glob("torch-*+cpu-cp3*.whl")]
     minors = {int(wheel.name.split("-")[2].removeprefix("cp3").rstrip("t")) for wheel in wheels}
     return sys.executable if not minors or sys.version_info.minor in minors else f"python3.{max(minors)}"
 
 
-def _link_places() -> list[str]:
+def _wheel_folders() -> list[str]:
     return os.environ.get("PIP_FIND_LINKS", "").split()
 
 
 def _install(folder: Path, package: str, python: str) -> None:
-    links = [f"--find-links={place}" for place in _link_places()]
+    links = [f"--find-links={link}" for link in _wheel_folders()]
     _uv("venv", "--clear", "--python", python, str(folder))
     options = ["--python", str(folder), *links]
     if package == _CPU_BUILD:

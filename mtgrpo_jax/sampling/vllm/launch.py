@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -102,7 +101,7 @@ def write_blank_model(source: ModelSource, folder: Path) -> Path:
 def server_command(
     config: Config, source: ModelSource, serving: Serving, gpus: SidecarGpus, blank_model: Path | None = None
 ) -> list[str]:
-    """All but the socket."""
+    """Returns the command that starts a server. `ServerProcess` adds the socket."""
     for problem in obstacles(config, source, serving, gpus):
         raise UserError(problem)
     command = [
@@ -175,10 +174,7 @@ def obstacles(config: Config, source: ModelSource, serving: Serving, gpus: Sidec
     arch, hf_config = source.architecture, source.hf_config
     if arch.heads % config.vllm.tensor_parallel:
         yield f"vllm.tensor_parallel={config.vllm.tensor_parallel} does not divide the model's {arch.heads} heads."
-    positions = source.text_config.get("max_position_embeddings", math.inf)
     rope = source.text_config.get("rope_scaling") or source.text_config.get("rope_parameters") or {}
-    if serving.context > positions and "factor" not in rope:
-        yield f"rollout.max_episode_tokens={serving.context} is more than this model's {positions} positions."
     # vLLM would load these without a word, and then compute another model or crash.
     if hf_config["model_type"] == "qwen2" and arch.head_dim * arch.heads != arch.hidden:
         yield "vLLM ignores the head_dim of a Qwen2, and this one's is not the usual. Use rollout.engine=jax."

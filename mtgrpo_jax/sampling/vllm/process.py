@@ -17,7 +17,7 @@ _LONGEST_PARENT = 56
 
 
 class ServerProcess:
-    """It listens on a Unix socket in a private folder, because whoever reaches its routes can replace the model."""
+    """A vLLM process. Its Unix socket is in a private folder, since whoever reaches it can replace the model."""
 
     def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
         self._command, self._environment, self.log = command, environment, log
@@ -61,7 +61,7 @@ class ServerProcess:
             shutil.rmtree(self._socket_folder, ignore_errors=True)
 
     def cause(self) -> str:
-        """The first error that it logged since its start, as later ones only follow from it, and where to read on."""
+        """Returns a sentence with the log's path and its first error since the start. Later errors follow from it."""
         with self.log.open("rb") as log:
             log.seek(self._log_start)
             lines = (line.decode(errors="replace") for line in log)

@@ -8,6 +8,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+import tenacity
 
 from mtgrpo_jax.config import VllmConfig
 from mtgrpo_jax.errors import RunStopped
@@ -24,7 +27,13 @@ _ABORT_ROUNDS = 20
 _DYING_SECONDS = 1.0  # a server whose engine has died still looks healthy for a moment
 _NOTICE_SECONDS = 30
 
-Request = tuple[EpisodeKey, list[int], Sampling]
+
+class Prompt(NamedTuple):
+    """The arguments of one call to `generate`."""
+
+    key: EpisodeKey
+    ids: list[int]
+    sampling: Sampling
 
 
 @dataclass(frozen=True)
@@ -48,11 +57,11 @@ class Replica:
         self._restarts_in_a_row = 0
         self._base_name = ""  # empty until the server has answered once
         self._snapshot = Snapshot("", 0, None, None)  # what it should hold
-        self._held: Snapshot | None = None  # what it holds; None after a start
+        self._loaded: Snapshot | None = None  # what it holds; None after a start
         self._loading = asyncio.Lock()
-        self._open = asyncio.Event()  # generations wait here while the weights are not right
+        self._ready = asyncio.Event()  # generations wait here while the weights are not right
         self._calls: set[asyncio.Task[Sampled]] = set()
-        self._mending: asyncio.Task[None] | None = None
+        self._recovery: asyncio.Task[None] | None = None
         self._failure = ""
 
     @property
@@ -64,18 +73,18 @@ class Replica:
         logprobs: list[float] = []
         version = 0
         while len(new) < sampling.max_tokens and not (new and new[-1] in sampling.stop_ids):
-            while not self._open.is_set():
-                await self._open.wait()
+            while not self._ready.is_set():
+                await self._ready.wait()
             if self._failure:
                 raise RunStopped(self._failure)
             version = version if new else self._snapshot.version
             rest = dataclasses.replace(sampling, max_tokens=sampling.max_tokens - len(new))
-            if part := await self._attempt((key, ids + new, rest)):
+            if part := await self._attempt(Prompt(key, ids + new, rest)):
                 new += part.ids
                 logprobs += part.logprobs
         return Generation(new, logprobs, version)
 
-    async def update(self, snapshot: Snapshot, probes: Sequence[Request]) -> list[Sampled]:
+    async def update(self, snapshot: Snapshot, probes: Sequence[Prompt]) -> list[Sampled]:
         """Loads new weights, and samples the probes from them ahead of all that waits."""
         async with self._loading:
             if self._failure:
@@ -88,37 +97,38 @@ class Replica:
     async def close(self) -> None:
         """Leaves a user's server running and unpaused, without an adapter whose files are about to go."""
         self._fail("The run is over.")
-        if self._mending:
-            self._mending.cancel()
+        if self._recovery:
+            self._recovery.cancel()
         if not self.process and self._base_name:
             self._client = dataclasses.replace(self._client, patience=5.0)
             with contextlib.suppress(ServerFault, RunStopped):
                 await self._client.unload_adapter(self._snapshot.label)
                 await self._client.resume()
 
-    async def _attempt(self, request: Request) -> Sampled | None:
-        call = asyncio.create_task(self._sample(request))
+    async def _attempt(self, prompt: Prompt) -> Sampled | None:
+        """Samples once. Returns None if the call was cancelled or the server failed, which starts its recovery."""
+        call = asyncio.create_task(self._sample(prompt))
         self._calls.add(call)
         try:
             await asyncio.wait([call])
             return None if call.cancelled() else call.result()
         except ServerFault as fault:
-            if self._open.is_set():  # else a load is under way, and meets the same fault
-                self._open.clear()
-                self._mending = asyncio.create_task(self._mend(fault))
+            if self._ready.is_set():  # else a load is under way, and meets the same fault
+                self._ready.clear()
+                self._recovery = asyncio.create_task(self._recover(fault))
             return None
         finally:
             call.cancel()
             self._calls.discard(call)
 
-    async def _sample(self, request: Request) -> Sampled:
-        (key, ids, sampling), snapshot = request, self._snapshot
-        temperature = sampling.temperature / (self._serving.folded_temperature or 1)
+    async def _sample(self, prompt: Prompt) -> Sampled:
+        snapshot = self._snapshot
+        temperature = prompt.sampling.temperature / (self._serving.folded_temperature or 1)
         sampled = await self._client.generate(
             snapshot.label if snapshot.adapter else self._base_name,
-            ids,
-            dataclasses.replace(sampling, temperature=temperature),
-            seed=key.entropy(len(ids)),
+            prompt.ids,
+            dataclasses.replace(prompt.sampling, temperature=temperature),
+            seed=prompt.key.entropy(len(prompt.ids)),
             salt=snapshot.label,
         )
         if sampled.ids and sampled.labels != {snapshot.label}:
@@ -128,40 +138,48 @@ class Replica:
             raise ServerFault("it sampled nothing")
         return sampled
 
-    async def _mend(self, fault: ServerFault) -> None:
+    async def _recover(self, fault: ServerFault) -> None:
         async with self._loading:
-            if not self._open.is_set():  # else an update came first
+            if not self._ready.is_set():  # else an update came first
                 with contextlib.suppress(RunStopped):  # `generate` raises it
                     await self._load((), fault)
 
-    async def _load(self, probes: Sequence[Request], fault: ServerFault | None = None) -> list[Sampled]:
-        self._open.clear()
+    async def _load(self, probes: Sequence[Prompt], fault: ServerFault | None = None) -> list[Sampled]:
+        """Brings the server to the newest weights, and samples the probes. After a `fault` it restarts it first."""
+
+        async def restart(progress: tenacity.RetryCallState) -> None:
+            assert progress.outcome
+            await self._restart(progress.outcome.exception())
+
+        # `_restart` ends the retries, by raising once the server has had vllm.max_restarts.
+        @tenacity.retry(retry=tenacity.retry_if_exception_type(ServerFault), before_sleep=restart)
+        async def send_and_probe() -> list[Sampled]:
+            await self._send()
+            return await gather_or_cancel(self._sample(probe) for probe in probes)
+
+        self._ready.clear()
         try:
-            while True:
-                if fault:
-                    await self._restart(fault)
-                try:
-                    await self._send()
-                    results = await gather_or_cancel(self._sample(probe) for probe in probes)
-                except ServerFault as error:
-                    fault = error
-                else:
-                    self._open.set()
-                    return results
+            if fault:
+                await self._restart(fault)
+            results = await send_and_probe()
         except Exception as error:  # of any kind, or generations would wait for ever
             self._fail(str(error) if isinstance(error, RunStopped) else f"{self.name}: {error!r}")
             raise
+        self._ready.set()
+        return results
 
     async def _send(self) -> None:
-        client, snapshot, held = self._client, self._snapshot, self._held
-        if not held:
+        client = self._client
+        snapshot = self._snapshot
+        loaded = self._loaded
+        if not loaded:
             await self._wait_until_ready()
         await self._interrupt_calls()
         try:
-            if snapshot.weights and not (held and held.weights == snapshot.weights):
+            if snapshot.weights and not (loaded and loaded.weights == snapshot.weights):
                 await client.load_weights(snapshot.weights, self._serving.mixture)
             if snapshot.adapter:
-                await client.unload_adapter((held or snapshot).label)
+                await client.unload_adapter((loaded or snapshot).label)
                 await client.load_adapter(snapshot.label, snapshot.adapter)
         except ServerError as error:
             await asyncio.sleep(_DYING_SECONDS)
@@ -174,10 +192,10 @@ class Replica:
             raise RunStopped(f"{self.name} does not take the weights: {error}. {cause}") from error
         await client.set_label(snapshot.label)
         await client.resume()
-        self._held = snapshot
+        self._loaded = snapshot
 
     async def _interrupt_calls(self) -> None:
-        """Calls come back with their ids so far. One that was still on its way is caught by a further round."""
+        """Ends the running calls, which return their ids so far. Further rounds catch those still on their way."""
         for _ in range(_ABORT_ROUNDS):
             await self._client.pause()
             if not self._calls or not (await asyncio.wait(self._calls, timeout=_POLL))[1]:
@@ -210,7 +228,7 @@ class Replica:
             raise RunStopped(f"{self.name} would round much of a small LoRA update away. {ADAPTER_ADVICE}")
         self._base_name = name
 
-    async def _restart(self, fault: ServerFault) -> None:
+    async def _restart(self, fault: BaseException | None) -> None:
         if self.process:
             await asyncio.sleep(_DYING_SECONDS)  # for its last words
         what = f"{self.name} failed: {fault}. {self.process.cause() if self.process else ''}".strip()
@@ -219,7 +237,7 @@ class Replica:
         _log.warning("%s %s", what, "Restarting it." if self.process else "It gets the weights again once it answers.")
         self.restarts += 1
         self._restarts_in_a_row += 1
-        self._held = None
+        self._loaded = None
         for call in self._calls:
             call.cancel()
         if self.process:
@@ -228,4 +246,4 @@ class Replica:
 
     def _fail(self, message: str) -> None:
         self._failure = self._failure or message
-        self._open.set()
+        self._ready.set()

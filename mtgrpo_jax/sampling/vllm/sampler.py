@@ -11,25 +11,25 @@ Generate = Callable[[EpisodeKey, list[int], Sampling], Awaitable[Generation]]
 class VllmSampler:
     def __init__(self, replicas: Sequence[Generate], *, groups: int, group_size: int) -> None:
         self._replicas = replicas
-        # Episodes of a group that stay together: all, unless that would leave replicas idle.
+        # How many episodes of a group share a replica: all of them, unless that would leave replicas idle.
         self._together = math.ceil(group_size / math.ceil(len(replicas) / groups)) if replicas else group_size
         self._loads = [0] * len(replicas)
         self._homes: dict[EpisodeKey, tuple[int, set[EpisodeKey]]] = {}  # a replica, and the sequences on it
 
     async def generate(self, key: EpisodeKey, ids: list[int], sampling: Sampling) -> Generation:
-        replica, keys = self._homes.setdefault(self._party(key), (self._loads.index(min(self._loads)), set()))
+        replica, keys = self._homes.setdefault(self._routing_key(key), (self._loads.index(min(self._loads)), set()))
         if key not in keys:
             keys.add(key)
             self._loads[replica] += 1
         return await self._replicas[replica](key, ids, sampling)
 
     def release(self, key: EpisodeKey) -> None:
-        replica, keys = self._homes.get(self._party(key), (0, set()))
+        replica, keys = self._homes.get(self._routing_key(key), (0, set()))
         if key in keys:
             keys.remove(key)
             self._loads[replica] -= 1
         if not keys:
-            self._homes.pop(self._party(key), None)
+            self._homes.pop(self._routing_key(key), None)
 
-    def _party(self, key: EpisodeKey) -> EpisodeKey:
+    def _routing_key(self, key: EpisodeKey) -> EpisodeKey:
         return key._replace(number=key.number // self._together, branch=0)

@@ -20,7 +20,7 @@ from mtgrpo_jax.sampling.vllm.replica import Snapshot
 
 
 class Snapshots:
-    """All processes call these together, and process 0 touches the disk."""
+    """Writes and removes the folders of weights. All hosts call each method together, but only host 0 writes."""
 
     def __init__(self, config: Config, serving: Serving, workdir: Path, run_id: str) -> None:
         self._config, self._serving, self._run_id = config, serving, run_id
@@ -29,7 +29,7 @@ class Snapshots:
             owner = hashlib.blake2b(bytes(workdir.resolve()), digest_size=8).hexdigest()
             self._folder = Path(config.vllm.snapshot_dir).expanduser().resolve() / f"mtgrpo-{owner}"
         self._count = 0
-        self._base: Path | None = None  # under the adapters, where the server's own would not do
+        self._base: Path | None = None  # frozen weights for under the adapters, if the server's own would not do
         self.clear()
 
     def write(self, spec: ModelSpec, weights: Weights, version: int) -> Snapshot:
@@ -66,7 +66,8 @@ class Snapshots:
             self._folder.mkdir(mode=0o700, parents=True)
 
     def _needs_base(self, spec: ModelSpec) -> bool:
-        """A user's server may hold another run's weights. But under a mixture it can do without our extension."""
+        """Whether a server that gets adapters must also get the frozen weights."""
+        # A user's server may hold another run's weights. A mixture is exempt, since loading one needs our extension.
         may_be_used = self._config.vllm.urls and not self._serving.mixture
         return bool(spec.quantise != "none" or self._serving.folded_temperature or may_be_used)
 

@@ -23,7 +23,7 @@ from mtgrpo_jax.model.quantised import unpack
 from mtgrpo_jax.model.spec import ModelSpec, Weights, is_expert
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
 from mtgrpo_jax.sampling.vllm.launch import Serving
-from mtgrpo_jax.sampling.vllm.replica import Request
+from mtgrpo_jax.sampling.vllm.replica import Prompt
 
 _ROWS, _PROMPT_TOKENS, _SAMPLED_TOKENS = 8, 6, 4
 _HEAT = 1.5  # hot, so that even a confident model samples unlikely ids, whose log-probs show every error
@@ -51,11 +51,11 @@ class Policy(NamedTuple):
 
 
 # Gives weights to every server, and returns what each then samples.
-Send = Callable[[Weights, list[Request]], list[Probed]]
+Send = Callable[[Weights, list[Prompt]], list[Probed]]
 
 
 class SyncCheck:
-    """With several hosts, all call it at the same time with the same results, and so reach the same verdict."""
+    """Checks each weight sync. All hosts call it together with the same results, and so reach the same verdict."""
 
     def __init__(self, serving: Serving, vocab: int) -> None:
         folded = serving.folded_temperature
@@ -64,7 +64,7 @@ class SyncCheck:
         self._mode = f"{'raw' if folded else 'processed'}_logprobs"
         prompts = np.random.default_rng(0).integers(min(vocab, 1000), size=(_ROWS, _PROMPT_TOKENS)).tolist()
         sampling = Sampling(_SAMPLED_TOKENS, hot, 1.0, frozenset())
-        self._probes = [(EpisodeKey(0, "probe", 0, row, 0), ids, sampling) for row, ids in enumerate(prompts)]
+        self._probes = [Prompt(EpisodeKey(0, "probe", 0, row, 0), ids, sampling) for row, ids in enumerate(prompts)]
         self.limit = 0.0  # of the gap; 0 until the route is proved
 
     def send_and_check(self, policy: Policy, weights: Weights, send: Send) -> float:
@@ -77,7 +77,7 @@ class SyncCheck:
         for server, gap in self._gaps(policy, probed, _moved(policy.spec, weights, strength)).items():
             if gap < gaps[server] / _MARGIN:
                 raise RunStopped(f"{server} failed the test of the weight sync: it kept its old weights.")
-        # The smaller, since a weight that never arrives shows in only one of the two, and must not set the limit.
+        # Take the smaller gap as the noise. A weight that failed to sync inflates one of them.
         noise = min(max(gaps.values()), max(moved_gaps.values()))
         exact = policy.spec.dtype == "float32" and _LIMIT_OVER_NOISE * noise < _FLOAT32_LIMIT
         self.limit = _FLOAT32_LIMIT if exact else max(_BFLOAT16_LIMIT, _LIMIT_OVER_NOISE * noise)
@@ -95,7 +95,7 @@ class SyncCheck:
         return max(gaps.values())
 
     def _send_moved_weights(self, policy: Policy, weights: Weights, send: Send) -> tuple[float, dict[str, float]]:
-        """The strength at which every server clearly followed, and the gaps there."""
+        """Sends ever more perturbed weights until all servers clearly follow. Returns that strength and the gaps."""
         for strength in _STRENGTHS:
             moved = _moved(policy.spec, weights, strength)
             probed = send(moved, self._probes)
@@ -118,7 +118,7 @@ class SyncCheck:
     def _faults(
         self, policy: Policy, probed: list[Probed], old: Weights, moved: Weights
     ) -> dict[str, dict[str, float]]:
-        """Known faults, each with the gaps that are left if the server has it."""
+        """Returns, for each known fault, the gaps to the log-probs that a server with that fault would give."""
         faults = {"it kept its old weights.": self._gaps(policy, probed, old)}
         wrong_mode = f"its log-probs are at another temperature. Start it with --logprobs-mode={self._mode}."
         faults[wrong_mode] = self._gaps(policy, probed, moved, self._wrong_temperature)
@@ -146,7 +146,7 @@ class SyncCheck:
 
 
 def _moved(spec: ModelSpec, weights: Weights, strength: float) -> Weights:
-    """The copy is as large as a gradient, and none of those is alive during a sync."""
+    """Returns the weights with random changes. The copy fits where a gradient would: none is alive during a sync."""
     return weights | _move(spec, *spec.split(weights), strength)
 
 

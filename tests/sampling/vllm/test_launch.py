@@ -97,7 +97,6 @@ def test_lora_on_the_second_half_of_a_packed_projection_alone_is_merged(qwen3_5)
     ("settings", "message"),
     [
         ({"model.dtype": "float32"}, "DeltaNet in bfloat16 only"),
-        ({"rollout.max_episode_tokens": 300_000}, "262144 positions"),
     ],
 )
 def test_what_vllm_cannot_do_with_qwen3_5_is_refused(qwen3_5, settings, message):
@@ -127,7 +126,6 @@ def test_further_arguments_come_last_and_so_win(models):
         ("qwen3", {"vllm.args": ["--hf-overrides", "{a}"]}, {}, "one JSON object"),
         ("qwen3", {"vllm.args": ["--hf-overrides.a=1"]}, {}, "one JSON object"),
         ("qwen3", {"vllm.tensor_parallel": 3}, {}, "does not divide the model's 4 heads"),
-        ("qwen3", {"rollout.max_episode_tokens": 5000}, {}, "this model's 4096 positions"),
         ("qwen3", {"rollout.temperature": 2.5}, {}, "rollout.temperature=2.5: vLLM takes 0.01 to 2"),
         ("qwen3", {"rollout.temperature": 0.4, "rollout.top_p": 0.9}, {}, "eval.temperature=1: .* 0.004 to 0.8"),
         ("qwen3", {}, {"attention_bias": True}, "drops the o_proj bias"),
@@ -179,7 +177,7 @@ def test_an_install_that_fails_does_not_count(tmp_path, monkeypatch):
     monkeypatch.setenv("UV_OFFLINE", "1")
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "cache"))
     with pytest.raises(UserError, match="ended with status"):
-        install_vllm.run(argparse.Namespace(cpu=True, gpu=False))
+        install_vllm.run(argparse.Namespace(cpu=True, gpu=False, python=None))
     assert (install.home() / "bin" / "python").exists()
     with pytest.raises(UserError, match="not installed"):
         install.find_python("")
@@ -188,5 +186,5 @@ def test_an_install_that_fails_does_not_count(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_installing_again_changes_nothing():
     before = install.find_python("").lstat()
-    install_vllm.run(argparse.Namespace(cpu=False, gpu=False))
+    install_vllm.run(argparse.Namespace(cpu=False, gpu=False, python=None))
     assert install.find_python("").lstat().st_ctime_ns == before.st_ctime_ns

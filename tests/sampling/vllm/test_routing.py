@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 
+import httpx2
 import pytest
 
 from mtgrpo_jax.distributed.cipher import Cipher
@@ -76,8 +77,8 @@ def test_only_generation_with_the_key_crosses_hosts():
             with pytest.raises(RunStopped, match=r"Host 1: .* gave 401"):
                 await RemoteReplica(1, remote.url, Cipher(b"another key")).generate(KEY, [1], SAMPLING)
             control = remote.url.replace("/generate/0", "/collective_rpc")
-            assert (await exchange("POST", control, 5, json={}))[0] == 404
-            assert (await exchange("POST", remote.url, 5, json={"ids": [1]}))[0] == 401
+            assert (await exchange("POST", control, 5, json={})).status_code == 404
+            assert (await exchange("POST", remote.url, 5, json={"ids": [1]})).status_code == 401
 
     asyncio.run(check())
     assert seen == [(KEY, ids, SAMPLING)]
@@ -89,10 +90,10 @@ def test_nothing_crosses_in_the_open_or_counts_for_another_request(monkeypatch):
     async def generate(*_):
         return Generation([123456789], [-1.0], 6)
 
-    async def answer_as_at_first(method, url, seconds, data):
+    async def answer_as_at_first(method, url, seconds, content):
         if not crossed:
-            crossed.extend([data.getvalue(), (await exchange(method, url, seconds, data=data))[1]])
-        return 200, crossed[1]
+            crossed.extend([content, (await exchange(method, url, seconds, content=content)).content])
+        return httpx2.Response(200, content=crossed[1])
 
     async def check():
         async with forwarded(generate) as remote:
@@ -100,7 +101,7 @@ def test_nothing_crosses_in_the_open_or_counts_for_another_request(monkeypatch):
             with pytest.raises(RunStopped, match="without the run's key"):
                 await remote.generate(KEY, [123456789], SAMPLING)
             other_replica = remote.url.replace("/generate/0", "/generate/1")
-            assert (await exchange("POST", other_replica, 5, data=crossed[0]))[0] == 401
+            assert (await exchange("POST", other_replica, 5, content=crossed[0])).status_code == 401
 
     monkeypatch.setattr(forwarder, "exchange", answer_as_at_first)
     asyncio.run(check())
