@@ -16,6 +16,6 @@ class Monitor(Protocol):
 
 
 def metrics_in(line: dict[str, Any]) -> dict[str, float]:
-    """Only the finite ones. A line that is also in `metrics.jsonl` has None for the others."""
+    """Returns the line's finite metrics. `metrics.jsonl` has None in place of the others."""
     names = (name for name in line if name not in ("step", "phase", "timestamp"))
     return {name: line[name] for name in names if line[name] is not None and math.isfinite(line[name])}

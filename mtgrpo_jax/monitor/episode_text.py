@@ -20,7 +20,7 @@ _FIELDS = ("group", "index", "reward", "rewards", "success", "end_reason", "faul
 
 
 def masked_record(episode: Episode, mask: Callable[[str], str], tokenizer: Any = None) -> dict[str, Any]:
-    """With a tokenizer, the ids that spell a secret are hidden too."""
+    """Returns the episode's record with secrets masked: in its text and, given a tokenizer, in its ids."""
     record = episode.record()
     first, *branches = (
         _masked_sequence(sequence, [turn for turn in episode.turns if turn.sequence == number], mask, tokenizer)

@@ -19,7 +19,7 @@ class _TooLarge(Exception):
 
 
 def storable(extra: Mapping[Any, Any], mask: Callable[[str], str]) -> dict[str, Any]:
-    """A text that is too long is cut, and any other value that is too large is left out. Both say so."""
+    """Returns a masked JSON copy. A long text is cut and any other large value is left out, each with a note."""
     stored, room, left_out = dict[str, Any](), LARGEST_EXTRA, 0
     for name, value in extra.items():
         value = _bounded(str(name), value, mask)
@@ -43,7 +43,7 @@ def _size(value: Any) -> int:
 
 
 class _Copier:
-    """Hooks keep anything in `extra`: sets, arrays, connections, and data that contains itself."""
+    """Copies a value as JSON. Hooks may keep anything in `extra`: sets, arrays, connections, or circular data."""
 
     def __init__(self, mask: Callable[[str], str]) -> None:
         self._mask, self._room = mask, LARGEST_VALUE

@@ -85,13 +85,14 @@ def signal_advice(success: float, cut_off: float) -> str:
 
 
 class Health:
-    """`best` is the folder in which the run keeps its best model."""
+    """Warns about a run's metrics. `best` is the folder in which the run keeps its best model."""
 
     def __init__(self, best: Path = Path("export_best")) -> None:
-        self._best, self._warned = best, dict[str, int]()
+        self._best = best
+        self._warned: dict[str, int] = {}  # the step of each kind's last warning
 
     def check(self, steps: Sequence[dict[str, Any]], episodes: Sequence[Episode] = ()) -> None:
-        """`episodes` are the last step's."""
+        """Checks the GRPO steps so far. `episodes` are the last step's."""
         groups = len({episode.group for episode in episodes})
         for name, message in (*findings(steps), *_errors(episodes), *self._training_collapse(steps, groups)):
             if len(steps) >= self._warned.get(name, -_REPEAT) + _REPEAT:
@@ -99,7 +100,7 @@ class Health:
                 logger.warning(message)
 
     def check_held_out(self, evaluations: Sequence[dict[str, Any]]) -> None:
-        """Compares with the kept model, or else with the best evaluation that was scored alike."""
+        """Warns if the last evaluation is far below the kept model, or else the best one that was scored alike."""
         last, log = evaluations[-1], ScoringLog(self._best.parent)
         if not is_complete(last):
             return  # an outage would look like a collapse
@@ -111,7 +112,7 @@ class Health:
             logger.warning("%s %s", fall, self._remedy())
 
     def _training_collapse(self, steps: Sequence[dict[str, Any]], groups: int) -> Iterator[tuple[str, str]]:
-        """A group counts as one trial. A curriculum lowers training success on purpose, so it is not judged."""
+        """Finds a fall in training success, with a group as one trial. Under a curriculum such a fall is intended."""
         if len(steps) < 2 * WINDOW or any(step.get("tasks/retired") for step in steps):
             return
         rates = [step.get("success_rate") or 0.0 for step in steps]

@@ -28,7 +28,7 @@ class _Progress(Protocol):
 
 
 class Records:
-    """Opening drops what was written after the checkpoint `progress`, since those steps are taken again.
+    """Writes a run's records. It first drops those after the checkpoint `progress`, as those steps are taken again.
 
     `mask` hides secrets in the episodes' text, both here and for the trackers, and with `tokenizer` in their ids.
     """
@@ -37,7 +37,9 @@ class Records:
         self, workdir: Path, progress: _Progress, *, mask: Callable[[str], str] = str, tokenizer: Any = None
     ) -> None:
         self._tokenizer = tokenizer
-        self._workdir, self._mask, self._health = workdir, mask, Health(workdir / "export_best")
+        self._workdir = workdir
+        self._mask = mask
+        self._health = Health(workdir / "export_best")
         self._path = workdir / "metrics.jsonl"
         resumed = bool(progress.sft_step or progress.grpo_step)
         self._reopen(sft=progress.sft_step, grpo=progress.grpo_step, eval=progress.grpo_step if resumed else -1)
@@ -76,7 +78,7 @@ class Records:
             self._health.check_held_out(self.lines[phase])
 
     def forget_evaluations(self, since: int = 0) -> None:
-        """Those from the GRPO step `since` on, which is the run's last so far, so that they are made again."""
+        """Drops the evaluations from step `since` on, so that they are made again. That is the run's last GRPO step."""
         if any(line["step"] >= since for line in self.lines["eval"]):
             self._events.close()
             self._reopen(sft=len(self.lines["sft"]), grpo=since, eval=since - 1)

@@ -16,7 +16,7 @@ SHOWN_EPISODES = 2
 
 
 class EventFile(Monitor):
-    """Starts empty. A resumed run writes its history again, so that no step shows twice."""
+    """A new event file that replaces earlier ones. A resumed run writes its history again, so no step shows twice."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

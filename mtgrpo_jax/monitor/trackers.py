@@ -4,27 +4,26 @@ A thread would not do: Weave's exit handler waits for a server that does not ans
 own client, and both clients patch `sys.stdout`. So the run's process imports neither.
 """
 
-import configparser
 import contextlib
 import importlib.util
 import json
 import logging
-import netrc
 import os
 import queue
 import re
+import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, Popen
+from subprocess import DEVNULL, PIPE
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.monitor.episode_text import each_text, shortened, shown_episodes
+from mtgrpo_jax.monitor.tracker_process import CHECK_LOGIN, NO_LOGIN
 from mtgrpo_jax.system.masking import Masker, secrets_in
 from mtgrpo_jax.system.signals import Interrupted, Signals
 from mtgrpo_jax.system.supervisor import tied
@@ -45,18 +44,16 @@ class Tracker(NamedTuple):
     project_pattern: str
     project_hint: str
     is_disabled: Callable[[], bool]
-    can_log_in: Callable[[], bool]  # found without the client and without the network
     login_hint: str
 
 
-# By package. `PACKAGE_PROJECT` turns one on, and its `Monitor` is the class `Client` in `monitor/PACKAGE_client.py`.
+# By package. `PACKAGE_PROJECT` turns one on, and `monitor/PACKAGE_client.py` has its `Client` and `can_log_in`.
 TRACKERS = {
     "wandb": Tracker(
         name="W&B",
         project_pattern=r"[^/\\#?%:]{1,128}",
         project_hint="a name without / \\ # ? % or :, and WANDB_ENTITY to the team",
-        is_disabled=lambda: _wandb_setting("mode") == "disabled",
-        can_log_in=lambda: _has_wandb_key(os.environ.get("NETRC")) or _wandb_setting("mode") in ("offline", "dryrun"),
+        is_disabled=lambda: os.environ.get("WANDB_MODE") == "disabled",
         login_hint=_NO_KEY + "set WANDB_MODE=offline",
     ),
     "weave": Tracker(
@@ -64,7 +61,6 @@ TRACKERS = {
         project_pattern=r"[^/]+(/[^/]+)?",
         project_hint="PROJECT or ENTITY/PROJECT",
         is_disabled=lambda: os.environ.get("WEAVE_DISABLED", "").lower() in ("1", "true", "yes", "on"),
-        can_log_in=lambda: _has_wandb_key(None),  # Weave does not read NETRC
         login_hint=_NO_KEY + "unset WEAVE_PROJECT",
     ),
 }
@@ -80,38 +76,38 @@ def project(package: str) -> str:
 
 
 def problems() -> list[str]:
-    """What would keep a tracker that is asked for from starting, each with its fix."""
-    return [problem for package in wanted() for problem in problems_of(package)]
+    """Returns what would keep each wanted tracker from starting, with its fix. It uses no network."""
+    return [problem for package in wanted() for problem in _setup_problems(package) or _login_problems(package)]
 
 
-def problems_of(package: str) -> list[str]:
-    tracker, variable, found = TRACKERS[package], f"{package.upper()}_PROJECT", []
+def _setup_problems(package: str) -> list[str]:
+    tracker = TRACKERS[package]
+    variable = f"{package.upper()}_PROJECT"
+    found = []
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:  # a folder of old runs named wandb/ passes for a package without origin
         found.append(f"{variable} is set, but {package} is not installed. Run: pip install 'mtgrpo_jax[{package}]'")
     if not re.fullmatch(tracker.project_pattern, project(package)):
         found.append(f"{variable} is not a project's name. Set it to {tracker.project_hint}.")
-    if not tracker.can_log_in():
-        found.append(f"{variable} is set, but {tracker.login_hint}.")
     return found
 
 
-def _has_wandb_key(netrc_path: str | None) -> bool:
-    for path in [netrc_path] if netrc_path else ["~/.netrc", "~/_netrc"]:  # where `wandb login` stores it
-        with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
-            host = urlsplit(_wandb_setting("base_url") or "https://api.wandb.ai").netloc
-            if netrc.netrc(os.path.expanduser(path)).authenticators(host):
-                return True
-    return bool(os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"))
+def _login_problems(package: str) -> list[str]:
+    """Asks the tracker's own client, in a process of its own."""
+    check = subprocess.run(_command(package, CHECK_LOGIN), env=_environment(), stdin=DEVNULL, capture_output=True)
+    if check.returncode == NO_LOGIN:
+        return [f"{package.upper()}_PROJECT is set, but {TRACKERS[package].login_hint}."]
+    if check.returncode:  # its error is not shown, since it may quote a key
+        return [f"{package} fails to load or to read its key. Try `import {package}` in Python, and `wandb login`."]
+    return []
 
 
-def _wandb_setting(name: str) -> str:
-    """From its variable, or from the files that `wandb login --host` and `wandb offline` write."""
-    files = configparser.ConfigParser(interpolation=None)
-    with contextlib.suppress(configparser.Error, ValueError):
-        folder = os.environ.get("WANDB_CONFIG_DIR") or os.path.expanduser("~/.config/wandb")
-        files.read([Path(folder, "settings"), Path("wandb", "settings")])
-    return os.environ.get(f"WANDB_{name.upper()}") or files.get("default", name, fallback="")
+def _command(*arguments: str) -> list[str]:
+    return tied([sys.executable, "-P", "-m", "mtgrpo_jax.monitor.tracker_process", *arguments], grace=1.0)
+
+
+def _environment() -> dict[str, str]:
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 class Trackers:
@@ -127,7 +123,7 @@ class Trackers:
         with contextlib.suppress(OSError, ValueError):
             run["config"] = json.loads((workdir / "config.json").read_bytes())  # its secrets are masked
         for package in wanted():
-            if found := problems_of(package):
+            if found := _setup_problems(package):
                 logger.warning("The run goes on without %s. %s", NAMES[package], " ".join(found))
                 continue
             try:
@@ -171,9 +167,8 @@ class _Feed(threading.Thread):
         self._asked: float | None = None
         self._unwarned = threading.Lock()  # taken by the one warning
         self._scratch = tempfile.TemporaryDirectory(prefix="mtgrpo-", ignore_cleanup_errors=True)
-        command = tied([sys.executable, "-P", "-m", "mtgrpo_jax.monitor.tracker_process", package], grace=1.0)
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "TMPDIR": self._scratch.name}
-        self._process = Popen(command, env=env, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True)
+        env = _environment() | {"TMPDIR": self._scratch.name}
+        self._process = subprocess.Popen(_command(package), env=env, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True)
         self.start()
         self.put(run)
 

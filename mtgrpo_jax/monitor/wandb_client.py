@@ -20,11 +20,15 @@ RUN_FORMAT = 1
 _KEPT = {"id": "WANDB_RUN_ID", "name": "WANDB_NAME", "entity": "WANDB_ENTITY"}  # in run.json, for a resume
 
 
+def can_log_in() -> bool:
+    needs_no_key = wandb.setup().settings.mode in ("offline", "dryrun", "disabled")
+    return needs_no_key or wandb.login(prompt=False, verify=False)
+
+
 class Client(Monitor):
     def __init__(self, run: dict[str, Any]) -> None:
         workdir = Path(run["workdir"])
         folder = workdir / "wandb"
-        os.environ.pop("WANDB_SERVICE", None)  # that of a W&B run in the user's own process
         os.environ.update(WANDB_CACHE_DIR=str(folder / "cache"), WANDB_DATA_DIR=str(folder / "cache"))
         # By default W&B also saves the command line, the console, the code, git's state and SageMaker's parameters.
         settings = wandb.Settings(
@@ -53,7 +57,7 @@ class Client(Monitor):
             settings=settings,
         )
         self._defined: set[str] = set()
-        self.address = f"offline, in {folder}" if self._run.offline else self._run.url
+        self.address = f"offline, in {folder}" if self._run.offline else self._run.url or "disabled"
 
     def write(self, line: dict[str, Any], episodes: Sequence[dict[str, Any]]) -> None:
         phase, axis = line["phase"], f"{line['phase']}/step"
@@ -73,7 +77,7 @@ class Client(Monitor):
 
 
 def _identity(path: Path, resumed: bool) -> dict[str, Any]:
-    """From the variables, or else as they were before the resume. A run that starts from nothing is new in W&B too."""
+    """Returns the W&B run's id, name and entity: from the variables, else from before a resume, else new ones."""
     kept = {"format": RUN_FORMAT, "id": secrets.token_hex(6), "name": None, "entity": None}
     with contextlib.suppress(OSError, ValueError, TypeError):
         kept |= json.loads(path.read_text()) if resumed else {}

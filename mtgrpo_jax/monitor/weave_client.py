@@ -9,6 +9,7 @@ from typing import Any
 
 import weave
 from weave.trace import init_message, urls
+from weave.wandb_interface.context import get_wandb_auth_context
 
 from mtgrpo_jax.monitor import Monitor
 from mtgrpo_jax.monitor.episode_text import each_text
@@ -26,8 +27,14 @@ _task_key = operator.itemgetter(*_TASK)
 _OUTCOME = ("answer", "reward", "rewards", "success", "end_reason", "fault", "error")
 
 
+def can_log_in() -> bool:
+    return get_wandb_auth_context() is not None
+
+
 class Client(Monitor):
     def __init__(self, run: dict[str, Any]) -> None:
+        if not can_log_in():  # or Weave would prompt for a key
+            raise RuntimeError("There is no W&B key. Set WANDB_API_KEY or run `wandb login`.")
         # Weave asks PyPI for a newer release, has no switch, and prints an answer that nobody would see.
         init_message.check_available = lambda *_: None  # type: ignore[assignment]
         self._name, self._config = Path(run["workdir"]).name, _as_text(run["config"])
