@@ -4,6 +4,8 @@ import inspect
 import pytest
 from servers.launch import survivors
 
+from mtgrpo_jax.tools import health
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
@@ -14,6 +16,11 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
     asyncio.run(asyncio.wait_for(test(**arguments), 1200 if pyfuncitem.get_closest_marker("soak") else 180))
     return True
+
+
+@pytest.fixture(autouse=True)
+def short_wait(monkeypatch):
+    monkeypatch.setattr(health, "_WAIT_FOR_OTHERS", 0.2)
 
 
 @pytest.fixture

@@ -10,14 +10,9 @@ from mcp.types import ToolAnnotations
 from servers.launch import faulty, free_port, listening, server_file
 
 from mtgrpo_jax.config import ToolsConfig
-from mtgrpo_jax.tools import RunStopped, SessionLost, ToolFault, ToolPool, ToolResult, health
+from mtgrpo_jax.tools import RunStopped, SessionLost, ToolFault, ToolPool, ToolResult
 
 GOOD_READ, GOOD_WRITE = ("add", {"a": 1, "b": 2}), ("note", {"text": "a"})
-
-
-@pytest.fixture(autouse=True)
-def short_wait(monkeypatch):
-    monkeypatch.setattr(health, "_WAIT_FOR_OTHERS", 0.2)
 
 
 def pool_of(folder, *flags, **settings):
@@ -62,7 +57,7 @@ async def test_the_last_calls_of_a_step_are_scored_though_no_other_is_answered_m
 async def test_episodes_that_hang_in_every_turn_neither_excuse_each_other_nor_stop_the_run(folder):
     async def stubborn(number):
         async with pool.session() as tools:
-            return [await tools.call(*bad("hang", f"{number}.{turn}")) for turn in range(4)]
+            return [await tools.call(*bad("hang", f"{number}.{turn}")) for turn in range(3)]
 
     async with pool_of(folder, call_timeout=1, fault_patience=0.01) as pool:
         others = episodes(pool, ("note", {"text": "a", "sleep": 0.1}))

@@ -278,7 +278,7 @@ async def test_http_statuses_are_faults_and_a_server_that_returns_is_used_again(
             60,
             r"status 3.\nIts last output:\n  bad key \[secret\]$",
         ),
-        ({"command": "sleep", "args": ["600"]}, 3, "tools.start_timeout"),  # time for the good one to start
+        ({"command": "sleep", "args": ["600"]}, 0.5, "tools.start_timeout"),
     ],
 )
 async def test_a_server_that_will_not_start_is_named_and_the_others_are_stopped(folder, entry, timeout, words):
