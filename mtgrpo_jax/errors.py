@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from typing import Self
 
@@ -63,25 +63,6 @@ class Problems:
         if error:
             self.add(error)
         raise self.errors[0] if len(self.errors) == 1 else SeveralErrors(self.errors)
-
-
-# Takes a problem that a check has found. If it returns, the check goes on without the faulty part.
-Report = Callable[[str], None]
-
-
-def refuse(problem: str) -> None:
-    """A run's `Report`: the first problem ends it. `mtgrpo doctor` collects them instead."""
-    raise UserError(problem) from None
-
-
-@contextlib.contextmanager
-def reporting(report: Report) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        if report is refuse:
-            raise
-        report(str(error))
 
 
 def refuse_url(path: object, what: str) -> None:

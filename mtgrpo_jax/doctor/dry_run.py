@@ -188,7 +188,7 @@ class _OfflinePool:
 
 class _OfflineSession(ToolSession):
     def __init__(self, offline: _OfflinePool) -> None:
-        super().__init__(offline.pool)
+        super().__init__(offline.pool.shared)
         self._offline = offline
 
     async def call(self, name: str, arguments: dict[str, Any], *, hidden: bool = False) -> ToolResult:

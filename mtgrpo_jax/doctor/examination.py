@@ -11,7 +11,7 @@ from typing import Any
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.config.recipes import load_config
 from mtgrpo_jax.config.resolving import BadSettings
-from mtgrpo_jax.distributed.hosts import HostGroup, find_place
+from mtgrpo_jax.distributed.hosts import HostGroup, host_rank
 from mtgrpo_jax.doctor.rollouts import sample_groups
 from mtgrpo_jax.doctor.stages import DOCTORS_STAGES
 from mtgrpo_jax.errors import Problems, UserError
@@ -83,7 +83,7 @@ def _go_through_stages(
         with_rollouts=with_rollouts,
     )
     with runner.problems.catching():
-        rank = find_place()
+        rank = host_rank()
         runner.values["host_count"] = rank.count if rank else config.plan.hosts
     runner.examine([*STAGES, *DOCTORS_STAGES], Scope.TRAINING)
     return runner

@@ -115,7 +115,7 @@ def batch_metrics(batch: Batch, version: int, algo: AlgoConfig) -> Metrics:
         "groups/no_signal": statistics.fmean(not has_signal(group, algo) for group in batch.groups),
         "staleness/mean": statistics.fmean(lags),
         "staleness/max": max(lags),
-        "tasks/skipped": batch.place.skipped,
+        "tasks/skipped": batch.cursor.skipped,
         **batch.curriculum,
         "time/sampler_waited": batch.idle,
     }

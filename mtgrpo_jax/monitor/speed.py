@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from mtgrpo_jax.episode import Episode, Metrics
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.delta_net import CHUNK
-from mtgrpo_jax.model.kernels.products import product
+from mtgrpo_jax.model.kernels.products import jit_with_cublas, product
 from mtgrpo_jax.model.spec import ModelSpec, is_adapter, is_expert
 
 logger = logging.getLogger(__name__)
@@ -68,14 +68,17 @@ def update_flops(spec: ModelSpec, *, nodes: float, edges: float, length: float) 
 
 def matmul_ceiling(spec: ModelSpec) -> float:
     """FLOP/s of all the mesh's devices on a large product in the compute type, from the best of four on one of them."""
-    size, best = 8192 if spec.layout.on_gpu else 1024, math.inf
-    matrix = jnp.ones((size, size), spec.dtype, device=spec.layout.mesh.local_devices[0])
-    multiply = jax.jit(functools.partial(product, "ij,jk->ik"))
+    device = spec.layout.mesh.local_devices[0]
+    on_cpu = device.platform == "cpu"
+    size = 1024 if on_cpu else 8192
+    matrix = jnp.ones((size, size), spec.dtype, device=device)
+    best = math.inf
+    multiply = jit_with_cublas(functools.partial(product, "ij,jk->ik"))
     for _ in range(4):
         start = time.perf_counter()
         multiply(matrix, matrix).block_until_ready()
         best = min(best, time.perf_counter() - start)
-    return 2 * size**3 / best * (spec.layout.mesh.size if spec.layout.on_gpu else jax.process_count())
+    return 2 * size**3 / best * (jax.process_count() if on_cpu else spec.layout.mesh.size)
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from mtgrpo_jax.agents import Agent, HiddenColumns, find_agent
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import Config, EnvConfig
 from mtgrpo_jax.distributed.coordination import on_each_host
-from mtgrpo_jax.distributed.hosts import HostGroup, find_place
+from mtgrpo_jax.distributed.hosts import HostGroup, host_rank
 from mtgrpo_jax.distributed.leader_follower import Follower, Leader
 from mtgrpo_jax.episode import Conversation
 from mtgrpo_jax.errors import Problems, UserError
@@ -97,7 +97,7 @@ def check_host_count(config: Config, host_count: int) -> None:
 
 @stage(Scope.MODEL)
 def hosts(config: Config, workdir: Path, stack: contextlib.ExitStack) -> HostGroup:
-    if (rank := find_place()) is None:
+    if (rank := host_rank()) is None:
         return stack.enter_context(HostGroup())
     return stack.enter_context((Follower if rank.number else Leader)(rank, config, workdir))
 

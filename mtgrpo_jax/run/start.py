@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from mtgrpo_jax.config import Config, changed
 from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.distributed.coordination import on_each_host
-from mtgrpo_jax.distributed.hosts import HostGroup, find_place
+from mtgrpo_jax.distributed.hosts import HostGroup, host_rank
 from mtgrpo_jax.model.files.locate import locate
 from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher
@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 def train(config: Config, workdir: Path, *, profile: bool = False, given: Given = NOTHING) -> dict[str, Any] | None:
     """Trains, or goes on from the work folder's last checkpoint. Process 0 returns the summary."""
-    rank = find_place()
+    rank = host_rank()
     with contextlib.ExitStack() as stack:
         runner = new_runner(config, workdir, stack, given=given, host_count=rank.count if rank else 1)
         if rank and rank.number:

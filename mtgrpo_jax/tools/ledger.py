@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.old_formats import NewerFormat, stored_format
 from mtgrpo_jax.system.files import write_text
 from mtgrpo_jax.tools.validation import check_json
 
@@ -36,8 +37,7 @@ class Ledger:
 
     def restore(self, state: dict[str, Any]) -> None:
         """Takes over a saved `state`. No count goes down, since a checkpoint may be older than the file."""
-        if state.get("format") != FORMAT:
-            raise UserError(f"The saved tool budgets have format {state.get('format')}, not {FORMAT}.")
+        stored_format(state, FORMAT, "The saved tool budget")
         for server, calls in state["calls"].items():
             self._calls[server] = max(self._calls.get(server, 0), calls)
 
@@ -72,13 +72,14 @@ def read_ledger(path: Path) -> dict[str, Any]:
     """Returns the state that was saved in the file, or one without calls if there is no file."""
     try:
         state = json.loads(path.read_text(encoding="utf-8-sig"))
-        if state["format"] == FORMAT:
-            check_json("the file", state, _SCHEMA)
-            return state
+        stored_format(state, FORMAT, path)
+        check_json("the file", state, _SCHEMA)
     except FileNotFoundError:
         return {"format": FORMAT, "calls": {}}
-    except (OSError, ValueError, KeyError, TypeError, UserError) as error:
+    except NewerFormat:
+        raise
+    except (OSError, ValueError, AttributeError, UserError) as error:
         raise UserError(
             f"{path} cannot be read as a count of calls ({error}). Remove it to count on from the last checkpoint."
         ) from None
-    raise UserError(f"{path} has format {state['format']}, which this release cannot read. Upgrade mtgrpo_jax.")
+    return state

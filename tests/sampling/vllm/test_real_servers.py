@@ -12,8 +12,9 @@ from tiny_models import VOCAB, build_model, perturb, torch_logprobs, torch_model
 
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.learn.samples import Sample
 from mtgrpo_jax.model.files.random_model import byte_tokenizer
-from mtgrpo_jax.run.teacher import check_teacher
+from mtgrpo_jax.run.teacher_checks import check_teacher
 from mtgrpo_jax.sampling.vllm import snapshots
 from mtgrpo_jax.sampling.vllm.client import Client
 from mtgrpo_jax.sampling.vllm.teacher import ServedTeacher
@@ -227,11 +228,11 @@ def test_a_server_with_another_tokenizer_is_refused_as_a_teacher(start_servers):
     urls = start_servers(["qwen3"], {"vllm.args": ["--no-skip-tokenizer-init"]})
     config, tokenizer = resolve({"teacher.url": urls["qwen3"], "rollout.max_episode_tokens": 512}), byte_tokenizer()
     check_teacher(config, tokenizer)
-    teacher = ServedTeacher(config)
-    assert asyncio.run(teacher.end_ids([END_OF_TEXT, IM_END])) == [IM_END]
-    assert asyncio.run(teacher.next_logprobs([np.array(PROMPT)], [END_OF_TEXT, IM_END]))[0].max() < 0
-    assert asyncio.run(teacher.vocab(VOCAB + 5)) == VOCAB
-    assert asyncio.run(teacher.logprobs([np.array(PROMPT)]))[0][1:].max() < 0
+    teacher = ServedTeacher(config, tokenizer, VOCAB + 5, asyncio.run)
+    assert (teacher.end_ids, teacher.vocab) == ([IM_END], VOCAB)
+    sample = Sample(0, np.array(PROMPT), np.arange(len(PROMPT)) > 0)
+    logprobs, endings = teacher.score([sample], [np.array(PROMPT)], [END_OF_TEXT, IM_END])
+    assert logprobs.max() < 0 and endings.max() < 0 and endings.shape == (1, 2)
     tokenizer.add_tokens(["<extra>"])
     with pytest.raises(UserError, match="tokenizer differs"):
         check_teacher(config, tokenizer)
