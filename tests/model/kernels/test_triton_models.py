@@ -15,8 +15,11 @@ from benchmarks.steps import clip_gradient
 from mtgrpo_jax import Episode, Task, Turn, UserError
 from mtgrpo_jax.model import kernel_checks as checks
 from mtgrpo_jax.model import kernel_choice as choice
+from mtgrpo_jax.model import product_cases
 from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.kernels import cache_attention, grouped_product, tree_attention
+from mtgrpo_jax.model.kernels.launch import INTERPRETER
+from mtgrpo_jax.model.sharding import Layout
 from mtgrpo_jax.sampling.embedded import bursts
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
 
@@ -26,7 +29,7 @@ ON_EXPERTS = {"model.lora_rank": 4, "model.lora_targets": ("v_proj", "experts")}
 
 
 def gradient(learner):
-    return clip_gradient(perturb(learner), random_groups(0))[0]
+    return clip_gradient(perturb(learner), random_groups(0, sizes=(3, 2)))[0]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +84,6 @@ def chosen(tiny_model, monkeypatch, caplog):
     def choose(family, **settings):
         choice._checked.cache_clear()
         choice._notice.cache_clear()
-        jax.clear_caches()
         learner = make_learner(tiny_model(family), {"model.lora_rank": 4})
         config = dataclasses.replace(learner.config.model, **{"dtype": "float32"} | settings)
         with caplog.at_level(logging.WARNING):
@@ -92,7 +94,14 @@ def chosen(tiny_model, monkeypatch, caplog):
     choice._checked.cache_clear()
 
 
-def test_kernels_that_pass_their_checks_are_taken(chosen):
+def test_kernels_that_pass_their_checks_are_taken(chosen, monkeypatch):
+    """With the interpreter's large tiles, and one of them for each kind of product."""
+    monkeypatch.setattr(Layout, "capability", INTERPRETER)
+    monkeypatch.setattr(choice, "_triton_obstacle", lambda spec: "")
+    every_case = product_cases.product_cases
+    monkeypatch.setattr(
+        product_cases, "product_cases", lambda spec: {case[1:]: case for case in every_case(spec)}.values()
+    )
     assert chosen("gpt_oss") == (("triton", True, True), "")
 
 

@@ -31,8 +31,7 @@ def launched(monkeypatch):
 
     monkeypatch.setattr(grouped_product, "launch", note)
     monkeypatch.setattr(Layout, "capability", 90)
-    yield forms
-    jax.clear_caches()
+    return forms
 
 
 def total(spec, rows, trained, frozen):
