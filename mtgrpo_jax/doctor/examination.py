@@ -15,7 +15,7 @@ from mtgrpo_jax.distributed.hosts import HostGroup, host_rank
 from mtgrpo_jax.doctor.rollouts import sample_groups
 from mtgrpo_jax.doctor.stages import DOCTORS_STAGES
 from mtgrpo_jax.errors import Problems, UserError
-from mtgrpo_jax.rollout.rewards.scorer import RewardError
+from mtgrpo_jax.rollout.user_calls import UserCodeError
 from mtgrpo_jax.run.prompts import LengthCheck
 from mtgrpo_jax.run.stage_runner import Scope, StageRunner
 from mtgrpo_jax.run.stages import STAGES, new_runner, secret_arguments
@@ -130,9 +130,9 @@ def _facts(config: Config, workdir: Path, runner: StageRunner) -> Iterator[tuple
 
 
 def _distinct(problems: Problems, mask: Callable[[str], str]) -> list[str]:
-    """A reward that fails alike on each task is listed once."""
-    by_cause: dict[Any, str] = {}
+    """A reward or hook that fails alike on each task is listed once."""
+    by_cause: dict[str, str] = {}
     for error in problems.errors:
-        cause = (error.reward, error.problem) if isinstance(error, RewardError) else str(error)
+        cause = error.problem if isinstance(error, UserCodeError) else str(error)
         by_cause.setdefault(cause, mask(str(error)))
     return list(by_cause.values())

@@ -41,7 +41,7 @@ def evaluate_models(
     first: Outcomes = {}
     for number, (model, own) in enumerate(zip(models, configs, strict=True), 1):
         own_folder = folder / f"model_{number}" if len(models) > 1 else folder
-        episodes, metrics = _play(own, own_folder, samples, given, model)
+        episodes, metrics = _play(own, own_folder, samples, given, model, is_baseline=number < len(models))
         tasks = outcomes(episodes)
         sizes = {"tasks": len(episodes) // samples, "held_out_tasks": ScoringLog(own_folder).at(0)["held_out"]}
         result = {"model": model, "folder": str(own_folder)} | sizes | metrics
@@ -90,14 +90,16 @@ def _estimated(tasks: Outcomes, first: Outcomes) -> dict[str, Any]:
     return found
 
 
-def _play(config: Config, folder: Path, samples: int, given: Given, name: str) -> tuple[list[Episode], dict[str, Any]]:
+def _play(
+    config: Config, folder: Path, samples: int, given: Given, name: str, *, is_baseline: bool
+) -> tuple[list[Episode], dict[str, Any]]:
     folder.mkdir(parents=True, exist_ok=True)
     with open_session(config, folder, given, needs_held_out=True) as session:
         tasks, mask = session.data.eval_tasks, session.pool.mask
         logger.info("Scoring %s on %d tasks, with %d episodes each.", name, len(tasks), samples)
         write_config(folder, config, mask)
         watch = Stopwatch()
-        episodes = session.wait_for(evaluate(config, session.runner, tasks, 0, samples))
+        episodes = session.wait_for(evaluate(config, session.runner, tasks, 0, samples, is_baseline=is_baseline))
         metrics = held_out_metrics(episodes) | watch.read()
         note_scoring(session.provenance, folder, 0)
         with contextlib.closing(Records(folder, Progress({}), mask=mask, tokenizer=session.tokenizer)) as records:

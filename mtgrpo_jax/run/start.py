@@ -137,7 +137,7 @@ def _load_worker(
     from mtgrpo_jax.run.worker import HostWorker
 
     def sidecar(spec: "ModelSpec") -> Any:
-        if not config.samples:
+        if gpus is None:
             return _NoEngine()
         from mtgrpo_jax.learn.passes import logprobs
         from mtgrpo_jax.sampling.vllm.engine import VllmEngine

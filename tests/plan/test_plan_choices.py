@@ -127,7 +127,7 @@ def test_fsdp_takes_as_many_devices_as_divide_the_model(model, devices, mesh, wa
     ("gpus", "hosts", "fsdp", "idle"), [(5, 1, 4, 0), (6, 1, 4, 1), (7, 1, 4, 2), (8, 1, 4, 3), (8, 2, 8, 3)]
 )
 def test_weights_that_must_be_split_leave_gpus_idle_and_vllm_can_take_those(gpus, hosts, fsdp, idle):
-    settings = ALL_WEIGHTS | {"plan.gpus": gpus, "plan.hosts": hosts}
+    settings = ALL_WEIGHTS | {"plan.gpus": gpus, "plan.hosts": hosts, "algo.kl_coef": 0.01}
     plan = planned(settings)
     assert (dict(plan.spec.layout.mesh.shape), plan.machine.idle) == ({"data": 1, "fsdp": fsdp, "tensor": 1}, idle)
     assert plan.fits
@@ -207,7 +207,7 @@ def test_the_command_shows_the_mesh_and_the_choices(tmp_path, capsys):
 
 def test_a_run_uses_what_was_chosen_and_a_resume_chooses_again(tmp_path, monkeypatch, capsys, workers):
     def train(steps):
-        settings = flags(SFT_ALONE | {"sft.steps": steps})
+        settings = flags(SFT_ALONE | {"sft.steps": steps, "sft.batch_size": 1})
         assert main(["train", "--config", "smoke", "--workdir", str(tmp_path), *settings]) == 0
         saved, learner = json.loads((tmp_path / "config.json").read_text()), workers[-1].learner
         assert [saved[section][key] for section, key in (name.split(".") for name in TRIED)] == [None] * 3
@@ -223,6 +223,7 @@ def test_a_run_uses_what_was_chosen_and_a_resume_chooses_again(tmp_path, monkeyp
 
 def test_evaluating_from_python_uses_the_chosen_rows(tmp_path, monkeypatch, caplog, workers):
     settings = {"sft.steps": 0, "train.steps": 0, "eval.max_tasks": 1, "rollout.cache_tokens": 4096}
+    settings |= {"rollout.max_turn_tokens": 2}
     pretend(monkeypatch, 80, idle=7)
     model = Trainer(config="smoke", settings=settings, workdir=tmp_path).train()
     caplog.clear()

@@ -188,7 +188,7 @@ def test_no_gain_is_shown_if_over_a_twentieth_stayed_unscored(opened, evaluated,
 
 @pytest.mark.parametrize(("unscored", "has_gain"), [((1, 0), True), ((2, 0), False), ((0, 2), False)])
 def test_eval_shows_no_gain_then_either(opened, tmp_path, monkeypatch, unscored, has_gain):
-    def play(config, folder, *_):
+    def play(config, folder, *_, **__):
         results.note_scoring(run, folder, 0)
         lost = counts.pop(0)
         played = [Episode(Task("t", []), n, reward=None if n < lost else 1.0, success=n >= lost) for n in range(20)]

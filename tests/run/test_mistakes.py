@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from running import TWO_TURNS, environment, metrics, train
+from running import TWO_TURNS, environment, metrics
 
 from mtgrpo_jax import UserError
 from mtgrpo_jax.cli import main
@@ -24,7 +24,6 @@ FILES = {
         {"mcpServers": {"shop": {"command": sys.executable, "args": ["-c", "exit('no database')"]}}}
     ),
     "misspelt.py": "from mtgrpo_jax import *\ndef get_config():\n c = default_config()\n c.optim.learnig_rate = 1\n",
-    "plain.py": "import mtgrpo_jax\nget_config = mtgrpo_jax.default_config\n",
 }
 
 
@@ -68,7 +67,7 @@ def test_a_mistake_is_named_before_the_model_loads(tmp_path, monkeypatch, capsys
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("mtgrpo_jax.run.worker.load_weights", lambda *_, **__: pytest.fail("the model was loaded"))
     before = set(psutil.Process().children(recursive=True))
-    usual = ["train", "--config", "plain.py", "--config.model.name=random:llama", "--config.data.train=good.jsonl"]
+    usual = ["train", "--config.model.name=random:llama", "--config.data.train=good.jsonl"]
     assert main([*usual, *flags.split()]) == 1
     said = capsys.readouterr().err.partition("Error: ")[2]
     assert message in said
@@ -76,21 +75,39 @@ def test_a_mistake_is_named_before_the_model_loads(tmp_path, monkeypatch, capsys
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-def test_a_model_that_the_hub_does_not_have_is_named(tmp_path):
-    said = train(tmp_path, {"model.name": "nobody/nothing"}, status=1, HF_HUB_OFFLINE="1")
+def test_a_model_that_the_hub_does_not_have_is_named(monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert main(["plan", "--config.model.name=nobody/nothing"]) == 1
+    said = capsys.readouterr().err
     assert "nobody/nothing is not a folder, and the hub does not give it" in said
 
 
 @pytest.mark.parametrize(("fault", "message"), [("1 / 0", "ZeroDivisionError"), ("float('nan')", "returned nan")])
-def test_a_broken_reward_is_named_and_the_finished_steps_are_saved(drawers, tmp_path, fault, message):
+def test_a_broken_reward_is_named_and_the_finished_steps_are_saved(drawers, tmp_path, capsys, fault, message):
     (tmp_path / "judge.py").write_text(f"def judge(episode):\n    return {fault} if episode.group >= 8 else 0.0\n")
-    said = train(
-        tmp_path, drawers | {"env.rewards": f"{tmp_path}/judge.py:judge", "eval.enabled": False}, TWO_TURNS, status=1
-    )
+    settings = drawers | {"env.rewards": f"{tmp_path}/judge.py:judge", "eval.enabled": False}
+    settings |= {"model.lora_rank": 4, "mesh.data": -1}  # as in the tests of eval, whose programs it then shares
+    flags = [f"--config.{name}={value}" for name, value in settings.items()]
+    assert main(["train", "--config", str(TWO_TURNS), "--workdir", str(tmp_path), *flags]) == 1
+    said = capsys.readouterr().err
     assert all(part in said for part in (message, "judge.py:", "task train-"))
     assert message in (tmp_path / "train.log").read_text()
     assert len(metrics(tmp_path)) == 2
     assert (tmp_path / "checkpoints" / "2").is_dir()
+
+
+def test_flags_alone_describe_a_run_in_the_default_work_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with locked(tmp_path / "runs" / "default"):
+        assert main(["train", "--config.model.name=random:llama"]) == 1
+    assert "Another run is using runs/default" in capsys.readouterr().err
+
+
+def test_a_mistake_in_the_data_is_named_before_jax_is_imported(tmp_path):
+    script = "import sys; from mtgrpo_jax.cli import main; sys.exit(main() != 1 or 'jax' in sys.modules)"
+    flags = ["--config.model.name=random:llama", "--config.data.train=nowhere.jsonl", f"--workdir={tmp_path}"]
+    done = subprocess.run([sys.executable, "-c", script, "train", *flags], capture_output=True, env=environment())
+    assert (done.returncode, b"nowhere.jsonl" in done.stderr) == (0, True)
 
 
 def test_two_runs_cannot_share_a_work_folder(tmp_path, capsys):

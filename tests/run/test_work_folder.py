@@ -18,14 +18,13 @@ from mtgrpo_jax.system.files import write_text, writing_to
 
 
 def test_a_finished_folder_keeps_its_config_and_export_until_it_takes_more_steps(tmp_path, capsys):
-    (tmp_path / "plain.py").write_text("import mtgrpo_jax\nget_config = mtgrpo_jax.default_config\n")
     (tmp_path / "rows.jsonl").write_text('{"prompt": "1+1?", "answer": "2"}\n')
     workdir = tmp_path / "run"
     usual = ["model.name=random:llama", f"sft.data={tmp_path}/rows.jsonl", "train.steps=0", "eval.enabled=false"]
 
     def train(*settings, status=0):
         flags = [f"--config.{setting}" for setting in (*usual, *settings)]
-        assert main(["train", "--config", str(tmp_path / "plain.py"), "--workdir", str(workdir), *flags]) == status
+        assert main(["train", "--workdir", str(workdir), *flags]) == status
         names = ("config.json", "summary.json", "metrics.jsonl", "export/model.safetensors")
         return {name: (workdir / name).read_bytes() for name in names}
 

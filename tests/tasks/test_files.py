@@ -18,6 +18,7 @@ from task_files import write_rows
 
 from mtgrpo_jax import Task, UserError
 from mtgrpo_jax.episode import Episode
+from mtgrpo_jax.errors import SeveralErrors
 from mtgrpo_jax.monitor.episode_text import masked_record
 from mtgrpo_jax.tasks import json_rows, open_conversations, open_tasks
 
@@ -240,3 +241,14 @@ def test_a_disk_that_fills_up_is_named(tmp_path, count):
             open_tasks(source)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_all_faulty_rows_are_raised_together_but_a_file_full_of_them_is_not_read_to_its_end(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"prompt": "Q"}\n{"prompt": \n{"prompt": "R"}\n3\n')
+    with pytest.raises(SeveralErrors, match="line 2") as raised:
+        open_tasks(str(path))
+    assert ["line 4" in str(error) for error in raised.value.errors] == [False, True]
+    path.write_text('{"text": "Q"}\n' * 1000)
+    with pytest.raises(SeveralErrors, match="line 1") as raised:
+        open_tasks(str(path))
+    assert len(raised.value.errors) == 21 and "was not read" in str(raised.value.errors[-1])

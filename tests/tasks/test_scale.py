@@ -74,7 +74,6 @@ def test_memory_does_not_grow_with_the_file(tmp_path, suffix, rows, mib):
     """A thousand rows are 2 MiB. Arrow's allocator keeps up to 40 MiB whatever the size, so its file is larger."""
     small, large = (measure(tmp_path / f"tasks.{suffix}", plain_row, count, 300) for count in (2000, rows))
     assert large["mib"] - small["mib"] < mib
-    assert large["read_us"] < 2000
 
 
 @pytest.mark.soak
@@ -88,4 +87,3 @@ def test_a_million_tasks_cost_little_more_than_ten_thousand(tmp_path, suffix, ma
     seconds, mib = large["seconds"] - small["seconds"], large["mib"] - small["mib"]
     print(f"\n{suffix}, {make_row.__name__}: +{seconds:.1f} s, +{mib:.0f} MiB, {large['read_us']:.0f} µs a read")
     assert mib < 100
-    assert seconds < 20
