@@ -12,15 +12,7 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.sharding import Layout, make_layout
 from mtgrpo_jax.plan.trainer import GIB
-from mtgrpo_jax.sampling.vllm.gpus import (
-    JAX_DEFAULT,
-    USABLE,
-    Division,
-    SidecarGpus,
-    division,
-    jax_fraction,
-    sidecar_places,
-)
+from mtgrpo_jax.sampling.vllm.gpus import JAX_DEFAULT, USABLE, Division, SidecarGpus, division, jax_fraction
 from mtgrpo_jax.sampling.vllm.hardware import visible_gpus
 
 _CARD_GIB = {"a100-40": 39.4, "a100-80": 79.1, "h100-80": 79.1, "h200-141": 139.7}  # as CUDA reports them
@@ -86,11 +78,11 @@ def named_machine(config: Config) -> Machine:
 
 
 def named_gpus(config: Config) -> SidecarGpus | None:
-    """Those that vLLM would take of the named machine."""
+    """Stand-ins for the GPUs that vLLM would take of the named machine."""
     if not config.uses_vllm:
         return None
-    taken = () if config.vllm.urls else sidecar_places(config.vllm, config.plan.gpus)
-    return SidecarGpus(tuple(map(str, taken)))
+    count = 0 if config.vllm.urls else config.vllm.replicas * config.vllm.tensor_parallel
+    return SidecarGpus(tuple(map(str, range(count))))
 
 
 def found_machine(sidecar: SidecarGpus | None) -> Machine:

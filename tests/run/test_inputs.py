@@ -13,7 +13,7 @@ from mtgrpo_jax import Environment, Task, UserError
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.config.recipes import overridden, parse_overrides
 from mtgrpo_jax.config.saved import write_config
-from mtgrpo_jax.distributed.hosts import HostPlace
+from mtgrpo_jax.distributed.hosts import HostRank
 from mtgrpo_jax.distributed.leader_follower import Follower
 from mtgrpo_jax.errors import SeveralErrors
 from mtgrpo_jax.rollout.environment import restore_state, saved_state
@@ -353,5 +353,5 @@ def test_a_curriculum_without_a_rule_of_success_is_refused(tmp_path, settings):
 
 def test_hosts_neither_send_nor_compare_the_urls_of_the_judge_and_the_teacher(tmp_path):
     config = resolve(JUDGED | {"teacher.url": "http://127.0.0.1:2", "teacher.coef": 0.5})
-    sent = Follower(HostPlace(1, 2, "127.0.0.1", 3, 1.0), config, tmp_path)._settings
+    sent = Follower(HostRank(1, 2, "127.0.0.1", 3, 1.0), config, tmp_path)._settings
     assert "127.0.0.1" not in json.dumps(sent) and sent["teacher.coef"] == 0.5

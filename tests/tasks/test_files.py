@@ -244,10 +244,10 @@ def test_a_disk_that_fills_up_is_named(tmp_path, count):
 
 
 def test_all_faulty_rows_are_raised_together_but_a_file_full_of_them_is_not_read_to_its_end(tmp_path):
-    (path := tmp_path / "a.jsonl").write_text('{"prompt": "Q"}\n{"prompt": \n{"prompt": "R"}\n3\n')
+    (path := tmp_path / "a.jsonl").write_text('{"prompt": "Q"}\n{"prompt": ?}\n{"prompt": "R"}\n3\n')
     with pytest.raises(SeveralErrors, match="line 2") as raised:
         open_tasks(str(path))
-    assert ["line 4" in str(error) for error in raised.value.errors] == [False, True]
+    assert [str(error).split(": ")[0] for error in raised.value.errors] == [f"{path}, line 2", f"{path}, line 4"]
     path.write_text('{"text": "Q"}\n' * 1000)
     with pytest.raises(SeveralErrors, match="line 1") as raised:
         open_tasks(str(path))
