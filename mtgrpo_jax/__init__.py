@@ -42,7 +42,7 @@ _ON_FIRST_USE = {
 
 
 def __getattr__(name: str) -> Any:
-    """These bring the tool pool with them, which an environment's MCP server has no use for."""
+    """Imports the heavy names on first use, so that an environment's MCP server starts quickly."""
     if name in _ON_FIRST_USE:
         return getattr(importlib.import_module(f"mtgrpo_jax.{_ON_FIRST_USE[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

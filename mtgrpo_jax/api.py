@@ -120,10 +120,13 @@ class TrainedModel:
     """The end of a run. The first `chat` loads it and starts its tools, and `close` or the program's end stops them."""
 
     def __init__(self, config: Config, workdir: Path, given: Given, summary: dict[str, Any]) -> None:
-        self.workdir, self.summary = workdir, summary
-        self._config, self._given = config, given
+        self.workdir = workdir
+        self.summary = summary
+        self._config = config
+        self._given = given
         self._session: Session | None = None
-        self._open, self._chats = contextlib.ExitStack(), 0
+        self._open = contextlib.ExitStack()
+        self._chats = 0
         weakref.finalize(self, self._open.close)
 
     def chat(self, prompt: str | list[Message], *, temperature: float = 0.0) -> str:
@@ -194,7 +197,7 @@ class TrainedModel:
 
 @contextlib.contextmanager
 def _bare_errors() -> Iterator[None]:
-    """A notebook prints an error's causes, which are not masked, and keeps its frames, which hold the weights.
+    """Strips an error of its causes, which may hold secrets, and of its frames, which would keep the weights alive.
 
     A signal ends the program as it does elsewhere, so that a sweep's `except Exception` does not start the next trial.
     """

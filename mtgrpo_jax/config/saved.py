@@ -20,9 +20,9 @@ _EARLIER_CONFIG = re.compile(r"config_until_([1-9][0-9]*)\.json")
 
 
 def write_config(workdir: Path, config: Config, mask: Callable[[str], str], steps_taken: int = 0) -> None:
-    """Other settings that led to the checkpoint numbered `steps_taken` stay beside it.
+    """Writes config.json with secrets masked. Settings that it replaces are kept as config_until_<steps_taken>.json.
 
-    Those of later steps go, as their metrics do, since a run that fell back to an older checkpoint takes them again.
+    Such files of later steps are removed, since a run that fell back to an older checkpoint takes those steps again.
     """
 
     def hide(value: Any, before: Any = None) -> Any:

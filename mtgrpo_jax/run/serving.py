@@ -39,7 +39,9 @@ class ServedModel:
     """Each call stands alone, and is sampled as it asks."""
 
     def __init__(self, config: Config, chat: Chat, sampler: Sampler) -> None:
-        self._config, self._chat, self._sampler = config, chat, sampler
+        self._config = config
+        self._chat = chat
+        self._sampler = sampler
         self._calls = 0
         self._cached: deque[RecordingModel] = deque()  # the next call of a conversation finds its prefix in their cache
 

@@ -82,9 +82,10 @@ def new_runner(config: Config, workdir: Path, stack: contextlib.ExitStack, **val
 
 
 @stage(Scope.TRAINING)
-def check_work_folder(workdir: Path) -> None:
+def usable_workdir(workdir: Path) -> Path:
     check_usable(workdir)
     check_writable(workdir)
+    return workdir
 
 
 @stage(Scope.MODEL)
@@ -170,8 +171,8 @@ def agent(config: Config, given: Given) -> Agent | None:
 
 
 @stage(Scope.TRAINING)
-def check_tool_counts(workdir: Path) -> None:
-    read_ledger(workdir / _LEDGER)
+def check_tool_counts(usable_workdir: Path) -> None:
+    read_ledger(usable_workdir / _LEDGER)
 
 
 @stage(Scope.EPISODES)

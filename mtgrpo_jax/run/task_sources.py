@@ -56,7 +56,7 @@ class TaskSources:
         return self._tasks("train", self._config.data.weights)
 
     def held_out(self) -> Mix:
-        """All of them. While nothing is evaluated they are only kept out of training, so nothing is asked of them."""
+        """All held-out tasks. Without evaluation they are read only to keep them out of training, and not checked."""
         weights = dict.fromkeys(self._config.data.held_out, 1.0)
         if self._config.eval.enabled:
             return self._tasks("eval", weights)

@@ -44,11 +44,11 @@ class Mix(ReadOnDemand[Task]):
         return itertools.chain.from_iterable(self.parts.values())
 
     def _at(self, position: int) -> Task:
-        places = zip(self.parts.values(), self._starts, strict=False)
-        return next(part[position - start] for part, start in places if position - start < len(part))
+        with_starts = zip(self.parts.values(), self._starts, strict=False)
+        return next(part[position - start] for part, start in with_starts if position - start < len(part))
 
     def row(self, position: int, seed: int, shuffle: bool) -> int:
-        """Of the task that a run hands out at this position. Each source goes through epochs of its own."""
+        """Returns the row that a run hands out at this position. Each source goes through epochs of its own."""
         part, draw = self._turn(position)
         return TaskStream(range(*self._starts[part : part + 2]), seed + part * _SEEDS, shuffle)[draw]
 
