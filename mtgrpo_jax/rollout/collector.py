@@ -68,7 +68,7 @@ class Collector:
         config: Config,
         runner: Runner,
         tasks: Sequence[Task],
-        place: Cursor,
+        cursor: Cursor,
         *,
         fits: Callable[[Task], bool],
         has_signal: Callable[[Group], bool],
@@ -79,12 +79,12 @@ class Collector:
         self._tasks = mix = tasks if isinstance(tasks, Mix) else Mix({"": tasks})
         self._row = functools.partial(mix.row, seed=config.seed, shuffle=config.data.shuffle)
         self._fits = functools.lru_cache(4096)(lambda row: fits(mix[row]))
-        self._curriculum = Curriculum(config.data, config.seed, len(mix), place.streaks, len(mix.held_out))
+        self._curriculum = Curriculum(config.data, config.seed, len(mix), cursor.streaks, len(mix.held_out))
         self._replace_rounds = 0 if config.teacher.is_set else config.algo.replace_rounds
         if config.teacher.is_set and config.algo.replace_rounds:
             logger.warning("With a teacher, groups with equal rewards teach too, so algo.replace_rounds is not used.")
-        self._next, self._skipped = place.next, place.skipped
-        self._pending = [number for number in place.pending if self._row(number) not in mix.held_out]
+        self._next, self._skipped = cursor.next, cursor.skipped
+        self._pending = [number for number in cursor.pending if self._row(number) not in mix.held_out]
         self._flights: list[_Flight] = []  # oldest first
         self._last_finish = time.monotonic()
         self._has_scored = False
@@ -111,8 +111,8 @@ class Collector:
             await asyncio.sleep(0)
         pending = [flight.number for flight in self._flights] + self._pending
         groups.sort(key=lambda group: group[0].group)
-        place = Cursor(self._next, pending, self._skipped, self._curriculum.streaks)
-        return Batch(groups, replaced, place, idle, self._tasks.sources, self._curriculum.metrics())
+        cursor = Cursor(self._next, pending, self._skipped, self._curriculum.streaks)
+        return Batch(groups, replaced, cursor, idle, self._tasks.sources, self._curriculum.metrics())
 
     async def abandon(self) -> None:
         await cancel_all(flight.task for flight in self._flights)
@@ -207,18 +207,18 @@ async def evaluate(
         async with room:
             played[number, index] = await runner.run(tasks[number], key, config.eval.temperature)
 
-    async def play_all(places: Sequence[tuple[int, int]]) -> None:
-        await gather_or_cancel(play(*place) for place in places)
-        numbers = dict.fromkeys(number for number, _ in places)
+    async def play_all(pairs: Sequence[tuple[int, int]]) -> None:
+        await gather_or_cancel(play(*pair) for pair in pairs)
+        numbers = dict.fromkeys(number for number, _ in pairs)
         groups = ([played[number, index] for index in range(samples)] for number in numbers)
         await gather_or_cancel(map(runner.score_group, groups))
 
-    places = list(itertools.product(range(len(tasks)), range(samples)))
-    await play_all(places)
-    if unscored := [place for place in places if not played[place].scored]:
+    pairs = list(itertools.product(range(len(tasks)), range(samples)))
+    await play_all(pairs)
+    if unscored := [pair for pair in pairs if not played[pair].scored]:
         await asyncio.sleep(_FIRST_PAUSE)
         await play_all(unscored)
-    episodes = [played[place] for place in places]
+    episodes = [played[pair] for pair in pairs]
     if step == 0 and not is_baseline:
         errors = [episode.error for episode in episodes if episode.turns]  # the others had no room, or no reply
         stop_if_nearly_all_failed(errors, f"{len(errors)} held-out episodes", "their score would say little")

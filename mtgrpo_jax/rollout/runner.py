@@ -141,7 +141,9 @@ class Runner(abc.ABC):
         episode.messages = self._masked([*episode.messages, *observation], opening)
 
     async def _text_from(self, hook: str, episode: Episode, *arguments: Any) -> str | None:
-        """Runs a hook that gives the user's next message."""
+        """Runs a hook that gives the user's next message, if the environment has it."""
+        if not overrides(self._environment, hook):
+            return None
         text = await self._hook_before_a_turn(hook, episode, *arguments)
         if not isinstance(text, str | None):
             raise UserError(

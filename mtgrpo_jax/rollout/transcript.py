@@ -14,7 +14,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.chat.replies import ParsedToolCall, Reply
@@ -31,26 +31,27 @@ Schemas = list[dict[str, Any]] | None  # of the tools that a prompt shows; None 
 
 @dataclasses.dataclass(eq=False)
 class RecordedTurn:
-    """A turn, from the moment that it is asked for. The fields that have defaults are set once it is sampled."""
+    """A turn, from the moment that it is asked for. The fields that have defaults are set later."""
 
     turn: Turn
     prefill: str
-    history: bytes  # the digest of the tools and messages before it
+    parent: "RecordedTurn | None"
+    since_parent: list[Message]  # the parent's reply and the messages after it, or else all before this turn
     message_count: int = 0  # of its sequence, up to and including it
     version: int = 0
     stop_string: str = ""  # the one that ended it
     cut_off_by: EndReason | None = None
+    history: bytes = b""  # the digest of the tools and messages before it, once it is indexed
 
 
-@dataclasses.dataclass(frozen=True)
-class Context:
+class Context(NamedTuple):
     """What the model reads before a turn. It joins a sequence only with that turn, so sequences end at a sampled id."""
 
     chat: Chat
     tools: Schemas
     prefill: str
     parent: RecordedTurn | None  # the turn that it follows, if nothing up to that turn has changed
-    history: bytes  # the digest of its tools and messages
+    messages: list[Message]
     new_messages: list[Message]  # those after the parent, or else all
     ids: list[int]  # empty if there would be far too many
     length: int  # an estimate if `ids` is empty
@@ -77,6 +78,7 @@ class Transcript:
         self._released = 0  # so many sequences, from the first on, are over
         self._by_history: dict[bytes, list[RecordedTurn]] = collections.defaultdict(list)  # with the turn's message
         self._by_message: dict[str, list[RecordedTurn]] = collections.defaultdict(list)
+        self._unindexed: list[tuple[RecordedTurn, Message]] = []
         self.turns: list[RecordedTurn] = []  # in the order in which they were asked for
         self.end_reason: EndReason = "answer"  # if the episode ended now
 
@@ -90,16 +92,16 @@ class Transcript:
         if too_many := excessive_length(chat, unseen, limit or self._config.max_episode_tokens):
             ids = []
         elif parent:
-            ids = self._ids_through(parent, chat) + chat.between(new_messages, prefill)
+            ids = self._ids_through(parent, chat)
+            ids += chat.between(new_messages, prefill)
         else:
             ids = self._ids_of_new_history(chat, tools, messages, prefill)
-        start = self._digest(parent.history, [messages[known - 1]]) if parent else _tools_digest(tools)
         return Context(
             chat=chat,
             tools=tools,
             prefill=prefill,
             parent=parent,
-            history=self._digest(start, new_messages),
+            messages=messages,
             new_messages=new_messages,
             ids=ids,
             length=too_many + (parent.turn.end if parent else 0) if too_many else len(ids),
@@ -121,7 +123,8 @@ class Transcript:
         recorded = RecordedTurn(
             turn=Turn(context.length, context.length, sequence=number),
             prefill=context.prefill,
-            history=context.history,
+            parent=context.parent,
+            since_parent=context.messages[-len(context.new_messages) - 1 :],
         )
         self.end_reason = "answer"
         self.turns.append(recorded)
@@ -149,8 +152,7 @@ class Transcript:
 
     def recognise(self, recorded: RecordedTurn, message: Message) -> None:
         """Makes `message` stand for this turn in later contexts."""
-        self._by_history[self._digest(recorded.history, [message])].append(recorded)
-        self._by_message[self._identity(message)].append(recorded)
+        self._unindexed.append((recorded, message))
 
     def release(self) -> None:
         """Ends all sequences so far, so that the sampler may drop their cache. A later turn starts a new one."""
@@ -162,14 +164,14 @@ class Transcript:
         """Gives the episode the turns that are finished, and their sequences."""
         if not (finished := [recorded for recorded in self.turns if recorded.message_count]):
             return
-        used = dict.fromkeys(recorded.turn.sequence for recorded in finished)
-        first, *episode.branches = (self._sequences[number] for number in used)
+        episode.turns = [recorded.turn for recorded in finished]
+        used = list({turn.sequence: None for turn in episode.turns})
+        first, *episode.branches = [self._sequences[number] for number in used]
         episode.messages = first.messages
         episode.tools = first.tools
         episode.token_ids = first.token_ids
         episode.logprobs = first.logprobs
-        episode.turns = [recorded.turn for recorded in finished]
-        if list(used) != list(range(len(used))):  # a cancelled turn has left its sequence empty
+        if used != list(range(len(used))):  # a cancelled turn has left its sequence empty
             numbers = {old: new for new, old in enumerate(used)}
             episode.turns = [dataclasses.replace(turn, sequence=numbers[turn.sequence]) for turn in episode.turns]
         episode.policy_version = min(recorded.version for recorded in finished)
@@ -185,6 +187,7 @@ class Transcript:
         sequence = self._sequences[latest.turn.sequence]
         if self._ends_its_sequence(latest) and sequence.tools == tools and sequence.messages == messages[:known]:
             return latest, known
+        self._index()
         if alike := self._by_history.get(self._digest(_tools_digest(tools), messages[:known])):
             return next(filter(self._ends_its_sequence, reversed(alike)), alike[-1]), known
         return None, 0
@@ -195,7 +198,7 @@ class Transcript:
         return is_open and recorded.turn.end == len(self._sequences[number].token_ids)
 
     def _ids_through(self, recorded: RecordedTurn, chat: Chat, start: int = 0) -> list[int]:
-        """The ids of a turn's sequence from `start` to the turn's end, with a stop token if the turn has none."""
+        """A copy of the ids of a turn's sequence from `start` to the turn's end, closed by a stop token."""
         ids = self._sequences[recorded.turn.sequence].token_ids[start : recorded.turn.end]
         return ids if ids[-1] in chat.stop_ids else [*ids, chat.end_of_turn]
 
@@ -220,6 +223,7 @@ class Transcript:
 
     def _turn_that_said(self, message: Message) -> RecordedTurn | None:
         """None also if several turns said it after different thinking, since the message may be any of them."""
+        self._index()
         alike = self._by_message.get(self._identity(message), [])
         return alike[-1] if len({recorded.turn.thinking for recorded in alike}) == 1 else None
 
@@ -230,6 +234,16 @@ class Transcript:
         before = self._sequences[parent.turn.sequence].messages[: parent.message_count] if parent else []
         self._sequences.append(Branch(before, tools=context.tools))
         return len(self._sequences) - 1
+
+    def _index(self) -> None:
+        """Makes the new turns findable. That waits for a search, which an episode that only appends never needs."""
+        for recorded, message in self._unindexed:
+            tools = self._sequences[recorded.turn.sequence].tools
+            start = recorded.parent.history if recorded.parent else _tools_digest(tools)
+            recorded.history = self._digest(start, recorded.since_parent)
+            self._by_history[self._digest(recorded.history, [message])].append(recorded)
+            self._by_message[self._identity(message)].append(recorded)
+        self._unindexed.clear()
 
     def _digest(self, start: bytes, messages: Iterable[Message]) -> bytes:
         def extended(digest: bytes, message: Message) -> bytes:

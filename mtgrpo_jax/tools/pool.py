@@ -23,7 +23,6 @@ from mtgrpo_jax.tools.limits import check_sharing, per_server
 from mtgrpo_jax.tools.logs import ServerLog, masking_sdk_client_logs, sdk_servers_log_to
 from mtgrpo_jax.tools.server import Server
 from mtgrpo_jax.tools.session import SharedTools, ToolSession
-from mtgrpo_jax.tools.session import deeper_than as deeper_than
 
 logger = logging.getLogger(__name__)
 

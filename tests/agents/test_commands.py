@@ -17,7 +17,7 @@ from episode_bench import KEY, SECRET, TASK
 from running import environment, still_running, wait_until
 
 from mtgrpo_jax import UserError
-from mtgrpo_jax.agents import find_agent
+from mtgrpo_jax.agents import command, find_agent
 from mtgrpo_jax.config import EnvConfig
 
 ASKS = """
@@ -45,6 +45,7 @@ def shell(code):
 @pytest.fixture(autouse=True)
 def _in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(command, "_GRACE", 0.3)
 
 
 def family(folder):
@@ -117,9 +118,9 @@ def test_a_crash_gives_its_last_output_without_secrets():
     assert "OPENAI_* or ANTHROPIC_*" in play("echo hello").fault
 
 
-@pytest.mark.parametrize(("then", "reason"), [("exit 3", "status 3"), ("wait", "rollout.episode_timeout=2")])
+@pytest.mark.parametrize(("then", "reason"), [("exit 3", "status 3"), ("wait", "rollout.episode_timeout=1")])
 def test_no_process_outlives_a_crash_or_a_hang(then, reason, tmp_path):
-    fault = play(shell(FAMILY + then), episode_timeout=2 if then == "wait" else 60).fault
+    fault = play(shell(FAMILY + then), episode_timeout=1 if then == "wait" else 60).fault
     assert reason in fault and fault.endswith("Its last output:\nThinking")
     assert list(map(psutil.pid_exists, family(tmp_path))) == [False] * 3
 

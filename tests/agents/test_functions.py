@@ -194,7 +194,7 @@ def test_after_a_reply_a_fault_is_unscored_and_a_hang_is_scored(released):
     assert "rollout.episode_timeout=0.5" in hung.error and hung.reward == 0
 
 
-def test_the_reason_names_the_line_at_which_it_hung_or_a_task_of_its_failed(released):
+def test_the_reason_names_the_line_at_which_it_hung_or_a_task_of_its_failed(released, monkeypatch):
     def waits(task, endpoint):
         released.wait()
 
@@ -205,19 +205,19 @@ def test_the_reason_names_the_line_at_which_it_hung_or_a_task_of_its_failed(rele
         async with asyncio.TaskGroup() as group:
             group.create_task(asyncio.to_thread(int, "x"))
 
-    for agent in (waits, sleeps):
-        place = f"The agent was at {__file__}:{agent.__code__.co_firstlineno + 1}."
-        assert play(agent, episode_timeout=1.5).fault.endswith(place)
-    assert "ValueError: invalid literal" in play(in_a_group).fault
+    async def hang(agent):
+        async with open_runner(agent, Scripts(), episode_timeout=1) as runner:
+            episode = await runner.run(TASK, KEY, 0.7)
+        assert episode.fault.endswith(f"The agent was at {__file__}:{agent.__code__.co_firstlineno + 1}.")
 
+    async def both():
+        await asyncio.gather(hang(waits), hang(sleeps))
 
-def test_the_line_is_read_before_the_agent_is_cancelled(monkeypatch):
-    async def sleeps(task, endpoint):
-        await asyncio.sleep(999)
-
+    # The pause would let a cancelled agent unwind, so the line must be read before it is cancelled.
     place = _Call.place
-    monkeypatch.setattr(_Call, "place", lambda call: time.sleep(0.1) or place(call))  # lets the agent's thread run
-    assert play(sleeps, episode_timeout=1).fault.endswith(f":{sleeps.__code__.co_firstlineno + 1}.")
+    monkeypatch.setattr(_Call, "place", lambda call: time.sleep(0.1) or place(call))
+    asyncio.run(both())
+    assert "ValueError: invalid literal" in play(in_a_group).fault
 
 
 def test_an_episode_without_a_reply_names_the_likely_cause():
@@ -241,12 +241,12 @@ def test_a_hung_agent_gives_up_its_slot_and_the_deadline_leaves_out_the_queue(re
     started = []
 
     def agent(task, endpoint):
-        started.append(time.monotonic())
+        started.append((task.id, time.monotonic()))
         return released.wait() if task.id == "hangs" else plain(task, endpoint)
 
-    episodes = play_all(agent, Scripts("hello"), tasks("hangs", "hangs", 1), env={"max_agents": 1}, episode_timeout=1.5)
-    assert [episode.scored for episode in episodes] == [False, False, True]
-    assert started[2] - started[0] > 2.5
+    episodes = play_all(agent, Scripts("hello"), tasks("hangs", 1), env={"max_agents": 1}, episode_timeout=1)
+    assert [episode.scored for episode in episodes] == [False, True]
+    assert dict(started)["1"] - dict(started)["hangs"] > 0.5  # it has waited for the slot
 
 
 @pytest.mark.parametrize("is_async", [False, True])

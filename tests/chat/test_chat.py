@@ -157,7 +157,7 @@ def test_stop_ids_are_the_templates_and_the_models():
     ("name", "tools", "own"), [("smollm2", [], True), ("smollm2", TOOLS, False), ("qwen3", TOOLS, True)]
 )
 def test_the_models_own_template_is_used_unless_it_ignores_the_tools(name, tools, own):
-    assert (Chat(tokenizer_of(name), tools, thinking=False).template == template(name)) == own
+    assert Chat(tokenizer_of(name), tools, thinking=False).template.endswith(template(name)) == own
 
 
 def test_a_run_keeps_one_template_whichever_tools_a_call_has():

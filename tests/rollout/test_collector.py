@@ -34,9 +34,9 @@ async def at_once(group):
     pass
 
 
-def collector(runner, settings, place=Cursor(), fits=lambda task: True, has_signal=lambda group: True):  # noqa: B008
+def collector(runner, settings, cursor=Cursor(), fits=lambda task: True, has_signal=lambda group: True):  # noqa: B008
     config = resolve({"train.groups_per_step": 2, "rollout.group_size": 2, "data.shuffle": False} | settings)
-    return Collector(config, runner, TASKS, place, fits=fits, has_signal=has_signal)
+    return Collector(config, runner, TASKS, cursor, fits=fits, has_signal=has_signal)
 
 
 def numbers(groups):
@@ -55,7 +55,7 @@ def test_staleness_and_the_queue_stay_within_their_bounds(bound):
             assert all([episode.index for episode in group] == [0, 1] for group in batch.groups)
             trained += numbers(batch.groups)
             lags += [runner.version - group[0].policy_version for group in batch.groups]
-            assert sorted([*trained, *batch.place.pending]) == list(range(batch.place.next))
+            assert sorted([*trained, *batch.cursor.pending]) == list(range(batch.cursor.next))
         assert sorted(trained) == sorted(runner.started) == list(range(40))
         assert max(lags) == bound
 
@@ -79,7 +79,7 @@ def test_a_slow_group_is_waited_for_only_at_the_bound():
 def test_a_resumed_collector_hands_out_the_pending_tasks_first_and_counts_long_prompts():
     groups = collector(Runner(at_once), {}, Cursor(9, [4], 1), fits=lambda task: task.id not in ("9", "10"))
     batch = asyncio.run(groups.batch(5, 9))
-    assert (numbers(batch.groups), batch.place) == ([4, 11], Cursor(12, [], 3))
+    assert (numbers(batch.groups), batch.cursor) == ([4, 11], Cursor(12, [], 3))
 
 
 @pytest.mark.parametrize(("rounds", "kept", "replaced"), [(0, [0, 1], []), (1, [0, 2], [1]), (5, [0, 4], [1, 2, 3])])
@@ -126,7 +126,7 @@ def test_an_outage_takes_no_step_and_loses_no_task(short_pauses, caplog, bound):
             assert all(episode.scored for group in batch.groups for episode in group)
             assert runner.version - batch.groups[0][0].policy_version <= bound
             trained += numbers(batch.groups)
-            assert sorted([*trained, *batch.place.pending]) == list(range(batch.place.next))
+            assert sorted([*trained, *batch.cursor.pending]) == list(range(batch.cursor.next))
         assert sorted(trained) == list(range(24))
 
     asyncio.run(main())
@@ -137,7 +137,7 @@ def test_an_outage_that_lasts_stops_the_run_and_a_resume_starts_with_its_tasks(s
     async def main():
         runner = Runner(at_once, lambda key: "down" * (key.group >= 2))
         groups = collector(runner, {"tools.fault_patience": 0.02})
-        saved = (await groups.batch(0, 9)).place
+        saved = (await groups.batch(0, 9)).cursor
         with pytest.raises(RunStopped, match=r"for 0.02 s \(tools.fault_patience\)"):
             await groups.batch(1, 8)
         assert numbers((await collector(Runner(at_once), {}, saved).batch(1, 8)).groups) == [2, 3]
@@ -151,7 +151,7 @@ def test_tasks_that_always_fail_are_tried_twice_and_do_not_stop_the_run(short_pa
         groups = collector(runner, {"train.groups_per_step": 1, "tools.fault_patience": 1e-6})
         batches = [await groups.batch(version, 9) for version in range(3)]
         assert [numbers(batch.groups) for batch in batches] == [[4], [5], [6]]
-        assert [list(batch.place.pending) for batch in batches] == [[0, 1, 2, 3], [], []]
+        assert [list(batch.cursor.pending) for batch in batches] == [[0, 1, 2, 3], [], []]
 
     asyncio.run(main())
 
@@ -159,7 +159,7 @@ def test_tasks_that_always_fail_are_tried_twice_and_do_not_stop_the_run(short_pa
 def test_replacing_all_groups_does_not_leave_a_batch_without_a_score(short_pauses):
     runner = Runner(at_once, lambda key: "down" * (key.group in (2, 3)))
     batch = asyncio.run(collector(runner, {"algo.replace_rounds": 1}, has_signal=lambda group: False).batch(0, 9))
-    assert (numbers(batch.groups), numbers(batch.replaced), batch.place.pending) == ([4, 5], [0, 1], [2, 3])
+    assert (numbers(batch.groups), numbers(batch.replaced), batch.cursor.pending) == ([4, 5], [0, 1], [2, 3])
 
 
 def test_an_evaluation_without_a_score_names_the_commonest_fault(caplog):

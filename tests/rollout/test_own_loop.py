@@ -152,7 +152,7 @@ def test_a_branch_keeps_the_sampled_ids_of_the_replies_that_are_unchanged(bench)
 
 def test_a_branch_that_never_gets_its_turn_is_not_kept_and_its_key_is_released(bench):
     script, environment = Script(call("look"), None), having(rewrite_history=lambda *_: [user("Anew.")])
-    episode = bench.run(script, environment, episode_timeout=1)
+    episode = bench.run(script, environment, episode_timeout=0.5)
     assert "episode_timeout" in episode.fault and not episode.branches
     assert script.released == [KEY, KEY._replace(branch=1)]
 
@@ -262,8 +262,8 @@ def test_an_episodes_block_is_outside_its_deadline_and_is_left_on_any_end(bench)
         running.cancel()
         await asyncio.wait([running])
 
-    slow = dataclasses.replace(TASK, extra={"queue": 1.1})
-    assert bench.run(Script("hello"), having(open_episode=hold), task=slow, episode_timeout=1).reward == 1
+    slow = dataclasses.replace(TASK, extra={"queue": 0.6})
+    assert bench.run(Script("hello"), having(open_episode=hold), task=slow, episode_timeout=0.5).reward == 1
     assert bench.run(Script("hello"), having(open_episode=hold, finish=broken)).fault == "No sandbox."
     bench.loop.run(cancel(Script(None)))
     assert left == [1, 1, 0]

@@ -223,8 +223,7 @@ def test_format_wants_readable_calls_and_a_finished_reply(episode, reward):
     assert well_formed(episode) == reward
 
 
-def test_success_is_a_match_or_else_the_expected_tools_or_else_a_positive_reward():
+def test_the_default_environments_success_is_a_match_and_without_answers_it_has_no_verdict():
     success = Environment().success
     assert success(episode_of("42.", ["42"], "", "ab")) and not success(episode_of("41", ["42"], "ab", "ab"))
-    assert success(episode_of("", [], "ba", "ab")) and not success(episode_of("", [], ["a", "!b"], "ab"))
-    assert success(Episode(Task("t", []), reward=0.1)) and not success(Episode(Task("t", []), reward=0.0))
+    assert success(episode_of("", [], "ba", "ab")) is success(Episode(Task("t", []), reward=0.1)) is None

@@ -193,7 +193,7 @@ def test_tasks_that_a_built_in_cannot_score_are_named(settings, good, bad, why):
 
 @pytest.mark.parametrize("name", ["blocks", "sleeps"])
 def test_stuck_rewards_meet_their_deadline_and_stall_no_other_episode(name):
-    scorer = Scorer(EnvConfig(rewards=(f"mine.py:{name}",), reward_timeout=1.5), Environment())
+    scorer = Scorer(EnvConfig(rewards=(f"mine.py:{name}",), reward_timeout=0.7), Environment())
 
     async def main():
         stuck = [asyncio.create_task(scorer.score(episode_of("slow"))) for _ in range(40)]  # more than any executor has
@@ -203,7 +203,7 @@ def test_stuck_rewards_meet_their_deadline_and_stall_no_other_episode(name):
         return await asyncio.gather(*stuck, return_exceptions=True)
 
     for fault in asyncio.run(main()):
-        assert isinstance(fault, EpisodeError) and "env.reward_timeout=1.5" in str(fault)
+        assert isinstance(fault, EpisodeError) and "env.reward_timeout=0.7" in str(fault)
 
 
 def test_a_stuck_reward_does_not_hold_up_exit_and_no_jax_is_loaded():

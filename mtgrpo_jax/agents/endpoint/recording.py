@@ -111,7 +111,8 @@ class RecordingModel:
 
     def _answer(self, recorded: RecordedTurn, following: list[Message]) -> None:
         results = list(itertools.takewhile(lambda message: message["role"] == "tool", following))
-        if results and self._unanswered.pop(recorded, None):
+        if results and recorded in self._unanswered:
+            del self._unanswered[recorded]
             turn = recorded.turn
             turn.ran_calls = True
             for at, (call, result) in enumerate(zip(turn.calls, results, strict=False)):
