@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from running import episodes, metrics, train
+from in_process import train
+from running import episodes, metrics
 from tiny_models import torch_model
 
 from mtgrpo_jax import UserError

@@ -66,7 +66,8 @@ def trl_loss(new, entropy, inputs, options):
 @pytest.mark.parametrize("case", CASES)
 def test_values_and_gradients_match_trl(case):
     settings, options = CASES[case]
-    config = resolve({"rollout.max_turns": 1, "rollout.max_turn_tokens": LONGEST} | settings)
+    as_in_trl = {"algo.kl_coef": options.get("beta", 0.01), "algo.trust_region": 0}
+    config = resolve({"rollout.max_turns": 1, "rollout.max_turn_tokens": LONGEST} | as_in_trl | settings)
     rng = np.random.default_rng(0)
     lengths = rng.integers(1, LONGEST + 1, 16)
     mask = np.arange(LONGEST) < lengths[:, None]

@@ -20,7 +20,7 @@ def host(weights):
 @pytest.mark.parametrize(("kind", "share"), [("frozen", 0.0), ("copy", 1.0), ("average", 0.25)])
 def test_the_reference_is_the_sft_model_and_moves_every_n_steps(tiny_model, kind, share):
     settings = {"algo.reference": kind, "algo.reference_every": 2, "algo.reference_mix": 0.25}
-    learner = make_learner(tiny_model("qwen3"), LORA | settings)
+    learner = make_learner(tiny_model("qwen3"), LORA | settings | {"algo.kl_coef": 0.01})
     sft_step(learner, flat(GROUPS), 1, 1e-2)
     learner.start_grpo()
     after_sft = host(learner.state.trained)

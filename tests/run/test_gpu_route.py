@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from chat_families import template
+from in_process import one_device
 from running import metrics
 
 from mtgrpo_jax import Trainer
@@ -27,10 +28,8 @@ SETTINGS = {
     "optim.learning_rate": 2e-5,
     "eval.enabled": False,
 }
-TOKENIZER_SETTINGS = {
-    "tokenizer_class": "PreTrainedTokenizerFast",
-    "eos_token": "<|im_end|>",
-}  # as version 4 saves them
+# As version 4 of transformers saves them.
+TOKENIZER_SETTINGS = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
 
 
 def is_letter(episode):
@@ -45,7 +44,7 @@ def run(tiny_model, tmp_path_factory):
     (base / "chat_template.jinja").unlink(missing_ok=True)
     (base / "tokenizer_config.json").write_text(json.dumps(TOKENIZER_SETTINGS | {"chat_template": template("qwen3")}))
     tasks = [f"Say {n}" for n in range(10, 99)]
-    with mock.patch.object(Layout, "on_gpu", True):
+    with mock.patch.object(Layout, "on_gpu", True), one_device():
         Trainer(base, tasks, rewards=[is_letter], settings=SETTINGS, workdir=folder / "run").train().close()
     return base, folder / "run"
 

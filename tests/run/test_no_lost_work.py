@@ -11,6 +11,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from in_process import one_device
 from running import command, environment, metrics
 
 from mtgrpo_jax import Trainer, UserError
@@ -29,9 +30,9 @@ def train(workdir, at_step_two=lambda: None, settings=None):
         if line["step"] == 2:
             at_step_two()
 
-    Trainer(
-        "random:llama", sft=ROWS, settings=SFT_ALONE | (settings or {}), workdir=workdir, callbacks=callback
-    ).train()
+    settings = SFT_ALONE | (settings or {})
+    with one_device():
+        Trainer("random:llama", sft=ROWS, settings=settings, workdir=workdir, callbacks=callback).train()
 
 
 @contextlib.contextmanager

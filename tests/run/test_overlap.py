@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 import pytest
-from running import REPOSITORY, TWO_TURNS, environment, metrics, train
+from in_process import train
+from running import REPOSITORY, TWO_TURNS, environment, metrics
 
 
-def test_rollouts_of_the_next_step_run_during_an_update(drawers, tmp_path):
+def test_rollouts_of_the_next_step_run_during_an_update(drawers, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAWER_WAIT", "0.2")
     settings = {"rollout.max_staleness": 1, "train.steps": 6, "eval.enabled": False}
-    train(tmp_path, drawers | settings, TWO_TURNS, DRAWER_WAIT="0.2")
+    train(tmp_path, drawers | settings, TWO_TURNS)
     steps = metrics(tmp_path)
     assert [line["staleness/max"] for line in steps] == [0, 1, 1, 1, 1, 1]
     assert steps[0]["sampler_gap/mean"] < 1e-4 < max(line["sampler_gap/mean"] for line in steps)

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-from released import unpack
 from starting import started
 from task_files import write_rows
 
@@ -147,14 +146,15 @@ def test_an_earlier_releases_folder_opens_and_goes_by_its_config(opened, finishe
         check_resume(finished, opened({"env.rewards": "contains"}), tmp_path)
 
 
-FINGERPRINTS = """
-from mtgrpo_jax.tasks import fingerprint, open_conversations, open_tasks
-print(fingerprint(open_tasks("old.csv")), fingerprint(open_conversations("old.jsonl")))
-"""
-
-
-@pytest.mark.parametrize("commit", ["996ef2c", "61549c7"])
-def test_a_run_resumes_on_rows_that_its_release_understood_differently(opened, tmp_path, commit):
+@pytest.mark.parametrize(
+    "was",  # the fingerprints that the release gave these two files
+    [
+        {"data.train": "2-a497da578617bf0e", "sft.data": "3-ca160f2d6bc55e4d"},
+        {"data.train": "2-fd6cabf0d41814f0", "sft.data": "3-ca160f2d6bc55e4d"},
+    ],
+    ids=["996ef2c", "61549c7"],
+)
+def test_a_run_resumes_on_rows_that_its_release_understood_differently(opened, tmp_path, was):
     tasks = [{"prompt": "Sort.", "answer": "['fig', 'pear']"}, {"prompt": "USB?", "answer": "3.0"}]
     chats = [
         {"prompt": "Q", "completion": "A", "label": label, "functions": [{"name": "f"}]} for label in (True, False, 0)
@@ -163,10 +163,8 @@ def test_a_run_resumes_on_rows_that_its_release_understood_differently(opened, t
         "data.train": write_rows(tmp_path / "old.csv", tasks),
         "sft.data": write_rows(tmp_path / "old.jsonl", chats),
     }
-    env = os.environ | {"PYTHONPATH": str(unpack(commit, tmp_path / "code"))}
-    prints = subprocess.run([sys.executable, "-c", FINGERPRINTS], env=env, capture_output=True, text=True, check=True)
     inputs = opened(settings | {"sft.steps": 5})
-    now, was = identity(inputs), dict(zip(("data.train", "sft.data"), prints.stdout.split(), strict=True))
+    now = identity(inputs)
     assert all(now[name] != was[name] for name in was)
     old = {name: value for name, value in now.items() if name != TRAINING} | was
     for progress in Progress(old, sft_step=1), Progress(old, sft_step=5, grpo_step=1):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 
+import in_process
 import numpy as np
 import psutil
 import pytest
@@ -17,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mtgrpo_jax.cli import main
 from mtgrpo_jax.run.progress import newest_progress
+from mtgrpo_jax.run.worker import HostWorker
 
 # All that a checkpoint can hold: moments, a value head and a reference that moves.
 SETTINGS = {
@@ -68,7 +70,7 @@ def mixed(drawers, tmp_path_factory):
 @pytest.fixture(scope="module")
 def unbroken(mixed, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("unbroken")
-    train(workdir, mixed, TWO_TURNS)
+    in_process.train(workdir, mixed, TWO_TURNS)
     assert sorted(path.name for path in (workdir / "checkpoints").iterdir()) == ["13", "15"]
     assert not any("value" in name for name in load_file(workdir / "export" / "model.safetensors"))
     assert all("value/explained_variance" in line for line in metrics(workdir))
@@ -154,15 +156,21 @@ def test_with_overlap_no_task_is_lost_or_trained_twice(drawers, tmp_path):
     assert all("importance" in line for line in metrics(tmp_path))
 
 
-def test_sigterm_and_ctrl_c_save_the_last_finished_step(mixed, unbroken, tmp_path):
-    settings = mixed | {"checkpoint.every": 0}
+def test_sigterm_and_ctrl_c_save_the_last_finished_step(mixed, unbroken, tmp_path, monkeypatch):
+    """SIGTERM comes before the rollouts of step 4, and Ctrl-C before the update of step 8."""
+    settings, sync, update = mixed | {"checkpoint.every": 0}, HostWorker.sync, HostWorker.update
+    unsent = {("sync", 3): signal.SIGTERM, ("update", 8): signal.SIGINT}
+
+    def signal_at(*moment):
+        if moment in unsent:
+            signal.raise_signal(unsent.pop(moment))
+
+    monkeypatch.setattr(HostWorker, "sync", lambda self, version: signal_at("sync", version) or sync(self, version))
+    monkeypatch.setattr(HostWorker, "update", lambda *given: signal_at("update", given[2]) or update(*given))
     for number, step in ((signal.SIGTERM, 3), (signal.SIGINT, 7)):
-        process = start(tmp_path, settings, TWO_TURNS)
-        wait_until(lambda step=step: len(metrics(tmp_path)) >= step, process)
-        process.send_signal(number)
-        assert "Saved after GRPO step" in finish(process, 128 + number)
-        assert (tmp_path / "checkpoints" / str(3 + len(metrics(tmp_path)))).is_dir()
-    train(tmp_path, settings, TWO_TURNS)
+        assert f"Saved after GRPO step {step}" in in_process.train(tmp_path, settings, TWO_TURNS, status=128 + number)
+        assert len(metrics(tmp_path)) == newest_progress(tmp_path).grpo_step == step
+    in_process.train(tmp_path, settings, TWO_TURNS)
     assert_same_run(tmp_path, unbroken)
 
 
@@ -189,7 +197,7 @@ def flip_bytes(folder):
 def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(mixed, unbroken, tmp_path, damage):
     workdir = shutil.copytree(unbroken, tmp_path / "run")
     damage(workdir / "checkpoints" / "15")
-    said = train(workdir, mixed, TWO_TURNS)
+    said = in_process.train(workdir, mixed, TWO_TURNS)
     assert "is damaged" in said
     assert "Going on after GRPO step 10" in said
     assert_same_run(workdir, unbroken)

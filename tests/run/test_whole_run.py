@@ -2,6 +2,7 @@
 
 import json
 
+import in_process
 import jax
 import numpy as np
 import peft
@@ -124,7 +125,7 @@ def test_the_saved_config_is_a_config(run, drawers):
 
 @pytest.mark.parametrize("source", [".", "export/adapter"])
 def test_a_new_run_starts_from_a_checkpoint_or_an_adapter(run, drawers, tmp_path, source):
-    train(tmp_path, drawers | SETTINGS | {"model.init_from": run / source, "train.steps": 0}, TWO_TURNS)
+    in_process.train(tmp_path, drawers | SETTINGS | {"model.init_from": run / source, "train.steps": 0}, TWO_TURNS)
     assert [line["step"] for line in metrics(tmp_path, "eval")] == [0]
     assert largest_gap(torch_model(run / "export"), tmp_path) < 1e-4
 
