@@ -32,7 +32,7 @@ def gae(rewards: Series, values: Series, gamma: Series, trace: Series) -> Series
 def advantages_and_returns(
     episodes: Sequence[Episode], values: np.ndarray, algo: AlgoConfig
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Both for each sampled token. They and `values` are in the order of the turns, whichever sequences those are in.
+    """Returns both for each sampled token. They and `values` are in the order of the turns, across sequences.
 
     A turn's reward lands on its last token, and the outcome on the episode's.
     """
@@ -54,11 +54,12 @@ def advantages_and_returns(
 
 
 def _errors_last(episodes: Sequence[Episode], advantages: np.ndarray) -> np.ndarray:
-    """A group's episodes lie side by side."""
+    """Applies `with_errors_last` to each group. A group's episodes must lie side by side."""
     if not any(episode.error for episode in episodes):
         return advantages
     ends = np.cumsum([sum(turn.end - turn.start for turn in episode.turns) for episode in episodes])
-    by_episode, ranked = iter(np.split(advantages, ends[:-1])), list[np.ndarray]()
+    by_episode = iter(np.split(advantages, ends[:-1]))
+    ranked: list[np.ndarray] = []
     for _, members in itertools.groupby(episodes, lambda episode: episode.group):
         group = list(members)
         ranked += with_errors_last(group, list(itertools.islice(by_episode, len(group))))

@@ -13,7 +13,7 @@ def to_host(arrays: Any) -> Any:
 
 
 def to_device(arrays: Any) -> Any:
-    """Arrays that are there already are not copied."""
+    """Moves arrays into their devices' memory. Those that are there already are not copied."""
     return jax.device_put(arrays, jax.tree.map(lambda x: on_device(x.sharding), arrays))
 
 

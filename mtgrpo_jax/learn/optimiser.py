@@ -30,7 +30,7 @@ def _matrices(weights: Weights) -> dict[str, bool]:
 
 
 def state_shardings(config: OptimConfig, trained: Any, replicated: jax.sharding.Sharding) -> Any:
-    """Each moment is sharded like its weight, and so are its scales along the axes that they keep."""
+    """Returns the state's shardings. A moment lies like its weight, and so do its scales on the axes that they keep."""
 
     def sharding(path: Any, leaf: Any) -> jax.sharding.Sharding:
         if not leaf.ndim:
@@ -43,7 +43,7 @@ def state_shardings(config: OptimConfig, trained: Any, replicated: jax.sharding.
 
 
 def part_of(state: Any, name: str) -> Any:
-    """The state as it would be if that were the only weight."""
+    """Returns the optimiser's state as it would be if `name` were the only weight."""
     return jax.tree.map(lambda x: {name: x[name]} if _by_name(x) else x, state, is_leaf=_by_name)
 
 

@@ -30,7 +30,7 @@ def _cores() -> int:
 
 
 def rounds(batches: Sequence[MicroBatch], room: int) -> Iterator[range]:
-    """The numbers of those that run together."""
+    """Yields the indices of the micro-batches that run together."""
     first = 0
     while first < len(batches):
         candidates = batches[first : first + 2] if room else ()
@@ -39,7 +39,7 @@ def rounds(batches: Sequence[MicroBatch], room: int) -> Iterator[range]:
 
 
 def cost(batches: Sequence[MicroBatch], room: int) -> float:
-    """In the time of a node that runs alone, as the rest of a pair's larger tree does."""
+    """Estimates the time that they take, in nodes that run alone. What one of a pair has beyond the other does."""
     sizes = ([_nodes(batches[n]) for n in numbers] for numbers in rounds(batches, room))
     return sum(sum(each) - 2 * (1 - _PAIRED_TIME) * min(each) * (len(each) - 1) for each in sizes)
 
@@ -49,7 +49,7 @@ def _nodes(batch: MicroBatch) -> int:
 
 
 def in_threads(run: Callable[[int], T], numbers: range) -> list[T]:
-    """`run` must wait for its result, or its program would be left to the device's queue."""
+    """Calls `run` for both numbers at once. It must wait for its result, or the device would queue the programs."""
     with concurrent.futures.ThreadPoolExecutor(1, "pair") as pool:
         others = pool.map(run, numbers[1:])
         return [run(numbers[0]), *others]

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def setting_changes(workdir: Path, sft_steps: int) -> list[dict[str, Any]]:
-    """Each has the `axis` and the `step` after which the run went on, and `settings` as name, before and after."""
+    """Lists each resume that changed settings: its `axis` and `step`, and `settings` as name, before and after."""
     earlier, changes = earlier_configs(workdir), []
     pairs = itertools.pairwise([*earlier.values(), workdir / "config.json"])
     for number, paths in zip(earlier, pairs, strict=True):  # a checkpoint's number counts SFT and GRPO steps
@@ -32,6 +32,6 @@ def setting_changes(workdir: Path, sft_steps: int) -> list[dict[str, Any]]:
 
 
 def _settings(path: Path) -> dict[str, str]:
-    """A setting that an earlier release did not have counts as its default, so an upgrade is no change."""
+    """Returns each setting as JSON. One that the file lacks has its default, so an upgrade is no change."""
     values = flatten(dataclasses.asdict(Config())) | read_config(path)
     return {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}

@@ -114,7 +114,7 @@ def _outcome(record: Line) -> str:
 
 
 def _episode(record: Line, tokens: TokenText | None) -> dict[str, Any]:
-    """Its own `prompt`, `messages` and `runs` are those of the first sequence."""
+    """Returns an episode as the page has it. Its own `prompt`, `messages` and `runs` are the first sequence's."""
     sequences = enumerate([record, *record["branches"]])
     first, *branches = (_sequence(sequence, _turns_in(record, number), tokens) for number, sequence in sequences)
     return first | {
@@ -169,7 +169,7 @@ def _message(message: Message) -> dict[str, Any]:
 
 
 def _text(value: Any) -> str:
-    """Values become text here, since JavaScript would round a large integer."""
+    """Returns a value as text. That is done here, since JavaScript would round a large integer."""
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

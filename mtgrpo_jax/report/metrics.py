@@ -65,7 +65,7 @@ _STEP_PARTS = {
 
 
 def parsed(text: bytes) -> Line:
-    """Empty for a line that is half written or damaged. NaN and infinity, which a browser's JSON lacks, become None."""
+    """Parses a line, or returns {} if it is damaged. NaN and infinity, which a browser's JSON lacks, become None."""
     try:
         line = json.loads(text, parse_constant=lambda _: None)
     except ValueError:
@@ -90,7 +90,7 @@ def read_metrics(workdir: Path) -> Phases:
 
 
 def headlines(phases: Phases, outcomes: Callable[[int], Outcomes] = lambda step: {}) -> list[dict[str, Any]]:
-    """Each has a `value`, and `before` if there is an earlier one to compare it with, and `labels` that say when.
+    """Returns the page's tiles: each has a `value`, maybe one from `before`, and `labels` that say when.
 
     `phases` has only lines that may be compared, and `outcomes` gives those of the evaluation at a step.
     """
@@ -123,7 +123,7 @@ def turn_reward_names(phases: Phases) -> list[str]:
 
 
 def _evaluated(lines: list[Line], name: str, start: str) -> dict[str, Any]:
-    """`start` says what the model is at step 0."""
+    """Returns a tile's values from the first and last evaluation. `start` says what the model is at step 0."""
     ends = lines[:-1][:1] + lines[-1:]
     labels = [f"after step {line['step']:,}" if line["step"] else start for line in ends]
     count, unscored = (round(ends[-1].get(part, 0)) for part in ("episodes", "unscored"))
@@ -136,7 +136,7 @@ def _evaluated(lines: list[Line], name: str, start: str) -> dict[str, Any]:
 
 
 def _intervals(lines: list[Line], outcomes: Callable[[int], Outcomes], *, is_once_each: bool) -> dict[str, Any]:
-    """As `mtgrpo eval` gives them. Where each task is tried once, the metrics suffice for all but the gain."""
+    """Returns the intervals of `mtgrpo eval`. If each task is tried once, only the gain needs the episode files."""
     ends = lines[:-1][:1] + lines[-1:]
     sides = [outcomes(line["step"]) for line in ends]
     for n, line in enumerate(ends):
@@ -190,7 +190,7 @@ def source_rows(phases: Phases, compared: Phases) -> list[dict[str, Any]]:
 
 
 def time_spent(phases: Phases) -> dict[str, Any]:
-    """In seconds. Compiling happens inside the parts, so it is not one of them."""
+    """Returns the seconds of each part. Compiling happens inside the parts, so it is not one of them."""
     parts = {label: _total(phases["grpo"], name) for name, label in _STEP_PARTS.items()}
     parts["Rest of GRPO"] = _total(phases["grpo"], "time/step") - sum(parts.values())
     parts |= {"Evaluation": _total(phases["eval"], "time/step"), "SFT": _total(phases["sft"], "time/step")}
@@ -260,7 +260,7 @@ def _chart_of(name: str, phase: str, *, has_training: bool) -> tuple[int, str, s
 
 
 def _points(lines: list[Line], name: str) -> dict[str, Any]:
-    """A long curve has the mean of each `span` lines, at the last of their steps."""
+    """Returns a metric's curve. A long one has the mean of each `span` lines, at the last of their steps."""
     points = [(line["step"], line[name]) for line in lines if name in line]
     span = math.ceil(len(points) / MAX_POINTS)
     runs = [points[first : first + span] for first in range(0, len(points), span)]

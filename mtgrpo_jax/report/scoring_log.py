@@ -90,7 +90,7 @@ class ScoringLog:
         return setting_changes(self._folder, sft[-1]["step"] if sft else 0)
 
     def _had_the_same_questions(self, first: int, second: int) -> bool:
-        """As far as the episodes that are still there show. An agent may word a task's question anew each time."""
+        """Compares the episodes that are still stored. With an agent only ids count, as it may reword a question."""
         config = self._folder / "config.json"
         settings = read_config(config) if config.is_file() else {}
         compared = 1 if settings.get("env.agent") or settings.get("env.agent_command") else 2

@@ -62,7 +62,7 @@ def select_episodes(workdir: Path, model_name: str, budget: int, only_sources: d
 
 
 def as_json(value: Any) -> str:
-    """In ASCII, and without the character that could end a script element."""
+    """Returns JSON in ASCII, without the character that could end a script element."""
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 
@@ -74,7 +74,7 @@ def files_by_phase(workdir: Path) -> dict[str, list[tuple[int, Path]]]:
 
 
 def episode_files(folder: Path) -> list[tuple[int, Path]]:
-    """By step."""
+    """Returns each file with its step, in the order of the steps."""
     return sorted((int(name[1]), path) for path in folder.glob("step_*") if (name := _NAME.fullmatch(path.name)))
 
 

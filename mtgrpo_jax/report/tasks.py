@@ -40,7 +40,7 @@ class _Tally:
 
 
 def held_out_outcomes(workdir: Path, step: int) -> Outcomes:
-    """By the task's place in the held-out set, since ids may repeat. An episode that stayed unscored has failed."""
+    """Returns each task's successes by its index, since ids may repeat. An unscored episode has failed."""
     by_task = collections.defaultdict(list)
     for attempt in _held_out_attempts(workdir, step):
         if attempt.success is not None:
@@ -49,7 +49,7 @@ def held_out_outcomes(workdir: Path, step: int) -> Outcomes:
 
 
 def held_out_questions(workdir: Path, step: int) -> dict[int, tuple[str, str]]:
-    """The id and the question of each task that has a scored episode, by its place in the held-out set."""
+    """The id and the question of each task that has a scored episode, by its index in the held-out set."""
     attempts = _held_out_attempts(workdir, step)
     return {attempt.group: (attempt.task, attempt.question) for attempt in attempts if attempt.is_scored}
 

@@ -62,6 +62,7 @@ def was_scored_otherwise(run: Provenance, workdir: Path, step: int) -> bool:
 
 
 def summarise(workdir: Path, progress: Progress, lines: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
+    """Writes and returns summary.json. `lines` are each phase's lines of metrics.jsonl."""
     log, evaluations = ScoringLog(workdir), lines["eval"]
     first, last = (evaluations[0], evaluations[-1]) if evaluations else ({}, {})
     after = last if last.get("step") == progress.grpo_step else {}  # not so if a callback ended the run
@@ -113,7 +114,8 @@ def _ranking_key(evaluation: dict[str, Any]) -> list[float]:
 
 def keep_if_best(session: "Session", workdir: Path, evaluation: dict[str, Any], earlier: list[dict[str, Any]]) -> None:
     """Exports the model to export_best/ if its evaluation beats the one that is noted there."""
-    folder, best, ours = workdir / "export_best", dict[str, Any](), _ranking_key(evaluation)
+    folder, ours = workdir / "export_best", _ranking_key(evaluation)
+    best: dict[str, Any] = {}
     if earlier:  # else the folder holds a model from before more SFT
         with contextlib.suppress(UserError):
             best = read_json(folder / "evaluation.json")  # its step may be one that a resume has dropped

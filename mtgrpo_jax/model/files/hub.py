@@ -23,7 +23,7 @@ def download(name: str, patterns: Sequence[str], commit: str = "", *, if_online:
 
 
 def download_file(name: str, file: str, commit: str) -> None:
-    """Does nothing if the model has no such file."""
+    """Fetches one file, or nothing if the model has no such file."""
     with _explained(name):
         try:
             hf_hub_download(name, file, revision=commit)
@@ -42,7 +42,7 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _answer(error: BaseException) -> HfHubHTTPError | None:
-    """The client wraps some of the hub's answers in an error about its cache."""
+    """Returns the hub's HTTP error, which the client may have wrapped in one about its cache."""
     return next((each for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError)), None)
 
 

@@ -15,7 +15,7 @@ _PLAIN_TYPES = ("BF16", "F16", "F32", "F64")
 
 
 def check_declarations(hf_config: Mapping[str, Any], files: Mapping[str, Any]) -> None:
-    """`files` has the content of each of `DECLARING_FILES` that the model has."""
+    """Refuses a declared quantisation. `files` has the content of each of `DECLARING_FILES` that the model has."""
     in_config = {f"{key} in config.json": hf_config.get(key) for key in _DECLARING_KEYS}
     for place, declared in (in_config | dict(files)).items():
         if declared and isinstance(declared, dict):

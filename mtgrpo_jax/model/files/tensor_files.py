@@ -32,7 +32,7 @@ class StoredTensor(NamedTuple):
 
 
 def stored_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
-    """By plain name, from the files' headers. The library checks those, but does not tell where a tensor lies."""
+    """Lists the tensors by plain name. It reads the headers itself, as the library gives no tensor's offset."""
     tensors = {}
     for path in files:
         _open(path)
@@ -42,8 +42,9 @@ def stored_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
         header.pop("__metadata__", None)
         for name, entry in header.items():
             start, end = entry["data_offsets"]
-            place = 8 + length + start, end - start
-            tensors[plain_name(name)] = StoredTensor(path, entry["dtype"], tuple(entry["shape"]), *place, name)
+            tensors[plain_name(name)] = StoredTensor(
+                path, entry["dtype"], tuple(entry["shape"]), start=8 + length + start, size=end - start, name=name
+            )
     return tensors
 
 
@@ -59,13 +60,13 @@ def has_own_head(tensors: dict[str, StoredTensor]) -> bool:
 
 
 def _equal(first: np.ndarray, second: np.ndarray) -> bool:
-    """Bytes are compared first, since that is several times faster."""
+    """Whether the values are equal. Bytes are compared first, since that is several times faster."""
     is_copy = first.dtype == second.dtype and first.tobytes() == second.tobytes()
     return is_copy or np.array_equal(first.astype(np.float32), second.astype(np.float32))
 
 
 class TensorFiles:
-    """Only one file is mapped at a time: pages that were read count as memory for as long as it stays open."""
+    """Reads tensors by name. One file is mapped at a time, as its pages count as memory while it stays open."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         self._open = functools.lru_cache(maxsize=1)(_open)
@@ -74,7 +75,7 @@ class TensorFiles:
         self.names_in_files = {name: tensor.name for name, tensor in tensors.items()}
 
     def read(self, name: str, shape: Sequence[int], index: tuple[slice, ...] = (slice(None),)) -> np.ndarray:
-        """`shape` is what the whole tensor must have."""
+        """Reads a slice of a tensor, and refuses it unless the whole has that `shape`."""
         if name not in self.names:
             raise UserError(f"The checkpoint has no tensor {name}, which the model's config calls for.")
         tensor = self._open(self.names[name]).get_slice(self.names_in_files[name])
