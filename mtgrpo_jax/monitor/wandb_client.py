@@ -21,8 +21,8 @@ _KEPT = {"id": "WANDB_RUN_ID", "name": "WANDB_NAME", "entity": "WANDB_ENTITY"}  
 
 
 def can_log_in() -> bool:
-    needs_no_key = wandb.setup().settings.mode in ("offline", "dryrun", "disabled")
-    return needs_no_key or wandb.login(prompt=False, verify=False)
+    settings = wandb.setup(wandb.Settings(silent=True)).settings  # or `login` asks the server for the user's name
+    return settings.mode in ("offline", "dryrun", "disabled") or wandb.login(prompt=False, verify=False)
 
 
 class Client(Monitor):
