@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the MCP project's reference servers, which test_third_party.py runs, into .venv-servers/. Needs npm.
+# Installs the MCP project's reference servers, which test_third_party_slow.py runs, into .venv-servers/. Needs npm.
 set -eu
 cd "$(dirname "$0")/../.."
 python_packages="mcp-server-time mcp-server-git"
