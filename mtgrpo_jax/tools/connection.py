@@ -33,7 +33,7 @@ class Connection:
     It first asks for the newest protocol, unless `legacy` makes it begin with the older ones' `initialize`.
     """
 
-    def __init__(self, spec: ServerSpec, config: ToolsConfig, log: Callable[[str], str], legacy: bool = False) -> None:
+    def __init__(self, spec: ServerSpec, config: ToolsConfig, log: Callable[[str], str], legacy: bool) -> None:
         # The newest protocol has no sessions over HTTP, and none of it runs over SSE.
         self.legacy = legacy or spec.transport == "sse" or bool(spec.url and spec.name in config.stateful)
         self.handshake_done = self.start_timed_out = False

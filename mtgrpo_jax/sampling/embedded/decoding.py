@@ -49,7 +49,7 @@ def token_bytes(spec: ModelSpec) -> int:
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "slots", "states"))
-def empty_cache(spec: ModelSpec, slots: int, states: int = 0) -> Cache:
+def empty_cache(spec: ModelSpec, slots: int, states: int) -> Cache:
     arch = spec.architecture
     keys_values = jnp.zeros((arch.attention_layers, slots, arch.kv_heads, 2 * arch.head_dim), spec.dtype)
     hidden = jnp.zeros((slots, arch.hidden), spec.dtype)

@@ -14,6 +14,8 @@ from mtgrpo_jax.sampling.embedded import burst_programs, bursts
 from mtgrpo_jax.sampling.embedded.prefix_cache import PrefixCache
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
 
+pytestmark = pytest.mark.usefixtures("few_shapes")
+
 
 @pytest.fixture(scope="module")
 def one_by_one(tiny_model):
@@ -24,15 +26,13 @@ def one_by_one(tiny_model):
     ("settings", "devices", "steps"),
     [
         ({}, 1, 16),
-        ({"rollout.max_rows": 3}, 1, 5),
-        ({"rollout.cache_tokens": 512}, 1, 16),
+        ({"rollout.max_rows": 3, "rollout.cache_tokens": 512}, 1, 5),
         ({"mesh.data": 2, "mesh.tensor": 2}, 8, 5),
     ],
-    ids=["plain", "few rows", "evicting", "2x2x2"],
+    ids=["plain", "few rows and evicting", "2x2x2"],
 )
 def test_bursts_sample_the_ids_of_single_passes(tiny_model, one_by_one, monkeypatch, settings, devices, steps):
     monkeypatch.setattr(bursts, "STEPS", steps)
-    monkeypatch.setattr(bursts, "PREFILL_TOKENS", 200)  # less than a prompt
     sampler, _ = make_sampler(tiny_model("qwen3"), settings, devices, bursts=True)
     for episode, wanted in zip(twelve_episodes(sampler), one_by_one, strict=True):
         assert episode.token_ids == wanted.token_ids
@@ -106,6 +106,9 @@ def test_a_request_that_can_never_end_is_refused_and_a_cancelled_one_can_be_aske
 
 def test_the_host_takes_under_a_millisecond_for_a_step_of_256_rows(tiny_model, monkeypatch):
     """Admitting, planning prefills of 1,700 tokens and the bursts all count. The model takes no time."""
+    monkeypatch.setattr(bursts, "PREFILL_TOKENS", 2048)  # the sizes of a real run
+    monkeypatch.setattr(bursts, "_PREFILL_RUNS", 64)
+    monkeypatch.setattr(bursts, "_NARROWEST", 4096)
     settings = {"rollout.max_rows": 256, "rollout.cache_tokens": 2**19, "rollout.max_episode_tokens": 4096}
     sampler, _ = make_sampler(tiny_model("qwen3"), settings, bursts=True)
     rng, rows = np.random.default_rng(0), []

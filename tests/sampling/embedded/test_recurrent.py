@@ -11,20 +11,21 @@ from mtgrpo_jax.sampling.embedded import bursts
 from mtgrpo_jax.sampling.embedded import sampler as embedded
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
 
-
-@pytest.fixture(autouse=True)
-def few_shapes(monkeypatch):
-    monkeypatch.setattr(bursts, "PREFILL_TOKENS", 200)  # less than a prompt
-    monkeypatch.setattr(bursts, "_PREFILL_RUNS", 8)
+pytestmark = pytest.mark.usefixtures("few_shapes")
 
 
 def logprobs(episodes):
     return [p for episode in episodes for p in episode.logprobs]
 
 
-def test_it_agrees_with_transformers_and_the_trainer_and_computes_a_shared_prompt_once(tiny_model):
+@pytest.fixture(scope="module")
+def played(tiny_model, few_shapes):
     sampler, learner = make_sampler(tiny_model("qwen3_5"))
-    episodes = twelve_episodes(sampler)
+    return sampler, learner, twelve_episodes(sampler)
+
+
+def test_it_agrees_with_transformers_and_the_trainer_and_computes_a_shared_prompt_once(tiny_model, played):
+    sampler, learner, episodes = played
     with torch.no_grad():
         wanted = torch_logprobs(torch_model(tiny_model("qwen3_5")), episodes, 0.7)
     np.testing.assert_allclose(logprobs(episodes), wanted, atol=1e-4)
@@ -44,8 +45,8 @@ def test_it_agrees_with_transformers_and_the_trainer_and_computes_a_shared_promp
     ],
     ids=["evicting slots and states", "2x2x2"],
 )
-def test_it_samples_the_same_wherever_it_runs(tiny_model, monkeypatch, settings, devices):
-    wanted = twelve_episodes(make_sampler(tiny_model("qwen3_5"))[0])
+def test_it_samples_the_same_wherever_it_runs(tiny_model, played, monkeypatch, settings, devices):
+    *_, wanted = played
     monkeypatch.setattr(embedded, "state_count", lambda rows: rows + 1)
     sampler, _ = make_sampler(tiny_model("qwen3_5"), settings, devices)
     episodes = twelve_episodes(sampler, order=-1)
