@@ -26,7 +26,7 @@ def play(model: Any, chat: Chat, workload: Workload, numbers: list[int]) -> list
         replies = _generate(model, chat, workload, [episode["token_ids"] for episode in going])
         asked, going = going, []
         for episode, ids in zip(asked, replies, strict=True):
-            requests = chat.read(ids).requests if turns_left and ids[-1] in chat.stop_ids else []
+            requests = chat.read(ids).calls if turns_left and ids[-1] in chat.stop_ids else []
             results = [{"role": "tool", "content": r.problem or workload.result(r.name, r.arguments)} for r in requests]
             added = chat.between(results) if results else []
             if len(episode["token_ids"]) + len(ids) + len(added) >= workload.episode_tokens:
