@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import UserError, did_you_mean
+from mtgrpo_jax.system.nesting import deeper_than
 from mtgrpo_jax.tools.cache import ResultCache
 from mtgrpo_jax.tools.catalog import Tool
 from mtgrpo_jax.tools.faults import SessionLost, ToolFault
@@ -156,10 +157,3 @@ def _mistake(name: Any, arguments: Any, offered: dict[str, Tool]) -> str:
     required = offered[name].schema["function"]["parameters"].get("required")
     missing = [str(key) for key in required if str(key) not in arguments] if isinstance(required, list) else []
     return f"Missing arguments: {', '.join(missing)}." if missing else ""
-
-
-def deeper_than(depth: int, value: Any) -> bool:
-    if not isinstance(value, dict | list | tuple):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(deeper_than(depth - 1, item) for item in items)

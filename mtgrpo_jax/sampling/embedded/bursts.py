@@ -85,10 +85,10 @@ def _next_runs(requests: list[Request], index: PrefixCache) -> list[Run]:
 
 
 def _moves(pairs: list[Move], size: int, index: StateCache) -> Moves:
-    table = np.full((size, 2), NONE, np.int32)
+    table: Any = np.full((size, 2), NONE, np.int32)
     table[: len(pairs)] = np.reshape(pairs, (-1, 2))
-    sources, targets = np.where(table == NONE, index.states, table).astype(np.int32).T
-    return Moves(sources=sources, targets=targets)
+    table[table == NONE] = index.states  # out of range
+    return Moves(sources=table[:, 0], targets=table[:, 1])
 
 
 def plan_burst(requests: list[Request], index: PrefixCache, most_rows: int) -> Burst:

@@ -56,17 +56,19 @@ def new_tokens(runs: list[Run], size: int, index: PrefixCache, block: int, *, an
             seen_by[number, word, column[run.path[: run.start]]] |= np.uint32(bits[0])
             seen_by[number, word, column[new]] |= bits.astype(np.uint32)
 
-    def by_block(array: np.ndarray) -> Any:
+    def by_block(array: np.ndarray) -> np.ndarray:
         return np.moveaxis(array.reshape(*array.shape[:-1], room, block), -2, 0)
 
-    return NewTokens(
-        tokens=tokens.ravel(),
-        positions=positions.ravel(),
-        slots=slots.ravel(),
-        read_slots=by_block(read_slots),
-        seen_by=by_block(seen_by),
-        blocks=np.int32(blocks),
-    )
+    # They are NumPy's until a jitted program takes them.
+    arrays: dict[str, Any] = {
+        "tokens": tokens.ravel(),
+        "positions": positions.ravel(),
+        "slots": slots.ravel(),
+        "read_slots": by_block(read_slots),
+        "seen_by": by_block(seen_by),
+        "blocks": np.int32(blocks),
+    }
+    return NewTokens(**arrays)
 
 
 def _tiling(runs: list[Run], size: int, slots: int, block: int, *, any_width: bool) -> tuple[int, list[Tile], list]:
