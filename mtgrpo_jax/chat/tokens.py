@@ -30,7 +30,6 @@ class Tokens:
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise UserError(f"The tokenizer of {tokenizer.name_or_path} has no tokenizer.json form, which is needed.")
-        self._tokenizer = tokenizer
         self.controls: dict[str, int] = {
             token.content: number
             for number, token in tokenizer.added_tokens_decoder.items()
@@ -38,7 +37,9 @@ class Tokens:
         }
         longest_first = sorted(self.controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        backend = tokenizer.backend_tokenizer
+        self._backend = backend = tokenizer.backend_tokenizer
+        backend.no_truncation()  # some tokenizer.json files have these two switched on
+        backend.no_padding()
         self._plain = Tokenizer(backend.model)  # shares the vocabulary, but knows no added token
         self._plain.normalizer, self._plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
 
@@ -57,7 +58,8 @@ class Tokens:
     def encode(self, text: str) -> list[int]:
         """What the tokenizer gives, except that a defused token is spelt out like any other text."""
         if _BREAK not in text:
-            return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            # Unlike `encode`, this lets the sampler's thread run meanwhile.
+            return self._backend.encode_batch([text], add_special_tokens=False)[0].ids
         ids: list[int] = []
         for piece in self._control.split(text):
             ids += self._plain.encode(undefused(piece)).ids if _BREAK in piece else self.encode(piece)
@@ -69,7 +71,7 @@ class Tokens:
 
     def decode(self, ids: list[int]) -> str:
         """Ids beyond the tokenizer, which a model with a padded vocabulary can sample, read as nothing."""
-        return self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        return self._backend.decode(ids, skip_special_tokens=False)
 
     def decode_defused(self, ids: list[int]) -> str:
         """The text in which a control token is whole only where its own id stands, and not where it is spelt out."""

@@ -145,6 +145,14 @@ def test_the_date_in_a_prompt_is_the_one_given():
     assert "Today Date: 03 Feb 2001\n" in tokenizer.decode(chat.prompt([user("Hi")]))
 
 
+def test_a_tokenizer_that_was_saved_with_truncation_and_padding_encodes_prompts_whole():
+    tokenizer = make_tokenizer(None, CHATML)
+    whole = Chat(tokenizer, [], thinking=False).prompt([user("Hi")])
+    tokenizer.backend_tokenizer.enable_truncation(2)
+    tokenizer.backend_tokenizer.enable_padding(length=999)
+    assert Chat(tokenizer, [], thinking=False).prompt([user("Hi")]) == whole
+
+
 def test_stop_ids_are_the_templates_and_the_models():
     tokenizer = tokenizer_of("llama3_1")
     eom, eot = tokenizer.convert_tokens_to_ids(["<|eom_id|>", "<|eot_id|>"])
