@@ -21,7 +21,7 @@ SETTINGS = {"model.name": "random:gpt_oss", "model.quantise": "int8", "model.lor
 def run(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("run")
     assert "mtgrpo export --merge" in train(
-        workdir, SETTINGS | {"optim.name": "adamw_8bit", "algo.entropy_coef": 0.1, "algo.kl_coef": 0}
+        workdir, SETTINGS | {"optim.name": "adamw_8bit", "algo.entropy_coef": 0.1, "sft.steps": 0}
     )
     return workdir
 

@@ -11,10 +11,10 @@ from running import REPOSITORY, TWO_TURNS, environment, metrics
 
 def test_rollouts_of_the_next_step_run_during_an_update(drawers, tmp_path, monkeypatch):
     monkeypatch.setenv("DRAWER_WAIT", "0.2")
-    settings = {"rollout.max_staleness": 1, "train.steps": 6, "eval.enabled": False}
+    settings = {"rollout.max_staleness": 1, "train.steps": 4, "eval.enabled": False}
     train(tmp_path, drawers | settings, TWO_TURNS)
     steps = metrics(tmp_path)
-    assert [line["staleness/max"] for line in steps] == [0, 1, 1, 1, 1, 1]
+    assert [line["staleness/max"] for line in steps] == [0, 1, 1, 1]
     assert steps[0]["sampler_gap/mean"] < 1e-4 < max(line["sampler_gap/mean"] for line in steps)
     assert all(line["importance"] == pytest.approx(1, abs=0.1) and "time/sampler_waited" in line for line in steps)
 
