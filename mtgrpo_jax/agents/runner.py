@@ -72,7 +72,7 @@ class AgentRunner(Runner):
         model, output = RecordingModel(self._config, self._chat, self._sampler, key, temperature), Output()
         episode.messages = copy.deepcopy(prompt_of(self._environment, episode.task))  # with no system prompt of ours
         try:
-            async with self._deadline(key), self._pool.session() as tools:
+            async with self._sampler.deadline(key), self._pool.session() as tools:
                 await self._start(episode, tools)
                 with contextlib.closing(model), endpoint.key(model) as api_key:
                     crash_cause = await self._hand_over(

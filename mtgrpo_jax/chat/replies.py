@@ -6,7 +6,7 @@ from typing import Any
 
 from mtgrpo_jax.episode import Message
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.tools.session import deeper_than
+from mtgrpo_jax.system.nesting import deeper_than
 
 THINK, END_THINK, CALL, END_CALL, PYTHON_TAG = "<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"
 INLINE_TAGS = (THINK, END_THINK, CALL, END_CALL, PYTHON_TAG)  # an assistant message may hold these in its text

@@ -24,25 +24,20 @@ class NoRoom(EpisodeError):
     """The first prompt is too long for the episode to begin."""
 
 
-def _lowest_reward(episodes: Sequence[Episode]) -> float:
-    """The lowest reward among those that had no error, with or without turn rewards, and at most 0."""
-    finished = [episode for episode in episodes if episode.scored and not episode.error]
-    return min([0.0, *(episode.reward or 0.0 for episode in finished), *(each.total_reward for each in finished)])
-
-
 def rank_errors_last(episodes: Sequence[Episode]) -> None:
     """Gives each episode that had an error the lowest rewards of its source's episodes, and at most 0.
 
     A fixed 0 would pay for crashing wherever rewards are negative. Other sources may have other scales.
     """
+    finished = [episode for episode in episodes if episode.scored and not episode.error]
     for source in {episode.task.source for episode in episodes if episode.error}:
-        peers = [episode for episode in episodes if episode.task.source == source]
-        finished = [episode.rewards for episode in peers if episode.scored and not episode.error]
-        names = dict.fromkeys(name for rewards in finished for name in rewards)
-        lowest = {name: min(0.0, *(rewards.get(name, 0.0) for rewards in finished)) for name in names}
-        reward = _lowest_reward(peers if finished else episodes)
-        for episode in peers:
-            if episode.error:
+        finished_peers = [episode for episode in finished if episode.task.source == source]
+        names = dict.fromkeys(name for episode in finished_peers for name in episode.rewards)
+        lowest = {name: min(0.0, *(each.rewards.get(name, 0.0) for each in finished_peers)) for name in names}
+        # It must be the lowest both with and without turn rewards.
+        reward = min([0.0, *(min(each.reward or 0.0, each.total_reward) for each in finished_peers or finished)])
+        for episode in episodes:
+            if episode.error and episode.task.source == source:
                 episode.reward, episode.rewards = reward, dict(lowest)
 
 

@@ -37,8 +37,9 @@ def check_messages(messages: Any, hook: str, task: Task) -> None:
 class TimedSampler:
     """A sampler that knows since when each episode has been waiting for it."""
 
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: Sampler, episode_timeout: float) -> None:
         self._sampler = sampler
+        self._seconds = episode_timeout
         self._asked_at: dict[EpisodeKey, dict[int, float]] = {}  # by episode, then by branch
 
     async def generate(self, key: EpisodeKey, ids: list[int], sampling: Sampling) -> Generation:
@@ -52,19 +53,19 @@ class TimedSampler:
         self._sampler.release(key)
 
     @contextlib.asynccontextmanager
-    async def deadline(self, key: EpisodeKey, seconds: float) -> AsyncIterator[None]:
-        """Raises `EpisodeError` after `seconds`, or `ToolFault` if one unanswered call took most of them."""
+    async def deadline(self, key: EpisodeKey) -> AsyncIterator[None]:
+        """Raises `EpisodeError` once the time is up, or `ToolFault` if one unanswered call took most of it."""
         asked_at = self._asked_at[key] = {}
-        end = time.monotonic() + seconds
+        end = time.monotonic() + self._seconds
         try:
-            async with asyncio.timeout(seconds) as timeout:
+            async with asyncio.timeout(self._seconds) as timeout:
                 yield
         except TimeoutError:
             if not timeout.expired():
                 raise
-            late = f"The episode ran past rollout.episode_timeout={seconds:g} s."
+            late = f"The episode ran past rollout.episode_timeout={self._seconds:g} s."
             waited = end - min(asked_at.values(), default=end)
-            if waited > seconds / 2:
+            if waited > self._seconds / 2:
                 raise ToolFault(f"{late} The sampler had not answered for {waited:.3g} s.") from None
             raise EpisodeError(late) from None
         finally:
@@ -84,7 +85,7 @@ class Runner(abc.ABC):
     ) -> None:
         self._config = config
         self._chat = chat
-        self._sampler = TimedSampler(sampler)
+        self._sampler = TimedSampler(sampler, config.episode_timeout)
         self._pool = pool
         self._environment = environment
         self._scorer = scorer
@@ -122,9 +123,6 @@ class Runner(abc.ABC):
         finally:
             with wrap_user_errors(hook, what):
                 await held.aclose()
-
-    def _deadline(self, key: EpisodeKey) -> contextlib.AbstractAsyncContextManager[None]:
-        return self._sampler.deadline(key, self._config.episode_timeout)
 
     async def _hook(self, name: str, episode: Episode, *arguments: Any) -> Any:
         what = f"The environment's {name}() failed on task {episode.task.id}"

@@ -10,7 +10,6 @@ context 5   a shorter question, A, result        starts sequence 3: the question
 import bisect
 import collections
 import dataclasses
-import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -245,11 +244,10 @@ class Transcript:
             self._by_message[self._identity(message)].append(recorded)
         self._unindexed.clear()
 
-    def _digest(self, start: bytes, messages: Iterable[Message]) -> bytes:
-        def extended(digest: bytes, message: Message) -> bytes:
-            return hashlib.blake2b(digest + self._identity(message).encode(errors="surrogatepass")).digest()
-
-        return functools.reduce(extended, messages, start)
+    def _digest(self, digest: bytes, messages: Iterable[Message]) -> bytes:
+        for message in messages:
+            digest = hashlib.blake2b(digest + self._identity(message).encode(errors="surrogatepass")).digest()
+        return digest
 
     async def _generate(
         self, context: Context, key: EpisodeKey, sampling: Sampling, stop_strings: Sequence[str]

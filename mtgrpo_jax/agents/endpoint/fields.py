@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from mtgrpo_jax.agents.endpoint.calls import Refusal
 from mtgrpo_jax.chat.tokens import without_surrogates
-from mtgrpo_jax.tools.session import deeper_than
+from mtgrpo_jax.system.nesting import deeper_than
 
 MAX_NESTING = 100  # leaves room for the deepest arguments that a model may write
 

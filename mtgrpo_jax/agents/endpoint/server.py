@@ -65,11 +65,17 @@ class _Try:
     timer: asyncio.TimerHandle | None = None
 
 
-class Retries:
-    """Sampling outlives a client that hangs up, since its retry may follow. With `patience`, for so many seconds."""
+class _Account:
+    """All that belongs to one key. It keeps its calls, so that a retry gets its first try's reply and is no new turn.
+
+    Sampling outlives a client that hangs up, since its retry may follow. With `patience`, for so many seconds.
+    """
 
     def __init__(self, model: Model, patience: float | None = None) -> None:
-        self._model, self._patience = model, patience
+        self.model = model
+        self.store = ResponseStore()
+        self.is_open = True
+        self._patience = patience
         self._recent: deque[_Try] = deque(maxlen=KEPT_CALLS)
         self._running: set[asyncio.Task[Answer | Exception]] = set()
 
@@ -98,30 +104,19 @@ class Retries:
             if self._patience is not None and not (chosen.waiting or chosen.task.done()):
                 chosen.timer = asyncio.get_running_loop().call_later(self._patience, chosen.task.cancel)
 
-    def cancel(self) -> None:
+    def close(self) -> None:
+        self.is_open = False
         for task in self._running:
             task.cancel()
 
     async def _answer(self, call: Call) -> Answer | Exception:
         try:
-            return Answer(await self._model.complete(call))
+            return Answer(await self.model.complete(call))
         except Exception as error:
             # A refusal is kept for a retry, but not its frames, which hold the whole request.
             if isinstance(error, Refusal):
                 error.__traceback__ = error.__context__ = error.__cause__ = None
             return error
-
-
-class _Account:
-    """All that belongs to one key."""
-
-    def __init__(self, model: Model, patience: float | None = None) -> None:
-        self.model, self.retries, self.store = model, Retries(model, patience), ResponseStore()
-        self.is_open = True
-
-    def close(self) -> None:
-        self.is_open = False
-        self.retries.cancel()
 
 
 class Endpoint:
@@ -189,7 +184,7 @@ class Endpoint:
                 return web.json_response({"input_tokens": account.model.count_tokens(exchange.call)})
             digest = hashlib.blake2b(route.encode() + raw, digest_size=16).digest()
             is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-            with account.retries.sampling(exchange.call, digest, is_retry=is_retry) as task:
+            with account.sampling(exchange.call, digest, is_retry=is_retry) as task:
                 return await self._respond(request, exchange, task)
         except ConnectionResetError:  # from a write to a client that has hung up
             return web.Response(status=_FAILED)

@@ -26,15 +26,6 @@ _OURS = tuple(built_in.reward for built_in in BUILT_IN.values())
 _FULL_REWARD = 1 - 1e-9  # parts that add up to 1 may fall short of it by rounding
 
 
-class RewardError(UserCodeError):
-    """A reward has raised an error, or returned something that is no score."""
-
-    def __init__(self, reward: str, task_id: str, problem: str) -> None:
-        super().__init__(f"The reward {reward} failed on task {task_id}", problem)
-        self.reward = reward
-        self.task_id = task_id
-
-
 class Scorer:
     """`given` are further rewards that the settings may name. `mixed` says that the tasks come from several sources.
 
@@ -191,9 +182,7 @@ class Scorer:
     async def _ask(self, reward: Reward, task: Task, *arguments: Any) -> Any:
         try:
             async with asyncio.timeout(self._timeout):
-                return await call(reward.function, *arguments, what=reward.name)
-        except UserCodeError as error:
-            raise RewardError(reward.name, task.id, error.problem) from error.__cause__
+                return await call(reward.function, *arguments, what=_failed(reward, task))
         except TimeoutError:
             late = f"The reward {reward.name} ran past env.reward_timeout={self._timeout:g} s."
             raise EpisodeError(late) from None
@@ -225,16 +214,20 @@ def _collecting(problems: Problems) -> Iterator[None]:
     """Goes on after a reward's error, so that `mtgrpo doctor` can list them all."""
     try:
         yield
-    except RewardError as error:
+    except UserCodeError as error:
         problems.add(error)
     except (EpisodeError, ToolFault):
         if not problems.errors:  # a later reward's time-out must not hide an error that stops the run
             raise
 
 
-def _wrong(reward: Reward, task: Task, problem: str) -> RewardError:
+def _failed(reward: Reward, task: Task) -> str:
+    return f"The reward {reward.name} failed on task {task.id}"
+
+
+def _wrong(reward: Reward, task: Task, problem: str) -> UserCodeError:
     file, line = source_of(reward.function)
-    return RewardError(reward.name, task.id, f"{file}:{line}: {problem}.")
+    return UserCodeError(_failed(reward, task), f"{file}:{line}: {problem}.")
 
 
 def _is_finite(value: Any) -> bool:
