@@ -7,6 +7,7 @@ import sys
 import nbformat
 import numpy as np
 import pytest
+from in_process import one_device
 from nbclient import NotebookClient
 from running import REPOSITORY, TWO_TURNS, environment, episodes, metrics, read_lines
 from transformers import AutoModelForCausalLM
@@ -18,6 +19,7 @@ from mtgrpo_jax.tasks import Listed, open_tasks
 TINY = {"train.steps": 2, "train.groups_per_step": 2, "rollout.group_size": 2, "rollout.max_turn_tokens": 8}
 
 
+@one_device()
 def test_functions_train_and_chat_inside_a_running_loop(drawers, tmp_path):
     opened = []
 
@@ -37,7 +39,6 @@ def test_functions_train_and_chat_inside_a_running_loop(drawers, tmp_path):
             "env.name": "",
             "env.success": "says_three",
             "train.steps": 1,
-            "mesh.data": -1,
             "model.lora_rank": 4,
         }
         tasks = ["aaaa", {"question": "bbbb"}, Task("own", [{"role": "user", "content": "aaaa"}])]
@@ -62,6 +63,7 @@ def test_functions_train_and_chat_inside_a_running_loop(drawers, tmp_path):
     assert scores["episodes"] == 6 and scores["gain_interval"][0] < scores["gain"] < scores["gain_interval"][1]
 
 
+@one_device()
 def test_a_callback_ends_the_run_and_the_same_trainer_goes_on_with_its_environments_state(drawers, tmp_path):
     class Counting(Environment):
         played = 0
@@ -79,7 +81,7 @@ def test_a_callback_ends_the_run_and_the_same_trainer_goes_on_with_its_environme
     def until_the_first_step(line):
         return (line["phase"], line["step"]) != ("grpo", 1)
 
-    seen, settings = [], {"train.steps": 2, "mesh.data": -1, "model.lora_rank": 4, "eval.every": 0}
+    seen, settings = [], {"train.steps": 2, "model.lora_rank": 4, "eval.every": 0}
     trainer = Trainer(
         drawers["model.name"], ["aaaa"], eval_tasks=["bbbb"], environment=Counting, rewards=lambda episode: 1.0,
         turn_rewards=[], group_rewards=lambda group: [each.index for each in group],

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from in_process import one_device
 from running import TWO_TURNS, metrics, read_lines
 from safetensors.numpy import load_file
 from task_files import write_rows
@@ -13,9 +14,10 @@ from task_files import write_rows
 from mtgrpo_jax.cli import main
 from mtgrpo_jax.run import results
 
-SETTINGS = {"model.lora_rank": 4, "eval.max_tasks": 16, "mesh.data": -1}
+SETTINGS = {"model.lora_rank": 4, "eval.max_tasks": 16}
 
 
+@one_device()
 def mtgrpo(command, workdir, settings, *more):
     flags = [f"--config.{name}={value}" for name, value in settings.items()]
     return main([command, "--config", str(TWO_TURNS), "--workdir", str(workdir), *flags, *map(str, more)])

@@ -7,6 +7,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from in_process import one_device
 from running import REPOSITORY, TWO_TURNS
 
 from mtgrpo_jax.cli import main
@@ -271,8 +272,9 @@ def test_a_teacher_with_another_tokenizer_is_named(doctor, tmp_path):
     assert_named(doctor({"teacher.name": teacher})[0], ["in the teacher's"])
 
 
+@one_device()
 def test_rollouts_tell_rewards_that_vary_from_those_that_do_not(doctor, drawers):
-    settings = {"model.lora_rank": 4, "mesh.data": -1}
+    settings = {"model.lora_rank": 4}
     problems, output = doctor(drawers | settings, "--rollouts=4", config=TWO_TURNS)
     assert not problems
     assert "vary in 4 of 4 groups" in output

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from in_process import one_device
 from published_models import GPU_RECIPES, MODELS, config_folder, documented
 
 from mtgrpo_jax import Episode, Task, Turn
@@ -188,9 +189,10 @@ def test_a_run_divides_its_gpus_as_the_plan_does(settings, tmp_path):
 @pytest.mark.parametrize(
     "place", ["run.worker.load_weights", "learn.step.accumulate", "sampling.embedded.decoding.extend"]
 )
+@one_device()
 def test_running_out_of_memory_gives_the_plan_and_remedies(place, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(f"mtgrpo_jax.{place}", lambda *_, **__: jnp.ones((2**25, 2**25)).block_until_ready())
-    flags = ["--config.mesh.data=-1", *["--config.sft.steps=0"] * place.startswith("sampling")]
+    flags = ["--config.sft.steps=0"] if place.startswith("sampling") else []
     assert main(["train", "--config", "smoke", "--workdir", str(tmp_path), *flags]) == 1
     for text in (capsys.readouterr().err, (tmp_path / "train.log").read_text()):
         before, _, after = text.partition("The devices ran out of memory. (RESOURCE_EXHAUSTED")

@@ -6,6 +6,7 @@ import sys
 
 import psutil
 import pytest
+from in_process import train
 from running import TWO_TURNS, environment, metrics
 
 from mtgrpo_jax import UserError
@@ -83,13 +84,11 @@ def test_a_model_that_the_hub_does_not_have_is_named(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("fault", "message"), [("1 / 0", "ZeroDivisionError"), ("float('nan')", "returned nan")])
-def test_a_broken_reward_is_named_and_the_finished_steps_are_saved(drawers, tmp_path, capsys, fault, message):
+def test_a_broken_reward_is_named_and_the_finished_steps_are_saved(drawers, tmp_path, fault, message):
     (tmp_path / "judge.py").write_text(f"def judge(episode):\n    return {fault} if episode.group >= 8 else 0.0\n")
     settings = drawers | {"env.rewards": f"{tmp_path}/judge.py:judge", "eval.enabled": False}
-    settings |= {"model.lora_rank": 4, "mesh.data": -1}  # as in the tests of eval, whose programs it then shares
-    flags = [f"--config.{name}={value}" for name, value in settings.items()]
-    assert main(["train", "--config", str(TWO_TURNS), "--workdir", str(tmp_path), *flags]) == 1
-    said = capsys.readouterr().err
+    settings["model.lora_rank"] = 4  # as in the tests of eval, whose programs it then shares
+    said = train(tmp_path, settings, TWO_TURNS, status=1)
     assert all(part in said for part in (message, "judge.py:", "task train-"))
     assert message in (tmp_path / "train.log").read_text()
     assert len(metrics(tmp_path)) == 2

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import transformers
+from in_process import one_device
 from running import metrics
 from safetensors.numpy import load_file, save_file
 
@@ -17,6 +18,7 @@ from mtgrpo_jax.run.workdir import check_usable
 from mtgrpo_jax.system.files import write_text, writing_to
 
 
+@one_device()
 def test_a_finished_folder_keeps_its_config_and_export_until_it_takes_more_steps(tmp_path, capsys):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "1+1?", "answer": "2"}\n')
     workdir = tmp_path / "run"
@@ -96,6 +98,7 @@ def test_a_full_disk_names_the_file(tmp_path):
         byte_tokenizer().backend_tokenizer.save("/dev/full")
 
 
+@one_device()
 def test_a_lora_run_exports_what_it_trained_and_refuses_other_base_weights(tiny_model, tmp_path, capsys):
     base, workdir = shutil.copytree(tiny_model("qwen3"), tmp_path / "base"), tmp_path / "run"
     (base / "generation_config.json").write_text('{"top_k": 20, "repetition_penalty": 1.1, "max_new_tokens": 7}')
