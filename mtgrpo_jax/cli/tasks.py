@@ -13,7 +13,7 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.tasks.choices import unseen_choices
 from mtgrpo_jax.tasks.loading import open_conversations, open_tasks
 from mtgrpo_jax.tasks.mix import Mix
-from mtgrpo_jax.tasks.source_names import by_name, source_names
+from mtgrpo_jax.tasks.sources import by_name, source_names
 
 logger = logging.getLogger(__name__)
 

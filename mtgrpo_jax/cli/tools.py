@@ -42,11 +42,11 @@ def run(args: argparse.Namespace) -> None:
     given = {name: getattr(args, name) for name in (*_CHOICES, *_TIMEOUTS)}
     pool = ToolPool(resolve({"tools": {"servers": str(args.file), **given}}).tools)
     if args.call:
-        _show(asyncio.run(_call(pool, args.call[0], _arguments(args.call[1]))))
+        print(printable(asyncio.run(_call(pool, args.call[0], _arguments(args.call[1])))))
         return
     count = _token_counter(args.model) if args.model else None
     asyncio.run(_start_and_stop(pool))
-    _show("\n".join(map(json.dumps, pool.schemas)) if args.json else _listing(pool.tools, count))
+    print(printable("\n".join(map(json.dumps, pool.schemas)) if args.json else _listing(pool.tools, count)))
     if question := pool.open_question():
         print(printable(f"\nA run with this file stops at its start, and asks:\n{question}"), file=sys.stderr)
 
@@ -106,7 +106,3 @@ def _listing(tools: list[Tool], count: Callable[[str], int] | None) -> str:
     lines.append(f"\nOffered: {len(offered)}, for {about}{sum(costs)} tokens in every prompt{method}.")
     lines += [f"Withheld: {tool.full_name} {tool.withheld}." for tool in tools if tool.withheld]
     return "\n".join(lines)
-
-
-def _show(text: str) -> None:
-    print(printable(text))

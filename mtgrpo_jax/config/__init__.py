@@ -1,4 +1,5 @@
 """The settings, and how a user's values become a checked `Config`."""
+# ruff: noqa: F401
 
 from mtgrpo_jax.config.resolving import (
     changed,
@@ -33,35 +34,3 @@ from mtgrpo_jax.config.sections import (
     VllmConfig,
     setting,
 )
-
-__all__ = [
-    "DELTA_NET_PROJECTIONS",
-    "PRESETS",
-    "PROJECTIONS",
-    "AlgoConfig",
-    "CheckpointConfig",
-    "Config",
-    "DataConfig",
-    "EnvConfig",
-    "EvalConfig",
-    "JudgeConfig",
-    "MeshConfig",
-    "ModelConfig",
-    "OptimConfig",
-    "PlanConfig",
-    "RolloutConfig",
-    "SftConfig",
-    "TeacherConfig",
-    "ToolsConfig",
-    "TrainConfig",
-    "VllmConfig",
-    "changed",
-    "default_config",
-    "derived_defaults",
-    "flatten",
-    "resolve",
-    "setting",
-    "settings",
-    "spec_of",
-    "value_type",
-]

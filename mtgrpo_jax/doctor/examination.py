@@ -54,7 +54,12 @@ def examine(
 
     with tempfile.TemporaryDirectory() as scratch:
         with contextlib.ExitStack() as stack:
-            runner = _go_through_stages(config, workdir, Path(scratch), stack, with_rollouts=groups > 0)
+            runner = new_runner(config, workdir, stack, folder=Path(scratch), hosts=HostGroup())
+            runner.values |= {"length_check": _LENGTH_CHECK, "with_rollouts": groups > 0}
+            with problems.catching():
+                rank = host_rank()
+                runner.values["host_count"] = rank.count if rank else config.plan.hosts
+            runner.examine([*STAGES, *DOCTORS_STAGES], Scope.TRAINING)
         problems.errors += runner.problems.errors
         if "sources" in runner.skipped:
             _read_task_files(config, problems)
@@ -68,25 +73,6 @@ def examine(
                 has_sft = runner.values["data"].sft_steps > 0
                 say("rollouts", sample_groups(config, workdir, Path(scratch), groups, has_sft=has_sft))
     return _distinct(problems, mask)
-
-
-def _go_through_stages(
-    config: Config, workdir: Path, scratch: Path, stack: contextlib.ExitStack, *, with_rollouts: bool
-) -> StageRunner:
-    runner = new_runner(
-        config,
-        workdir,
-        stack,
-        folder=scratch,
-        hosts=HostGroup(),
-        length_check=_LENGTH_CHECK,
-        with_rollouts=with_rollouts,
-    )
-    with runner.problems.catching():
-        rank = host_rank()
-        runner.values["host_count"] = rank.count if rank else config.plan.hosts
-    runner.examine([*STAGES, *DOCTORS_STAGES], Scope.TRAINING)
-    return runner
 
 
 def _read_task_files(config: Config, problems: Problems) -> None:

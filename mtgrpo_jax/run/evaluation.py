@@ -53,7 +53,8 @@ def evaluate_models(
             )  # fmt: skip
         result |= _estimated(tasks, baseline)
         if tasks:
-            result |= {f"pass@{k}": pass_at(k, tasks) for k in range(1, samples + 1) if _is_shown(k, samples)}
+            shown = [k for k in range(1, samples + 1) if k == samples or k.bit_count() == 1]
+            result |= {f"pass@{k}": pass_at(k, tasks) for k in shown}
         for source in dict.fromkeys(episode.task.source for episode in episodes):
             if f"sources/{source}/episodes" in metrics:
                 of_source = outcomes([episode for episode in episodes if episode.task.source == source])
@@ -105,10 +106,6 @@ def _play(
         with contextlib.closing(Records(folder, Progress({}), mask=mask, tokenizer=session.tokenizer)) as records:
             records.write("eval", 0, metrics, episodes)
         return episodes, metrics
-
-
-def _is_shown(k: int, samples: int) -> bool:
-    return k == samples or k.bit_count() == 1
 
 
 def usual_samples(config: Config, asked: int | None) -> int:

@@ -15,7 +15,7 @@ from mtgrpo_jax.rollout.task_checks import TaskChecks
 from mtgrpo_jax.rollout.user_calls import wrap_user_errors
 from mtgrpo_jax.tasks import Listed, Mix, fingerprint, open_conversations, open_tasks
 from mtgrpo_jax.tasks.earlier_reading import EARLIER_READINGS
-from mtgrpo_jax.tasks.source_names import by_name, source_names
+from mtgrpo_jax.tasks.sources import by_name, source_names
 
 logger = logging.getLogger(__name__)
 

@@ -1,24 +1,27 @@
 """Reads a source once, checking every row, so that a broken one is found before the model loads."""
 
+import gzip
 import itertools
 import logging
 import marshal
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from mtgrpo_jax.config import DataConfig
-from mtgrpo_jax.config.source_syntax import without_limit
+from mtgrpo_jax.config.source_syntax import format_of, without_limit
 from mtgrpo_jax.episode import Conversation, Task
 from mtgrpo_jax.errors import Problems, UserError
-from mtgrpo_jax.tasks.columns import PROMPT, BadRow, Row, names_of, snake_case
-from mtgrpo_jax.tasks.files import file_rows
+from mtgrpo_jax.tasks.columns import PROMPT, BadRow, PlacedRow, Row, names_of, snake_case
+from mtgrpo_jax.tasks.csv_rows import csv_rows
+from mtgrpo_jax.tasks.json_rows import json_rows
 from mtgrpo_jax.tasks.messages import messages_in
 from mtgrpo_jax.tasks.padding import unpadded_rows
 from mtgrpo_jax.tasks.row_formats import RowReader
 from mtgrpo_jax.tasks.sft_rows import sequence_rows
-from mtgrpo_jax.tasks.source_names import source_names
-from mtgrpo_jax.tasks.sources import source_files
+from mtgrpo_jax.tasks.sources import source_files, source_names
 from mtgrpo_jax.tasks.store import Store, Without
 
 _log = logging.getLogger(__name__)
@@ -171,8 +174,35 @@ def _rows(source: str | Listed, columns: DataConfig) -> Iterator[tuple[str, int,
         prompt_names |= {named, named.partition(".")[0]}
     whole, limit = without_limit(source)
     files = source_files(whole, held_out=source in columns.held_out)
-    rows = itertools.chain.from_iterable(file_rows(path, name, prompt_names) for path, name in files)
+    rows = itertools.chain.from_iterable(_file_rows(path, name, prompt_names) for path, name in files)
     return rows if limit is None else itertools.islice(rows, limit)
+
+
+def _file_rows(path: Path, name: str, prompt_names: Set[str]) -> Iterator[PlacedRow]:
+    """Each row with its place. Messages call the file `name`."""
+    kind = format_of(name) or ("json" if not PurePath(name).suffix else None)  # a pipe has no suffix
+    if kind is None:
+        raise UserError(
+            f"{name}: this kind of file is not supported. Save it as .jsonl, .json, .parquet, .csv or .tsv."
+        )
+    if kind == "parquet":
+        from mtgrpo_jax.tasks.parquet_rows import parquet_rows  # pyarrow is slow to import
+
+        yield from parquet_rows(path, name)
+        return
+    opener = gzip.open if name.lower().endswith(".gz") else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as text:
+            if kind == "json":
+                yield from json_rows(text, name, prompt_names)
+            else:
+                yield from csv_rows(text, name, prompt_names, tabs=kind == "tsv")
+    except UnicodeDecodeError:
+        with opener(path, "rt", encoding="utf-8", errors="replace") as text:
+            line = next((number for number, content in enumerate(text, 1) if "\ufffd" in content), 1)
+        raise UserError(f"{name}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def _as_row(item: Any) -> Row:

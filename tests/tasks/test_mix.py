@@ -8,7 +8,7 @@ import pytest
 from mtgrpo_jax import Task
 from mtgrpo_jax.tasks import Listed, Mix, TaskStream, fingerprint, open_tasks
 from mtgrpo_jax.tasks.mix import sample_of_each
-from mtgrpo_jax.tasks.source_names import source_names
+from mtgrpo_jax.tasks.sources import source_names
 
 
 def mix_of(sizes, weights=()):
