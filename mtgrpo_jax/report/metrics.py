@@ -89,7 +89,7 @@ def read_metrics(workdir: Path) -> Phases:
     return {phase: [lines[step] for step in sorted(lines)] for phase, lines in steps.items()}
 
 
-def headlines(phases: Phases, outcomes: Callable[[int], Outcomes] = lambda step: {}) -> list[dict[str, Any]]:
+def headlines(phases: Phases, outcomes: Callable[[int], Outcomes]) -> list[dict[str, Any]]:
     """Returns the page's tiles: each has a `value`, maybe one from `before`, and `labels` that say when.
 
     `phases` has only lines that may be compared, and `outcomes` gives those of the evaluation at a step.

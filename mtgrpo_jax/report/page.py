@@ -13,7 +13,6 @@ from typing import Any
 from mtgrpo_jax.config.saved import read_config
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.old_formats import stored_failures_without_a_rule
-from mtgrpo_jax.report.changes import setting_changes
 from mtgrpo_jax.report.metrics import (
     Phases,
     counts,
@@ -24,7 +23,7 @@ from mtgrpo_jax.report.metrics import (
     time_spent,
     turn_reward_names,
 )
-from mtgrpo_jax.report.scoring_log import ScoringLog
+from mtgrpo_jax.report.scoring_log import ScoringLog, setting_changes
 from mtgrpo_jax.report.selection import as_json, select_episodes
 from mtgrpo_jax.report.tasks import held_out_outcomes, unsolved_tasks
 from mtgrpo_jax.system.files import write_text

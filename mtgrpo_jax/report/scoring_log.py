@@ -1,16 +1,22 @@
-"""How each evaluation of a run was scored, and so which of them may be set side by side."""
+"""How each evaluation of a run was scored and what its resumes changed, and so which scores may be compared."""
 
+import dataclasses
 import functools
+import itertools
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
-from mtgrpo_jax.config.saved import read_config
+from mtgrpo_jax.config import Config, flatten
+from mtgrpo_jax.config.saved import earlier_configs, read_config
+from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.old_formats import stored_format
-from mtgrpo_jax.report.changes import setting_changes
 from mtgrpo_jax.report.metrics import Line, parsed, read_metrics
 from mtgrpo_jax.report.tasks import held_out_questions
 from mtgrpo_jax.system.files import write_text
+
+logger = logging.getLogger(__name__)
 
 SCORING_FORMAT = 1
 MOST_UNSCORED = 0.05  # of an evaluation's episodes, if a gain is to be shown
@@ -96,3 +102,26 @@ class ScoringLog:
         compared = 1 if settings.get("env.agent") or settings.get("env.agent_command") else 2
         before, after = held_out_questions(self._folder, first), held_out_questions(self._folder, second)
         return all(before[place][:compared] == after[place][:compared] for place in before.keys() & after.keys())
+
+
+def setting_changes(workdir: Path, sft_steps: int) -> list[dict[str, Any]]:
+    """Lists each resume that changed settings: its `axis` and `step`, and `settings` as name, before and after."""
+    earlier, changes = earlier_configs(workdir), []
+    pairs = itertools.pairwise([*earlier.values(), workdir / "config.json"])
+    for number, paths in zip(earlier, pairs, strict=True):  # a checkpoint's number counts SFT and GRPO steps
+        try:
+            before, after = map(_settings, paths)
+        except UserError as error:
+            logger.warning("The report leaves out a change of settings. %s", error)
+            continue
+        rows = [(name, before.get(name, "unset"), after.get(name, "unset")) for name in after | before]
+        if changed := [row for row in rows if row[1] != row[2]]:
+            axis, step = ("SFT step", number) if number < sft_steps else ("step", number - sft_steps)
+            changes.append({"axis": axis, "step": step, "settings": changed})
+    return changes
+
+
+def _settings(path: Path) -> dict[str, str]:
+    """Returns each setting as JSON. One that the file lacks has its default, so an upgrade is no change."""
+    values = flatten(dataclasses.asdict(Config())) | read_config(path)
+    return {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}

@@ -109,8 +109,8 @@ def _on_host(spec: ModelSpec, name: str, number: int, array: jax.Array, dtype: A
         yield part, np.ascontiguousarray(tensor, dtype)
 
 
-def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], *, file_bytes: int = FILE_BYTES) -> None:
-    """`model.safetensors`, or several files and their index if there is more than `file_bytes`."""
+def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Writes `model.safetensors`, or several files and their index if there is more than `FILE_BYTES`."""
     files: dict[str, str] = {}
     held: dict[str, np.ndarray] = {}
     total = 0
@@ -124,7 +124,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], *, fi
         return f"model-{len(set(files.values())) + 1:05d}.safetensors"
 
     for name, tensor in tensors:
-        if held and sum(other.nbytes for other in held.values()) + tensor.nbytes > file_bytes:
+        if held and sum(other.nbytes for other in held.values()) + tensor.nbytes > FILE_BYTES:
             flush(next_name())
         held[name] = tensor
         total += tensor.nbytes
