@@ -123,7 +123,7 @@ def _episode(record: Line, tokens: TokenText | None) -> dict[str, Any]:
         "reward": record["reward"],
         "rewards": list(record["rewards"].items()),
         "turnRewards": record["turn_rewards"],
-        "namedTurnRewards": [list(turn["rewards"].items()) for turn in record["turns"]],
+        "namedTurnRewards": [list(turn["rewards"].items()) for turn in record["turns"] if turn["rewards"] is not None],
         "extra": _fields(record["extra"]),
         "notes": [[name, _fields(note)] for name, note in _items(record["notes"])],
         "fault": record["fault"] or record["error"],

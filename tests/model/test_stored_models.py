@@ -167,3 +167,13 @@ def test_an_index_without_its_map_is_named(tied):
     (tied / "model.safetensors.index.json").write_text("{}")
     with pytest.raises(UserError, match="lacks 'weight_map'"):
         find_model(str(tied)).weight_files()
+
+
+def test_a_large_export_is_split_among_files_that_transformers_loads(tied, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "FILE_BYTES", 50_000)
+    learner, folder = make_learner(tied), tmp_path / "split"
+    export.write_tensors(folder, export.model_tensors(learner.spec, learner.weights))
+    shutil.copy(tied / "config.json", folder)
+    assert len(list(folder.glob("model-*.safetensors"))) > 1
+    wanted = torch_model(tied).state_dict()
+    assert all(weight.equal(wanted[name]) for name, weight in torch_model(folder).state_dict().items())

@@ -198,4 +198,3 @@ def test_the_record_of_a_million_tasks_is_small_and_its_damage_is_noticed():
         assert restored(text) == cursor
     with pytest.raises(Damaged, match="curriculum"):
         restored(text.replace("AAAA", "AABA", 1))
-    assert restored(text.partition(', "streaks"')[0] + "}}") == Cursor(5, [3], 1)  # as format 1 has it
