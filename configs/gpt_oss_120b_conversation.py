@@ -1,6 +1,6 @@
 """gpt-oss-120b with LoRA on attention serves the customers of the recipe conversation. It has not been run on a GPU.
 
-Hardware: eight H100-80s, of which four train and four hold two vLLM replicas. Planned: 43.1 GiB on each training GPU.
+Hardware: eight H100-80s, of which four train and four hold two vLLM replicas. Planned: 43.0 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config gpt_oss_120b_conversation
 """

@@ -1,6 +1,6 @@
 """gpt-oss-20b with LoRA on attention. Its experts stay in MXFP4. It has not been run on a GPU.
 
-Hardware: one H100-80, shared with vLLM. Planned: 32.2 GiB on each training GPU.
+Hardware: one H100-80, shared with vLLM. Planned: 32.1 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config gpt_oss_20b
 
