@@ -12,18 +12,8 @@ from mtgrpo_jax.system.files import write_text
 from mtgrpo_jax.tools.validation import check_json
 
 FORMAT = 1
-_SCHEMA = {
-    "description": "an object of the calls to each server",
-    "type": "object",
-    "required": ["calls"],
-    "properties": {
-        "calls": {
-            "description": "an object",
-            "type": "object",
-            "additionalProperties": {"description": "a whole number", "type": "integer"},
-        }
-    },
-}
+_COUNT = {"description": "a whole number", "type": "integer"}
+_CALLS = {"description": "an object", "type": "object", "additionalProperties": _COUNT}
 
 
 class Ledger:
@@ -38,7 +28,7 @@ class Ledger:
     def restore(self, state: dict[str, Any]) -> None:
         """Takes over a saved `state`. No count goes down, since a checkpoint may be older than the file."""
         stored_format(state, FORMAT, "The saved tool budget")
-        for server, calls in state["calls"].items():
+        for server, calls in state.get("calls", {}).items():
             self._calls[server] = max(self._calls.get(server, 0), calls)
 
     def keep_in(self, path: Path) -> None:
@@ -73,7 +63,7 @@ def read_ledger(path: Path) -> dict[str, Any]:
     try:
         state = json.loads(path.read_text(encoding="utf-8-sig"))
         stored_format(state, FORMAT, path)
-        check_json("the file", state, _SCHEMA)
+        check_json('"calls"', state.get("calls"), _CALLS)
     except FileNotFoundError:
         return {"format": FORMAT, "calls": {}}
     except NewerFormat:

@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import functools
 import logging
-import os
 import resource
 import secrets
 import threading
@@ -18,6 +17,7 @@ import jax
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.distributed.cipher import Cipher
 from mtgrpo_jax.distributed.coordination import gather, on_each_host
+from mtgrpo_jax.distributed.hosts import host_rank
 from mtgrpo_jax.episode import Metrics
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.model.files.source import ModelSource
@@ -135,7 +135,9 @@ class VllmEngine:
             self._replicas.append(Replica(process, settings, serving))
         if host == 0:
             return {"urls": []}
-        address = address_towards(os.environ.get("MTGRPO_COORDINATOR", ""))
+        rank = host_rank()
+        assert rank, "only a run on several hosts has a host other than 0"
+        address = address_towards(rank.host, rank.port)
         key = secrets.token_bytes(32)
         self._forwarder = Forwarder([replica.generate for replica in self._replicas], Cipher(key))
         return {"urls": self._loop.submit(self._forwarder.start(address)).result(), "key": key.hex()}

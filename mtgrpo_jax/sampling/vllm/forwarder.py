@@ -14,7 +14,7 @@ from aiohttp import web
 
 from mtgrpo_jax.distributed.cipher import Cipher, NotAuthentic
 from mtgrpo_jax.distributed.coordination import Cause, HostStopped
-from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.sampling.vllm.client import ServerFault, exchange
 from mtgrpo_jax.sampling.vllm.sampler import Generate
@@ -95,15 +95,9 @@ def _answer_name(request: bytes) -> str:
     return f"answer to {hashlib.sha256(request).hexdigest()}"
 
 
-def address_towards(coordinator: str) -> str:
-    """This host's address on the network by which it reaches `coordinator`, a host:port."""
-    try:
-        parts = urlsplit(f"//{coordinator}")
-        if not (parts.hostname and parts.port):
-            raise ValueError("it is not host:port")
-        family, kind, _, _, address = socket.getaddrinfo(parts.hostname, parts.port, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as route:
-            route.connect(address)  # only picks a route: nothing is sent
-            return route.getsockname()[0]
-    except (OSError, ValueError) as error:
-        raise UserError(f"MTGRPO_COORDINATOR={coordinator} does not lead to a host: {error}.") from error
+def address_towards(host: str, port: int) -> str:
+    """Returns this host's address on the network by which it has reached that one."""
+    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as route:
+        route.connect(address)  # only picks a route: nothing is sent
+        return route.getsockname()[0]

@@ -78,7 +78,7 @@ def test_a_server_teaches_as_the_same_model_in_the_trainer_does(served, servers,
     for policys_ends in ([END_OF_TEXT], []):
         (_, wanted, _), (_, advantages, _) = distil(held, groups, policys_ends), distil(remote, groups, policys_ends)
         np.testing.assert_allclose(advantages, wanted, atol=1e-3)
-    assert asyncio.run(ServedTeacher(remote.learner.config).end_ids([END_OF_TEXT, IM_END])) == [IM_END]
+    assert ServedTeacher(remote.learner.config, byte_tokenizer(), VOCAB, asyncio.run).end_ids == [IM_END]
     assert wanted.min() < -10
 
 

@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 from mtgrpo_jax.distributed.cipher import Cipher
-from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.sampling.vllm import forwarder
 from mtgrpo_jax.sampling.vllm.client import exchange
@@ -56,7 +56,7 @@ def test_a_released_episode_makes_room():
 @contextlib.asynccontextmanager
 async def forwarded(generate):
     server = Forwarder([generate, generate], CIPHER)
-    url, _ = await server.start(address_towards("127.0.0.1:1"))
+    url, _ = await server.start(address_towards("127.0.0.1", 1))
     try:
         yield RemoteReplica(1, url, CIPHER)
     finally:
@@ -134,8 +134,3 @@ def test_cancelling_and_failing_cross_hosts(monkeypatch):
             await remote.generate(KEY, [1], SAMPLING)
 
     asyncio.run(check())
-
-
-def test_a_coordinator_without_a_port_is_refused():
-    with pytest.raises(UserError, match="not host:port"):
-        address_towards("127.0.0.1")
