@@ -1,7 +1,8 @@
 VENV := .venv
-# The extra for this machine's GPUs: cuda13 needs driver 580 and compute capability 7.5. An environment that has
-# CUDA 12 keeps it, since the two versions' wheels overwrite each other.
+# The extra for this machine's GPUs: cuda13 needs driver 580 and compute capability 7.5. The wheels of CUDA 12 and 13
+# overwrite each other, so an environment that has one of them keeps it. PyTorch from PyPI brings 13's.
 HAS_CUDA_12 = $(wildcard $(VENV)/lib/*/site-packages/jax_cuda12_plugin)
+HAS_CUDA_13 = $(wildcard $(VENV)/lib/*/site-packages/nvidia_cudnn_cu13-*)
 CUDA := $(if $(HAS_CUDA_12),cuda,$(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, '/^[0-9]/ { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (found) print old ? "cuda" : "cuda13" }'))
 # The tests' PyTorch may bring CUDA 13's wheels. So beside CUDA 12 they get an environment of their own, for the CPU.
@@ -81,7 +82,12 @@ $(BIN)/uv:
 	$(BIN)/python -m pip install --quiet uv
 
 # Tests import the package from the checkout, so this installs only what it needs.
-$(VENV)/installed: pyproject.toml | $(BIN)/uv
+$(VENV)/installed: $(VENV)/installed-with-$(or $(CUDA),cpu)
+	touch $@
+
+# A stamp for each extra, so that an environment that was made on a login node gains CUDA on a node with GPUs.
+$(VENV)/installed-with-$(or $(CUDA),cpu): pyproject.toml | $(BIN)/uv
+	@[ -z "$(and $(filter cuda,$(CUDA)),$(HAS_CUDA_13))" ] || { echo "$(VENV) has CUDA 13's wheels, and needs 12's here. Remove it." >&2; exit 1; }
 	$(INSTALL) -r pyproject.toml $(addprefix --extra ,$(CUDA))
 	touch $@
 

@@ -69,7 +69,9 @@ def overridden(path: Path | None, overrides: dict[str, Any], workdir: Path | Non
 
 def _with_kept_settings(values: dict[str, Any], workdir: Path | None) -> dict[str, Any]:
     """Fills the unset ones of `_KEPT_ON_RESUME` from the run in `workdir`, so that a new default cannot change it."""
-    if not (workdir and any(workdir.glob("checkpoints/*/manifest")) and (workdir / "config.json").is_file()):
+    if not (workdir and (workdir / "config.json").is_file()):
+        return values
+    if not any(folder.name.isdigit() for folder in workdir.glob("checkpoints/*")):  # an unfinished save has a suffix
         return values
     saved = read_config(workdir / "config.json")
     return values | {name: saved.get(name) for name in _KEPT_ON_RESUME if values.get(name) is None}

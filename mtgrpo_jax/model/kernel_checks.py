@@ -96,14 +96,14 @@ def product_error(spec: ModelSpec, case: "ProductCase") -> float:
     """A dense layer, or four experts with groups of uneven sizes."""
     from mtgrpo_jax.model.kernels import grouped_product
 
-    form, kind, rank = case
+    form, kind, rank, (inputs, outputs), out = case
     counts, layer = np.array([256] if kind == "dense" else [150, 0, 97, 9], np.int32), jnp.int32(1)
-    parts, matrices = _stack(spec, form.storage, len(counts))
+    parts, matrices = _stack(spec, form.storage, len(counts), inputs, outputs)
     adapter = {
-        "lora_A": _random(spec, 2, len(counts), 320, rank) / 16,
-        "lora_B": _random(spec, 2, len(counts), rank, 192),
+        "lora_A": _random(spec, 2, len(counts), inputs, rank) / 16,
+        "lora_B": _random(spec, 2, len(counts), rank, outputs),
     }
-    x, term = _random(spec, 256, 320), _random(spec, 256, 192)
+    x, term = _random(spec, 256, inputs), _random(spec, 256, outputs)
 
     def plain(x: Array, matrices: Array) -> Array:
         return product("ri,gio->rgo", x, matrices)[np.arange(len(x)), np.repeat(np.arange(len(counts)), counts)]
@@ -113,7 +113,7 @@ def product_error(spec: ModelSpec, case: "ProductCase") -> float:
         update = np.einsum("gir,gro->gio", *(side[1].astype(np.float32) for side in adapter.values()))
         return _error(
             spec,
-            lambda x: grouped_product.project(form, x, stacks, layer, groups, 2),
+            lambda x: grouped_product.project(form, x, stacks, layer, groups, 2, out),
             lambda x: plain(x, matrices + 2 * update),
             (x,),
             gradients=False,
@@ -149,14 +149,14 @@ def check_arguments(spec: ModelSpec, kernel: str) -> list[tuple]:
     return [(case,) for case in product_cases(spec)]
 
 
-def _stack(spec: ModelSpec, storage: str, groups: int) -> tuple[dict[str, Any], Array]:
+def _stack(spec: ModelSpec, storage: str, groups: int, inputs: int, outputs: int) -> tuple[dict[str, Any], Array]:
     """The parts of two layers' matrices, and the second layer's matrices in float32."""
-    matrices = _random(spec, 2, groups, 320, 192)
+    matrices = _random(spec, 2, groups, inputs, outputs)
     if storage == "none":
         return {"weight": matrices}, matrices[1].astype(np.float32)
     parts = quantised.pack("int8" if storage == "int8" else "nf4", matrices)
     if storage == "mxfp4":  # any bytes are codes
-        codes = parts["codes"].reshape(2, groups, 10, 16, 192)
+        codes = parts["codes"].reshape(2, groups, -1, 16, outputs)
         parts = {"codes": codes, "scales": 125 + codes[..., 0, :] % 4}
     return parts, quantised.unpack(storage, parts["codes"][1], parts["scales"][1], jnp.float32)
 

@@ -114,7 +114,7 @@ def _triton_obstacle(spec: ModelSpec) -> str:
     if sys.version_info < _OLDEST_PYTHON:
         return "the kernels need Python 3.12 or later."
     if not all(map(importlib.util.find_spec, ("triton", "jax_triton"))):
-        return "the kernels need triton and jax-triton, which the extras `cuda` and `kernels` install."
+        return "the kernels need triton and jax-triton, which the extra `kernels` installs."
     if not spec.layout.on_gpu and (os.environ.get("TRITON_INTERPRET") != "1" or spec.dtype != "float32"):
         return "without a GPU the kernels run only in Triton's interpreter, with TRITON_INTERPRET=1 and in float32."
     return ""

@@ -4,7 +4,9 @@ The kernel's tile depends on the number of rows and on the matrix's width, so on
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
 
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.kernels.grouped_product import Product, tile_shape
@@ -18,13 +20,15 @@ class ProductCase(NamedTuple):
     product: Product  # with its tile set
     kind: str  # "dense" and "experts" in the sampler; "frozen", "trained" and their "... backward" in the trainer
     lora_rank: int  # 0 for a matrix without an adapter
+    shape: tuple[int, int] = (320, 192)  # of the matrix to try
+    out: Any = None  # the result's type, where it is not the compute type
 
 
 def product_cases(spec: ModelSpec) -> list[ProductCase]:
     distinct: dict[tuple, ProductCase] = {}
     for case in _all_cases(spec):
-        product, kind, rank = case
-        distinct.setdefault((product.storage, product.tile, kind, rank, rank and product.fuses(rank)), case)
+        product, rank = case.product, case.lora_rank
+        distinct.setdefault((product.storage, product.tile, rank and product.fuses(rank), *case[1:]), case)
     return list(distinct.values())
 
 
@@ -37,8 +41,12 @@ def _all_cases(spec: ModelSpec) -> Iterator[ProductCase]:
         storage = "none" if part == "weight" else spec.storage(experts=is_expert(name))
         rank, outputs = spec.lora_rank * (f"{module}.lora_A" in shapes), like.sharding.shard_shape(like.shape)[-1]
         if not is_expert(name):
+            is_split = like.sharding.shard_shape(like.shape)[-2] < like.shape[-2]
+            out = jnp.float32 if is_split or module.endswith((".router", ".gate")) else None
             for rows in _SAMPLER_TOKENS:
-                yield from _in_sampler(spec, Product(spec.capability, storage, rows), "dense", rows, outputs, rank)
+                cases = _in_sampler(spec, Product(spec.capability, storage, rows), "dense", rows, outputs, rank)
+                yield next(cases)._replace(out=out)
+                yield from cases
             continue
         inputs = arch.hidden if "gate_up_proj" in name else arch.intermediate
         for tokens in _TRAINER_TOKENS:
@@ -66,7 +74,9 @@ def _in_trainer(
         matrices += [(plain, "trained", inputs, rank, 0), (plain, "trained", rank, outputs, 0)]
     for own, kind, depth, width, own_rank in matrices:
         yield _case(spec, own, kind, rows, width, own_rank)
-        yield _case(spec, own, f"{kind} backward", rows, depth)
+        backward = _case(spec, own, f"{kind} backward", rows, depth)
+        # A trained matrix's gradient has a kernel of its own, whose tile shrinks for an adapter's thin side.
+        yield backward._replace(shape=(min(depth, 320), min(width, 192))) if kind == "trained" else backward
 
 
 def _case(spec: ModelSpec, product: Product, kind: str, rows: int, width: int, rank: int = 0) -> ProductCase:

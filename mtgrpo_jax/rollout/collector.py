@@ -13,8 +13,8 @@ from mtgrpo_jax.episode import Episode, Task
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout.curriculum import Curriculum
 from mtgrpo_jax.rollout.failures import (
-    LEAST_BATCHES,
-    LEAST_GROUPS,
+    MIN_FAILED_BATCHES,
+    MIN_FAILED_GROUPS,
     ErrorWatch,
     commonest,
     rank_errors_last,
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 Group = list[Episode]
 
 _EVALUATED_AT_ONCE = 256
-_PASSED_AT_ONCE = 64  # positions, before the event loop gets a turn
+_SKIPS_PER_YIELD = 64  # tasks skipped before yielding to the event loop
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0  # seconds between batches, while no episode gets a score
 _PATIENCE_AT_THE_START = 20.0  # seconds; before the first score, a wrong setting is likelier than an outage
@@ -136,7 +136,7 @@ class Collector:
                 deadline = time.monotonic() + patience
                 logger.warning("No episode of a batch got a score, so it takes no step. %s", _commonest(faults))
             left = deadline - time.monotonic()
-            if left <= 0 and len(passed_over) >= max(LEAST_BATCHES * count, LEAST_GROUPS):
+            if left <= 0 and len(passed_over) >= max(MIN_FAILED_BATCHES * count, MIN_FAILED_GROUPS):
                 limit = f" for {patience:g} s (tools.fault_patience)" if self._has_scored else ""
                 raise RunStopped(f"No episode got a score{limit}, so there is nothing to learn. {_commonest(faults)}")
             await asyncio.sleep(min(pause, max(left, 0)))
@@ -147,7 +147,7 @@ class Collector:
         return groups
 
     async def _take(self, count: int, ahead: int, version: int) -> list[Group]:
-        """The oldest finished groups. It waits for a slow one only if that could not be trained on in time later."""
+        """The oldest finished groups. It waits for a slow group only if leaving it would exceed max_staleness."""
         while len(self._flights) < count + ahead:
             number = self._pending.pop(0) if self._pending else await self._next_number()
             self._flights.append(_Flight(number, version, asyncio.create_task(self._group(number))))
@@ -178,7 +178,7 @@ class Collector:
                 if self._next >= max(len(self._tasks), 1000) and 2 * self._skipped > self._next:
                     count = f"{self._skipped} of {self._next}"
                     raise UserError(f"{count} prompts were longer than rollout.max_prompt_tokens.")
-            if (self._next - first) % _PASSED_AT_ONCE == 0:
+            if (self._next - first) % _SKIPS_PER_YIELD == 0:
                 await asyncio.sleep(0)
 
     async def _group(self, number: int) -> Group:

@@ -15,7 +15,7 @@ from mtgrpo_jax.rollout.failures import NoRoom
 from mtgrpo_jax.rollout.lengths import excessive_length, with_shorter_results
 from mtgrpo_jax.rollout.runner import Runner, check_messages, prompt_of
 from mtgrpo_jax.rollout.task_tools import offered
-from mtgrpo_jax.rollout.transcript import Context, Transcript, refused, showing
+from mtgrpo_jax.rollout.transcript import Context, Transcript, chat_with_tools, refused
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 from mtgrpo_jax.system.concurrency import gather_or_cancel
 from mtgrpo_jax.tools import ToolResult, ToolSession
@@ -37,8 +37,8 @@ def prompt_length(environment: Environment, chat: Chat, task: Task, limit: int, 
     task = copy.deepcopy(task)  # hooks keep an episode's notes in its `extra`
     messages = opening_messages(environment, task)
     chosen = _tools_of(environment, task, tools)
-    chat = showing(chat, None if chosen is None else [tool.schema for tool in chosen])
-    with _naming(task):
+    chat = chat_with_tools(chat, None if chosen is None else [tool.schema for tool in chosen])
+    with _with_task_id_in_errors(task):
         return excessive_length(chat, messages, limit) or len(chat.prompt(messages, environment.prefill))
 
 
@@ -53,7 +53,7 @@ def _tools_of(environment: Environment, task: Task, tools: Sequence[Tool]) -> li
 
 
 @contextlib.contextmanager
-def _naming(task: Task) -> Iterator[None]:
+def _with_task_id_in_errors(task: Task) -> Iterator[None]:
     """Adds the task's id to an error of the chat template."""
     try:
         yield
@@ -83,7 +83,7 @@ class EpisodeRunner(Runner):
         # A held-out task is played whenever the episode has room, since leaving it out would change the score.
         limit = config.max_episode_tokens - 1 if is_held_out else config.longest_prompt
         prefill = self._environment.prefill
-        with _naming(episode.task):
+        with _with_task_id_in_errors(episode.task):
             context = transcript.context(self._chat, episode.tools, episode.messages, prefill, limit=limit)
         episode.token_ids = context.ids
         episode.logprobs = [0.0] * len(context.ids)
@@ -130,7 +130,7 @@ class EpisodeRunner(Runner):
         config = self._config
 
         def laid_out(messages: list[Message]) -> Context:
-            with _naming(episode.task):
+            with _with_task_id_in_errors(episode.task):
                 return transcript.context(self._chat, episode.tools, messages)
 
         def length(context: Context) -> int:

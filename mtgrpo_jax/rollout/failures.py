@@ -13,7 +13,7 @@ from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import RunStopped
 
 _NEARLY_ALL = 0.9  # of episodes
-LEAST_BATCHES, LEAST_GROUPS = 3, 8  # that fail before a run stops, since a few tasks may fail by themselves
+MIN_FAILED_BATCHES, MIN_FAILED_GROUPS = 3, 8  # that fail before a run stops, since a few tasks may fail by themselves
 
 
 class EpisodeError(Exception):
@@ -78,7 +78,7 @@ def stop_if_nearly_all_failed(errors: Sequence[str], episodes: str, consequence:
 class ErrorWatch:
     """Stops a run in which nearly every episode ends with the same error, since such steps teach nothing.
 
-    At the start of a run it does not wait for `LEAST_BATCHES`, and a shorter run is judged by all its groups.
+    At the start of a run it does not wait for `MIN_FAILED_BATCHES`, and a shorter run is judged by all its groups.
     """
 
     def __init__(self) -> None:
@@ -88,10 +88,10 @@ class ErrorWatch:
     def check(self, groups: Sequence[Sequence[Episode]], *, is_last: bool) -> None:
         batches = self._batches
         batches.append([[episode.error for episode in group] for group in groups])
-        while len(batches) > LEAST_BATCHES and sum(map(len, batches)) - len(batches[0]) >= LEAST_GROUPS:
+        while len(batches) > MIN_FAILED_BATCHES and sum(map(len, batches)) - len(batches[0]) >= MIN_FAILED_GROUPS:
             batches.popleft()
             self._is_at_start = False
-        has_enough = sum(map(len, batches)) >= LEAST_GROUPS or (is_last and self._is_at_start)
+        has_enough = sum(map(len, batches)) >= MIN_FAILED_GROUPS or (is_last and self._is_at_start)
         endings = [error for batch in batches for group in batch for error in group]
         if has_enough:
             stop_if_nearly_all_failed(endings, f"the last {len(endings)} episodes", "there is little to learn")

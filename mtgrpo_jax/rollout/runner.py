@@ -94,7 +94,7 @@ class Runner(abc.ABC):
         """A scored episode, or an unscored one whose `fault` says why."""
         episode = Episode(copy.deepcopy(task), key.group, key.number)  # hooks keep their notes in the task's `extra`
         episode.task_digest = task_digest(task)
-        with self._ending([episode], is_held_out=key.phase == "eval"):
+        with self._recording_failure([episode], is_held_out=key.phase == "eval"):
             async with self._opened(episode):
                 await self._play(episode, key, temperature)
             await self._scorer.score(episode)
@@ -103,7 +103,7 @@ class Runner(abc.ABC):
     async def score_group(self, group: Sequence[Episode]) -> None:
         """Adds the rewards that see all the episodes of one task, once `run` has returned them."""
         if finished := [episode for episode in group if episode.scored and not episode.error]:
-            with self._ending(finished):
+            with self._recording_failure(finished):
                 await self._scorer.score_group(finished, self._pool.mask)
         rank_errors_last(group)
 
@@ -150,7 +150,7 @@ class Runner(abc.ABC):
         return text
 
     async def _hook_before_a_turn(self, name: str, episode: Episode, *arguments: Any) -> Any:
-        """Runs a hook, and refuses any change to messages that are ids already, since the model would not see it."""
+        """Runs a hook, and refuses any change to already tokenised messages, which the model would not see."""
 
         def laid_out() -> str:
             return repr([episode.task.messages, *(each.messages for each in episode.sequences if episode.turns)])
@@ -178,7 +178,7 @@ class Runner(abc.ABC):
         return messages
 
     @contextlib.contextmanager
-    def _ending(self, episodes: Sequence[Episode], *, is_held_out: bool = False) -> Iterator[None]:
+    def _recording_failure(self, episodes: Sequence[Episode], *, is_held_out: bool = False) -> Iterator[None]:
         """Ends the episodes with the error or the fault that the block raises."""
         try:
             yield

@@ -74,7 +74,7 @@ class Transcript:
         self._identity = identity
         self._sequences: list[Branch] = []
         self._growing: set[int] = set()  # sequences in which a turn is being sampled
-        self._released = 0  # so many sequences, from the first on, are over
+        self._released = 0  # sequences below this index have been released
         self._by_history: dict[bytes, list[RecordedTurn]] = collections.defaultdict(list)  # with the turn's message
         self._by_message: dict[str, list[RecordedTurn]] = collections.defaultdict(list)
         self._unindexed: list[tuple[RecordedTurn, Message]] = []
@@ -177,7 +177,10 @@ class Transcript:
         episode.end_reason = self.end_reason
 
     def _find_parent(self, tools: Schemas, messages: list[Message]) -> tuple[RecordedTurn | None, int]:
-        """The turn that the last assistant message is, if its history is unchanged, and the messages through it."""
+        """Returns the turn behind the last assistant message, and the number of messages through it.
+
+        That is (None, 0) if the history before it has changed.
+        """
         known = next((at + 1 for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant"), 0)
         if not (self.turns and 0 < known < len(messages)):
             return None, 0
@@ -218,7 +221,7 @@ class Transcript:
             sampled = self._ids_through(recorded, chat, start=recorded.turn.start)
             ids = sampled + chat.between(messages[at + 1 : end], prefill) + ids
             end, prefill = at, recorded.prefill
-        return showing(chat, tools).prompt(messages[:end], prefill) + ids
+        return chat_with_tools(chat, tools).prompt(messages[:end], prefill) + ids
 
     def _turn_that_said(self, message: Message) -> RecordedTurn | None:
         """None also if several turns said it after different thinking, since the message may be any of them."""
@@ -291,7 +294,7 @@ class Transcript:
         return reply
 
 
-def showing(chat: Chat, tools: Schemas) -> Chat:
+def chat_with_tools(chat: Chat, tools: Schemas) -> Chat:
     """The chat for a prompt with these tools. `chat` still reads the replies, so it sees a call to any other tool."""
     return chat if tools is None else chat.with_tools(tools)
 

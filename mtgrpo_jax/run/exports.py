@@ -32,7 +32,7 @@ from mtgrpo_jax.system.files import new_folder, read_json, replace_folder, writi
 logger = logging.getLogger(__name__)
 
 # What an earlier export may have written, and so must not outlive it.
-_OURS = re.compile(
+_EXPORT_FILES = re.compile(
     r"adapter|model(-\d+)?\.safetensors(\.index\.json)?|(config|evaluation)\.json|.*\.sagemaker-upload\w+"
 )
 
@@ -112,7 +112,7 @@ def export_folder(output: Path, chat: Chat, partial: Path) -> Iterator[None]:
             others = [
                 path.name
                 for path in output.glob("*")
-                if not (_OURS.fullmatch(path.name) or (partial / path.name).exists())
+                if not (_EXPORT_FILES.fullmatch(path.name) or (partial / path.name).exists())
             ]
             replace_folder(partial, output, keep=others)
             if others:
@@ -175,7 +175,8 @@ def _model(workdir: Path, manifest: dict[str, Any]) -> tuple[ModelSpec, ModelSou
     saved = read_config(workdir / "config.json")
     dtype = manifest["dtype"] or saved["model.dtype"]
     name = manifest["progress"]["identity"]["model.name"]  # a folder's is absolute there
-    config = resolve(saved | {"model.name": name, "model.dtype": dtype, "model.attention": "auto"})
+    no_kernels = {"model.attention": "blockwise", "model.kernels": False}  # an export runs no layer
+    config = resolve(saved | {"model.name": name, "model.dtype": dtype} | no_kernels)
     source = as_trained(model_source(config, workdir, write=False), workdir)
     if config.model.lora_rank or source.architecture.recurrent:  # otherwise no base weight is read
         check_base_weights(manifest["progress"]["identity"], source)

@@ -48,7 +48,7 @@ logger = logging.getLogger(__name__)
 _PROFILED_STEP = 3  # after a start; the first ones compile
 
 
-class _Ended(Exception):
+class _StoppedByCallback(Exception):
     """A callback returned False."""
 
 
@@ -80,11 +80,11 @@ class Run:
         try:
             self.sft()
             self.grpo()
-        except _Ended:
+        except _StoppedByCallback:
             logger.info("A callback ended the run after %s.", self.progress)
             self.save()
         except (UserError, OSError) as error:
-            if not isinstance(error, SaveFailed):  # an update that has begun to change the weights is never stopped
+            if not isinstance(error, SaveFailed):  # safe to save: no error interrupts a weight update
                 self.save(wait=True)
                 if self._saved:
                     logger.info("Saved after %s. The same command goes on from there.", self.progress)
@@ -103,7 +103,7 @@ class Run:
         if progress.sft_step < total:
             self.records.forget_evaluations()  # their model is no longer the one that GRPO starts from
         for step in steps_with_bar("SFT", progress.sft_step, total):
-            self.keep_room()
+            self.reserve_checkpoint_space()
             watch, rate = Stopwatch(), _rate(self.config.sft, step, total)
             episodes = self.session.prompts.demonstrations(self.data.conversations, progress.sft_position)
             metrics = finish(self.worker.sft_update(sft_samples(episodes), step, rate))
@@ -118,7 +118,7 @@ class Run:
         progress, total = self.progress, self.data.steps
         if not progress.grpo_step:
             self.worker.start_grpo()
-            if results.was_scored_otherwise(self.session.provenance, self.workdir, 0):
+            if results.scoring_has_changed(self.session.provenance, self.workdir, 0):
                 self.records.forget_evaluations()  # the model is still the same, so it is scored again
         if progress.environment is not None and progress.grpo_step < total and self.is_evaluation_due(total):
             # A checkpoint has the environment's state from before its step's evaluation, which may have changed it.
@@ -130,7 +130,7 @@ class Run:
         profiled = self.profile and min(progress.grpo_step + _PROFILED_STEP, total)
         try:
             for step in steps_with_bar("GRPO", progress.grpo_step, total):
-                self.keep_room()
+                self.reserve_checkpoint_space()
                 with traced(self.workdir / "tensorboard", step) if step == profiled else contextlib.nullcontext():
                     self.grpo_step(collector, step, total)
                 self.save_if_due(step, total)
@@ -183,7 +183,7 @@ class Run:
         if self.config.eval.export_best:
             results.keep_if_best(self.session, self.workdir, {"step": step} | metrics, earlier)
         self.records.write("eval", step, metrics | self._speed.read(metrics), episodes)
-        self.call_back("eval")
+        self.run_callbacks("eval")
 
     def end_step(self, phase: str, step: int, metrics: Metrics, episodes: Sequence[Episode] = ()) -> None:
         """Writes a step's records, calls the callbacks, and notes the environment's state.
@@ -193,11 +193,11 @@ class Run:
         """
         try:
             self.records.write(phase, step, metrics, episodes)
-            self.call_back(phase)
+            self.run_callbacks(phase)
         finally:
             self.progress.environment = saved_state(self.session.environment)
 
-    def call_back(self, phase: str) -> None:
+    def run_callbacks(self, phase: str) -> None:
         """Each callback gets its own copy of the phase's newest line of metrics.jsonl."""
         answers = []
         for callback in self.callbacks:
@@ -205,7 +205,7 @@ class Run:
                 answer = callback(dict(self.records.lines[phase][-1]))
                 answers.append(self.session.loop.submit(answer).result() if inspect.iscoroutine(answer) else answer)
         if any(answer is False or answer is np.False_ for answer in answers):
-            raise _Ended
+            raise _StoppedByCallback
 
     def sync(self) -> dict[str, float]:
         """Gives the engine the newest weights, unless an evaluation has just done so."""
@@ -214,7 +214,7 @@ class Run:
         self._synced = self.progress.grpo_step
         return self.worker.sync(self._synced)
 
-    def keep_room(self) -> None:
+    def reserve_checkpoint_space(self) -> None:
         """Before a step: holds the disk space in which it can be saved, or else stops the run."""
         size = checkpoint_size(self.worker.learner.state, self.worker.learner.reference)
         if self._reserve.size >= size:

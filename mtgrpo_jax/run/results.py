@@ -55,7 +55,7 @@ def note_scoring(run: Provenance, folder: Path, step: int, earlier: Sequence[dic
         log.note(each, digest=digest, tasks=len(run.data.eval_tasks), held_out=len(run.data.held_out))
 
 
-def was_scored_otherwise(run: Provenance, workdir: Path, step: int) -> bool:
+def scoring_has_changed(run: Provenance, workdir: Path, step: int) -> bool:
     """Whether the evaluation at this step is known to have had other tasks or another scoring than this run has."""
     digest = ScoringLog(workdir).at(step).get("digest")
     return bool(digest and run.data.eval_tasks) and digest != scoring_digest(run)

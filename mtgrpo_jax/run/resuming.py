@@ -9,7 +9,7 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.run.earlier_releases import upgrade_identity
 from mtgrpo_jax.run.progress import Progress
 from mtgrpo_jax.run.provenance import TRAINING, Provenance, differences, identity
-from mtgrpo_jax.run.results import is_finished, was_scored_otherwise
+from mtgrpo_jax.run.results import is_finished, scoring_has_changed
 from mtgrpo_jax.tasks.mix import MIX_PREFIX
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def check_resume(saved: Progress, run: Provenance, workdir: Path) -> None:
             f"{workdir} holds a finished run, which was trained before the change of {changes}. To train anew, choose "
             "another --workdir or remove that folder. To go on from its model with the change, ask for more steps."
         )
-    elif was_scored_otherwise(run, workdir, saved.grpo_step):
+    elif scoring_has_changed(run, workdir, saved.grpo_step):
         raise UserError(
             f"{workdir} holds a finished run, whose scores are from other held-out tasks or another way of scoring "
             "them. `mtgrpo eval` with the same flags scores its model anew. To train anew, choose another --workdir."

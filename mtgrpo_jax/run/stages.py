@@ -1,4 +1,4 @@
-"""The stages of every command's start, in their order. Each returns a finished value or raises `UserError`.
+"""The start-up stages of each command that runs a model. Each returns a finished value or raises `UserError`.
 
 To add a check, write a function here under `@stage`. As with pytest's fixtures, its parameters name what it needs: an
 earlier stage, or a value that `new_runner` lists. A run stops at the first error. `doctor` and `plan` go through the
@@ -105,7 +105,7 @@ def hosts(config: Config, workdir: Path, stack: contextlib.ExitStack) -> HostGro
 
 @stage(Scope.MODEL)
 def gpus(config: Config) -> SidecarGpus | None:
-    """Those that vLLM takes. They must be set aside before JAX starts."""
+    """Returns the GPUs that vLLM takes. They must be set aside before JAX starts."""
     return divide_gpus(config.vllm) if config.uses_vllm else None
 
 
@@ -177,7 +177,7 @@ def check_tool_counts(usable_workdir: Path) -> None:
 
 @stage(Scope.EPISODES)
 def server_list(config: Config, users_environment: Environment, given: Given, folder: Path) -> ToolPool:
-    """The pool before its servers have started."""
+    """Returns the ToolPool, with its servers not yet started."""
     pool = ToolPool(
         config.tools,
         folder / "servers",

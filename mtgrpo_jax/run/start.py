@@ -50,7 +50,7 @@ def train(config: Config, workdir: Path, *, profile: bool = False, given: Given 
         runner.run(STAGES, Scope.TRAINING)
         session = _load_session(runner)
         progress = _restore(session, runner.values["model"], runner.values["first_day"])
-        return _lead(session, progress, workdir, stack, given, profile)
+        return _train_as_leader(session, progress, workdir, stack, given, profile)
 
 
 @contextlib.contextmanager
@@ -74,7 +74,7 @@ def open_session(
         yield session
 
 
-def _lead(
+def _train_as_leader(
     session: "Session", progress: Progress, workdir: Path, stack: contextlib.ExitStack, given: Given, profile: bool
 ) -> dict[str, Any]:
     from mtgrpo_jax.monitor.records import Records
@@ -147,7 +147,7 @@ def _load_worker(
         engine = VllmEngine(config, model, folder, loop, gpus=gpus, policy=policy, check_signals=hosts.signals.check)
         return stack.enter_context(contextlib.closing(engine))
 
-    _keep_compiled_programs()
+    _enable_compilation_cache()
     gc.collect()  # an earlier worker of this process holds its weights in a cycle
     on_each_host(lambda: check_hosts_agree(plan.spec))
     on_each_host(lambda: announce(plan))
@@ -170,7 +170,7 @@ def _load_worker(
     )
 
 
-def _keep_compiled_programs() -> None:
+def _enable_compilation_cache() -> None:
     import jax
 
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]

@@ -13,7 +13,7 @@ from mtgrpo_jax.tasks.columns import BadRow, CsvRow, PlacedRow, decoded, snake_c
 from mtgrpo_jax.tasks.json_rows import MAX_ROW_CHARS
 from mtgrpo_jax.tasks.literals import parsed
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _HEADER_WITHIN_LINES = 50
 _OTHER_NAMES = columns.names_of(columns.ANSWER + columns.REPLY + columns.ID)
@@ -45,7 +45,7 @@ def csv_rows(text: TextIO, name: str, prompt_names: Set[str], *, tabs: bool) -> 
         raise UserError(f"{unit} {start + 1}: two columns are named {repeated[0]}. Rename one.")
     titles = [record.cells for record in _records(head[:start], delimiter) if any(record.cells)]
     if not all(_MARKUP.fullmatch("".join(cells)) for cells in titles):
-        _log.warning("%s %d is the header, so what stands above it is not read.", unit, start + 1)
+        logger.warning("%s %d is the header, so what stands above it is not read.", unit, start + 1)
     no_rows = [*titles, ["```"]]  # joined files repeat their titles
     names = _names(header)
     known = {*names, *prompt_names, *_OTHER_NAMES} - {""}

@@ -24,7 +24,7 @@ from mtgrpo_jax.tasks.sft_rows import sequence_rows
 from mtgrpo_jax.tasks.sources import source_files, source_names
 from mtgrpo_jax.tasks.store import Store, Without
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _Record = tuple[Any, ...]
 _USUAL_COLUMNS = DataConfig()
@@ -147,7 +147,7 @@ def _records(
 
 
 def _log_notice(first_place: str, count: int, notice: str) -> None:
-    _log.warning("%s%s: %s.", first_place, f" and {count - 1:,} more" if count > 1 else "", notice)
+    logger.warning("%s%s: %s.", first_place, f" and {count - 1:,} more" if count > 1 else "", notice)
 
 
 def _check_depth(fields: _Record) -> None:

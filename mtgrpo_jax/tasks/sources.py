@@ -12,7 +12,7 @@ from mtgrpo_jax.config.source_syntax import HUB_NAME, HUB_PREFIX, format_of, nam
 from mtgrpo_jax.errors import UserError, did_you_mean
 from mtgrpo_jax.tasks.splits import files_under, matching, mention_mixed_splits, split_files
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def source_files(source: str, *, held_out: bool) -> Iterator[tuple[Path, str]]:
@@ -50,7 +50,7 @@ def hub_files(
     try:
         files = [file.path for file in get_cached_repo_tree(repo, repo_type="dataset", revision=commit)]
     except errors.CachedRepoTreeNotFoundError:
-        _log.warning("The hub cannot be reached, so only the files of %s that are in its cache are read.", repo)
+        logger.warning("The hub cannot be reached, so only the files of %s that are in its cache are read.", repo)
         files = files_under(folder)
     if not pattern:
         files = split_files(repo, folder, files, choice, held_out=held_out)

@@ -10,7 +10,7 @@ from typing import Any
 from mtgrpo_jax.config.source_syntax import format_of
 from mtgrpo_jax.errors import UserError
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _SPLIT_WORDS = {
     "train": "train|training",
@@ -53,7 +53,7 @@ def split_files(name: str, folder: Path, files: list[str], choice: list[str], *,
         problem = f"has no split {split[0]}" if split else "has several splits"
         raise UserError(f"{name} {problem}. Write {name}:SPLIT, with one of {', '.join(splits)}.")
     if not split and len(splits) > 1:
-        _log.warning("%s has the splits %s; %s is used.", name, ", ".join(splits), found[0])
+        logger.warning("%s has the splits %s; %s is used.", name, ", ".join(splits), found[0])
     chosen = splits[str(found[0])]
     if isinstance(splits, _GuessedSplits):
         splits.check(name, str(found[0]))
@@ -134,7 +134,7 @@ class _GuessedSplits(dict[str, list[str]]):
                     "Name a file or a pattern, or rename it."
                 )
         if stray := sorted(set(self._files).difference(*self.values())):
-            _log.warning("%s: files that are in no split are not read: %s.", name, ", ".join(stray[:6]))
+            logger.warning("%s: files that are in no split are not read: %s.", name, ", ".join(stray[:6]))
 
 
 def _evidence(file: str) -> tuple[int, list[str]]:
@@ -158,7 +158,7 @@ def mention_mixed_splits(pattern: str, files: list[str]) -> None:
     shared = os.path.commonpath(files) if files else ""
     named = {split for file in files for split in _evidence(file.removeprefix(shared).lstrip("/"))[1]}
     if "train" in named and len(named) > 1:
-        _log.warning("%s joins files of the splits %s.", pattern, ", ".join(sorted(named)))
+        logger.warning("%s joins files of the splits %s.", pattern, ", ".join(sorted(named)))
 
 
 def matching(files: list[str], patterns: list[str]) -> list[str]:

@@ -25,7 +25,7 @@ class Caller:
 
 
 @dataclass
-class _Control:
+class _HealthProbe:
     """A harmless call that once succeeded. Repeating it shows whether its tool still works."""
 
     repeat: Callable[[], Awaitable[object]]
@@ -40,7 +40,7 @@ class Health:
         self._last_success = -math.inf
         self._succeeded = asyncio.Event()
         self._first_failures: dict[Caller, str] = {}  # since the last success
-        self._controls: dict[str, _Control] = {}  # by tool
+        self._controls: dict[str, _HealthProbe] = {}  # by tool
         self._controlling = asyncio.Lock()
 
     def succeeded(self, tool: str, repeat: Callable[[], Awaitable[object]] | None) -> None:
@@ -48,7 +48,7 @@ class Health:
         self._last_success = time.monotonic()
         self._first_failures.clear()
         if repeat:
-            self._controls[tool] = _Control(repeat, succeeded_at=self._last_success)
+            self._controls[tool] = _HealthProbe(repeat, succeeded_at=self._last_success)
         self._succeeded.set()
         self._succeeded = asyncio.Event()
 

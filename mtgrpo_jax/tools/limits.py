@@ -12,7 +12,7 @@ from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import Problems, UserError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 30.0  # seconds
-_ROUNDS_TO_STOP = 3  # two faults with a long training step between them are no outage
+_ROUNDS_TO_STOP = 3  # of faults, before giving up; two could just straddle a long training step
 
 
 def check_sharing(config: ToolsConfig, servers: Collection[str]) -> None:

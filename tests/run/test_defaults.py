@@ -37,6 +37,7 @@ def test_a_saved_configs_default_rate_follows_a_change_to_all_weights(tmp_path):
 
 def test_a_resumed_run_keeps_its_values_unless_they_are_set(tmp_path):
     write_config(tmp_path, resolve({"optim.learning_rate": 1e-4, "algo.kl_coef": 0.1, "algo.trust_region": 0.3}), str)
+    (tmp_path / "checkpoints" / "1.orbax-checkpoint-tmp" / "manifest").mkdir(parents=True)
     assert three(load_config(RECIPE, workdir=tmp_path)) == (2e-5, 0, 0.2)  # without a checkpoint it starts anew
     (tmp_path / "checkpoints" / "1" / "manifest").mkdir(parents=True)
     assert three(load_config(RECIPE, workdir=tmp_path)) == (1e-4, 0.1, 0.3)

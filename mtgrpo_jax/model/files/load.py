@@ -39,7 +39,7 @@ def load_weights(spec: ModelSpec, files: Sequence[Path], *, seed: int) -> Weight
         elif name not in weights:
             weights |= _stacked(shapes, shapes[name].shape[0], functools.partial(reader.layer, name))
     if not spec.lora_rank and spec.dtype == jnp.bfloat16:
-        for name in filter(_is_matrix, shapes):
+        for name in filter(_is_rounded_in_training, shapes):
             weights[name] = dithered(weights[name], seed_of(name), shapes[name].sharding)
     if unread := reader.unread():
         logger.warning(
@@ -49,8 +49,10 @@ def load_weights(spec: ModelSpec, files: Sequence[Path], *, seed: int) -> Weight
     return {name: weights[name] for name in shapes}
 
 
-def _is_matrix(name: str) -> bool:
-    return name in ("embed_tokens.weight", "lm_head.weight") or (is_projection(name) and name.endswith(".weight"))
+def _is_rounded_in_training(name: str) -> bool:
+    """Whether the forward pass casts this weight to the compute type. It reads norms and routers' biases in float32."""
+    is_table = name in ("embed_tokens.weight", "lm_head.weight")
+    return is_table or (is_projection(name) and not name.endswith(("router.bias", "gate.bias")))
 
 
 def check_adapter(folder: Path, *, rank: int, alpha: float, targets: Sequence[str]) -> None:

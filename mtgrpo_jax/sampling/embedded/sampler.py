@@ -127,7 +127,8 @@ class EmbeddedSampler:
             request = self._waiting[0]
             if need(request) <= room:
                 self._running.append(self._waiting.pop(0))
-                request.version = request.version if request.logprobs else self._version
+                if not request.logprobs:
+                    request.version = self._version
                 room -= need(request)
             elif self._running:
                 break

@@ -40,7 +40,7 @@ from mtgrpo_jax.sampling.vllm.snapshots import Snapshots
 from mtgrpo_jax.sampling.vllm.sync_check import Policy, Probed, SyncCheck
 from mtgrpo_jax.system.concurrency import BackgroundLoop, gather_or_cancel
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -88,7 +88,7 @@ class VllmEngine:
         is_first = not self._check.limit
         gap = self._check.send_and_check(self._policy, weights, functools.partial(self._send, version))
         if is_first:
-            _log.info(
+            logger.info(
                 "vLLM follows the trainer's weights: a gap of %.2g, with a limit of %.2g.", gap, self._check.limit
             )
         restarts = sum(gather(sum(replica.restarts for replica in self._replicas)))

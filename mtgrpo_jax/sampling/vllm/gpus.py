@@ -12,7 +12,7 @@ from mtgrpo_jax.model.dtype import AMPERE
 from mtgrpo_jax.sampling.vllm.hardware import lowest_capability, visible_gpus
 from mtgrpo_jax.sampling.vllm.install import find_python, is_cpu_build
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 USABLE = 0.9  # of a GPU's memory; CUDA contexts and NCCL take theirs from the rest
 SHARED = 0.3  # vLLM's share of a GPU that JAX trains on too
@@ -55,7 +55,7 @@ def divide_gpus(config: VllmConfig) -> SidecarGpus:
             why = "vLLM's build is for CPUs" if visible else "no NVIDIA GPU is visible"
             raise UserError(f"vllm.gpus is set, but {why}.")
         if visible:
-            _log.warning("vLLM samples on the CPU. `mtgrpo install-vllm` installs the build for GPUs.")
+            logger.warning("vLLM samples on the CPU. `mtgrpo install-vllm` installs the build for GPUs.")
         return SidecarGpus()
     taken = tuple(visible[index] for index in _sidecar_indexes(config, len(visible)))
     _, left, share, shared = division(config, len(visible))
@@ -73,7 +73,7 @@ def divide_gpus(config: VllmConfig) -> SidecarGpus:
             "Use a new process in which nothing calls JAX before training, or set rollout.engine=jax."
         )
     os.environ.update(variables)
-    _log.info("vLLM takes %.0f%% of GPU %s; JAX trains on GPU %s.", 100 * share, ",".join(taken), ",".join(trainers))
+    logger.info("vLLM takes %.0f%% of GPU %s; JAX trains on GPU %s.", 100 * share, ",".join(taken), ",".join(trainers))
     return SidecarGpus(taken, share, lowest_capability(taken))
 
 

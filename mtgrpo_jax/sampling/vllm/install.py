@@ -12,7 +12,7 @@ from filelock import FileLock
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.sampling.vllm.hardware import lowest_capability, unmet_prerequisites, visible_gpus
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 VERSION = "0.32.0"
 SERVER_MODULE = "vllm.entrypoints.launchers.api_server.entry"  # `vllm serve` fails in the CPU build
@@ -76,7 +76,7 @@ def _check_machine(python: Path, *, installed: bool, insists: bool) -> None:
     if problems and gpus and not insists:
         raise UserError("\n".join([*problems, "To install it for another machine all the same, add --gpu."]))
     for problem in problems:
-        _log.warning("%s", problem)
+        logger.warning("%s", problem)
 
 
 def _python_for_cpu_torch() -> str:

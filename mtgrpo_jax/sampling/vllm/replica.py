@@ -20,7 +20,7 @@ from mtgrpo_jax.sampling.vllm.launch import ADAPTER_ADVICE, MIXTURE_ADVICE, Serv
 from mtgrpo_jax.sampling.vllm.process import ServerProcess
 from mtgrpo_jax.system.concurrency import gather_or_cancel
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _POLL = 0.25  # seconds
 _ABORT_ROUNDS = 20
@@ -216,7 +216,7 @@ class Replica:
                 late = f"{self.name} is not ready after vllm.start_timeout={self._config.start_timeout:g} s."
                 raise RunStopped(f"{late} {self.process.cause() if self.process else 'Is it running there?'}")
             if waited >= next_notice:
-                _log.info("Waiting for %s, for up to %.0f s more.", self.name, self._config.start_timeout - waited)
+                logger.info("Waiting for %s, for up to %.0f s more.", self.name, self._config.start_timeout - waited)
                 next_notice += 4 * _NOTICE_SECONDS
             await asyncio.sleep(_POLL)
         name, context = await self._client.base_model()
@@ -234,7 +234,9 @@ class Replica:
         what = f"{self.name} failed: {fault}. {self.process.cause() if self.process else ''}".strip()
         if self._restarts_in_a_row >= self._config.max_restarts:
             raise RunStopped(f"{what} It has had its vllm.max_restarts={self._config.max_restarts} restarts in a row.")
-        _log.warning("%s %s", what, "Restarting it." if self.process else "It gets the weights again once it answers.")
+        logger.warning(
+            "%s %s", what, "Restarting it." if self.process else "It gets the weights again once it answers."
+        )
         self.restarts += 1
         self._restarts_in_a_row += 1
         self._loaded = None

@@ -96,7 +96,7 @@ class Snapshots:
             write_tensors(folder, tensors)
         finally:
             if jax.process_count() > 1:
-                collections.deque(tensors, maxlen=0)
+                collections.deque(tensors, maxlen=0)  # finish the gathers that other hosts are waiting in
 
 
 def _all_unpacked(spec: ModelSpec, weights: Weights) -> Tensors:

@@ -100,7 +100,7 @@ def test_kernels_that_pass_their_checks_are_taken(chosen, monkeypatch):
     monkeypatch.setattr(choice, "_triton_obstacle", lambda spec: "")
     every_case = product_cases.product_cases
     monkeypatch.setattr(
-        product_cases, "product_cases", lambda spec: {case[1:]: case for case in every_case(spec)}.values()
+        product_cases, "product_cases", lambda spec: {case[1:3]: case for case in every_case(spec)}.values()
     )
     assert chosen("gpt_oss") == (("triton", True, True), "")
 

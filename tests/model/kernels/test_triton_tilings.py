@@ -26,7 +26,9 @@ def launched(monkeypatch):
     def note(kernel, capability, grid, tiling, inputs, outputs, **constants):
         if kernel is grouped_product.grouped_forward:
             given = tuple(each is not None for each in inputs)
-            forms.add((tiling, given, *(constants[name] for name in ("COLUMNS", "TRANSPOSED", "RANK"))))
+            forms.add((tiling, given, outputs[0].dtype, *map(constants.get, ("COLUMNS", "TRANSPOSED", "RANK"))))
+        else:
+            forms.add((tiling, constants["COLUMNS"]))
         return [jnp.zeros(like.shape, like.dtype) for like in outputs]
 
     monkeypatch.setattr(grouped_product, "launch", note)
