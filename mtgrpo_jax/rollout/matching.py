@@ -20,6 +20,7 @@ _CAPITAL_A_IN_A_SENTENCE = re.compile(r"[a-z,] A [a-z]")
 
 _LONGEST_NUMBER = 200  # characters
 _LEADING_ZERO = re.compile(r"^[^\d.]*0\d|/ ?0\d")  # 007 and 01/02 are codes, not numbers
+_IN_BRACKETS = re.compile(r"\\?[(\[{].*[)\]}]\.?")
 # A number or a single letter beside one of these is a piece of something else, as in 2^3 and C#.
 _JOINS_NEXT = frozenset({"+", "*", "/", "^", "\u221a", "sqrt", "frac", "dfrac"})
 _JOINS_PREVIOUS = frozenset({"+", "*", "/", "^", "#", "\u266d", "'", SIGN})
@@ -33,9 +34,9 @@ def normalise(text: str) -> str:
 
 def matches(text: str, answers: Iterable[str]) -> bool:
     """Whether the text is one of the answers once both are normalised, or is a number of the same value."""
-    words, value = normalise(text).split(), _value(text)
+    words, value = normalise(_with_items_apart(text)).split(), _value(text)
     for answer in answers if words else ():
-        wanted = normalise(answer).split()
+        wanted = normalise(_with_items_apart(answer)).split()
         is_same = _without_units(words) == _without_units(wanted) or (value is not None and value == _value(answer))
         if is_same and _units_agree(words, wanted):
             return True
@@ -57,6 +58,11 @@ def mentions(text: str, answers: Iterable[str]) -> bool:
         if wanted and any(_holds(reading, wanted, _value(answer)) for reading in readings):
             return True
     return matches(text, answers)
+
+
+def _with_items_apart(text: str) -> str:
+    """In a text that is a point, list or interval, such as [0,100], a comma separates items and not thousands."""
+    return text.replace(",", ", ") if _IN_BRACKETS.fullmatch(without_markup(text).strip()) else text
 
 
 def _holds(words: list[str], wanted: list[str], value: Fraction | None) -> bool:

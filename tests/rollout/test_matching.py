@@ -50,6 +50,12 @@ def test_other_ways_of_writing_an_answer_match(one, other):
     assert matches(one, [other]) and matches(other, [one]) and mentions(one, [other])
 
 
+@pytest.mark.parametrize("answer", ["[0,100]", "(1,200)", "$(-5,250]$", r"\{10,200\}"])
+def test_a_comma_in_a_point_or_interval_groups_no_thousands(answer):
+    assert matches(answer.replace(",", ", "), [answer]) and matches(answer, [answer.replace(",", ", ")])
+    assert not matches(answer.replace(",", ""), [answer])
+
+
 @pytest.mark.parametrize(
     ("text", "answer", "is_held"),
     [
