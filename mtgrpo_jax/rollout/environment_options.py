@@ -13,6 +13,7 @@ from mtgrpo_jax.errors import UserError
 _COLLECTION = re.compile(
     r"\b(list|tuple|set|frozenset|sequence|collection|iterable|dict|mapping)\b(\[(?:[^][]|\[[^][]*\])*\])?", re.I
 )
+_TEXT_LITERAL = re.compile(r"""Literal\[['"][^]]*\]""")  # the words in Literal["list", "grid"] name no types
 _CONTAINERS: dict[str, Callable[..., Any]] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _READERS: tuple[tuple[str, str, Callable[[str], Any]], ...] = (
     ("float", "a number", float),
@@ -50,7 +51,7 @@ def constructor_arguments(kind: type, options: Sequence[str]) -> dict[str, Any]:
 def _hint(parameter: inspect.Parameter) -> str:
     """The parameter's annotation, or else the type of its default, such as `tuple[int]` for (1, 2)."""
     if parameter.annotation is not parameter.empty:
-        return str(parameter.annotation)
+        return _TEXT_LITERAL.sub("", str(parameter.annotation))
     default = parameter.default
     if isinstance(default, list | tuple | set | frozenset):
         return f"{type(default).__name__}[{' | '.join(type(item).__name__ for item in default)}]"
@@ -86,12 +87,15 @@ def _collection(name: str, text: str, kind: str, item_hint: str) -> Any:
         if not isinstance(value := _literal(text), dict):
             raise UserError(f'env.options: {name} must be an object such as {{"a": 1}}, not {text!r}. {_QUOTING}')
         return value
-    items = _literal(text) if text.startswith(("[", "(")) else re.findall(r"[^\s,]+", text)
-    if not isinstance(items, list | tuple):
+    is_literal = text.startswith(("[", "(", "{"))
+    items = _literal(text) if is_literal else re.findall(r"[^\s,]+", text)
+    if not isinstance(items, list | tuple | set):
         raise UserError(f"env.options: {name} must be a list such as 1 2 or [1, 2], not {text!r}. {_QUOTING}")
-    if re.search(r"\b(str|int|float|bool)\b", item_hint):
-        each = f"each item of {name}"
-        items = [_converted(each, str(item), item_hint[1:-1]) for item in items]
+    item_types = set(re.findall(r"\b(?:str|int|float|bool)\b", item_hint))
+    if len(item_types) == 1:
+        items = [_converted(f"each item of {name}", str(item), item_hint[1:-1]) for item in items]
+    elif item_types and not is_literal:  # as in tuple[str, int], where each item's spelling tells its type
+        items = [_literal(item, otherwise=item) for item in items]
     return _CONTAINERS.get(kind, list)(items)
 
 

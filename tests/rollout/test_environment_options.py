@@ -1,7 +1,7 @@
 """Options become what the constructor's annotations ask for."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 
@@ -19,6 +19,10 @@ class Shop:
         prices: dict[str, Any] | None = None,
         either: str | list[int] = "",
         count: int | None = None,
+        view: Literal["list", "grid"] = "grid",
+        offer: tuple[str, int] = ("", 0),
+        offers: list[tuple[str, int]] | None = None,
+        floors: set[int] | None = None,
     ): ...
 
 
@@ -38,6 +42,10 @@ class Shop:
         (["prices.tea=2", "prices.cake=ask us"], {"tea": 2, "cake": "ask us"}),
         (["either=3"], "3"),
         (["count=3"], 3),
+        (["view=list"], "list"),
+        (["offer=tea 2"], ("tea", 2)),
+        (["offers=[('7', 2)]"], [("7", 2)]),
+        (["floors={1, 2}"], {1, 2}),
     ],
 )
 def test_an_option_has_its_parameters_type(options, value):
