@@ -4,13 +4,16 @@ import dis
 import functools
 import hashlib
 import inspect
+import numbers
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from mtgrpo_jax.system.user_code import bundled
 
@@ -50,11 +53,13 @@ class _Describer:
     def describe(self, value: Any, depth: int) -> Any:
         if isinstance(value, str | bytes | int | float | re.Pattern | None):
             return (value.pattern, value.flags) if isinstance(value, re.Pattern) else value
+        if isinstance(value, numbers.Number):  # such as a Decimal
+            return str(value)
         if depth > _MOST_DEPTH:
             return type(value).__name__
         if isinstance(value, tuple | frozenset):
             return self._items(value, depth + 1)
-        if isinstance(value, list | dict | set):
+        if isinstance(value, list | dict | set | np.ndarray | SimpleNamespace):
             return self._container(value, depth + 1)
         if isinstance(value, MethodType):
             return self.describe((value.__func__, value.__self__), depth)
@@ -74,6 +79,10 @@ class _Describer:
         return self._class(value, depth + 1) if isinstance(value, type) else self._instance(value, depth + 1)
 
     def _items(self, items: Any, depth: int) -> list[Any]:
+        if isinstance(items, np.ndarray):
+            items = items.flat[:_MOST_ITEMS].tolist()
+        if isinstance(items, SimpleNamespace):
+            items = vars(items)
         if isinstance(items, set | frozenset):
             return sorted(ascii(self.describe(item, depth)) for item in items)
         listed = list(items.items() if isinstance(items, dict) else items)

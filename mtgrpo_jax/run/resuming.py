@@ -15,6 +15,7 @@ from mtgrpo_jax.tasks.mix import MIX_PREFIX
 logger = logging.getLogger(__name__)
 
 _DATA = ("data.train", "sft.data")
+_SHAPE_BOTH_PHASES = ("env.system_prompt", "rollout.thinking", "rollout.max_episode_tokens")
 
 
 def check_resume(saved: Progress, run: Provenance, workdir: Path) -> None:
@@ -70,4 +71,6 @@ def _training_changes(saved: Progress, wanted: dict[str, Any], run: Provenance) 
         names.append("sft.data")
     has_sft = saved.sft_step and run.data.sft_steps
     has_grpo = saved.grpo_step and run.data.steps
-    return [name for name in dict.fromkeys(names) if (has_sft if name.startswith("sft.") else has_grpo)]
+    of_sft = [name for name in names if has_sft and name.startswith(("sft.", *_SHAPE_BOTH_PHASES))]
+    of_grpo = [name for name in names if has_grpo and not name.startswith("sft.")]
+    return list(dict.fromkeys(of_grpo + of_sft))

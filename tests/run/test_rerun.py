@@ -4,7 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from decimal import Decimal
+from fractions import Fraction
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from starting import started
 from task_files import write_rows
@@ -125,6 +129,28 @@ def test_what_does_not_shape_the_model_is_no_change(opened, finished, tmp_path):
 def test_a_finished_run_does_not_pass_off_its_scores_for_other_held_out_tasks(opened, finished, tmp_path):
     with pytest.raises(UserError, match="mtgrpo eval"):
         check_resume(finished, opened({"data.eval": "other.jsonl"}), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "constant", ['Decimal("0.1")', "Fraction(1, 3)", "np.float32(1)", "np.array([[1, 5]])", "SimpleNamespace(least=1)"]
+)
+def test_a_corrected_constant_of_a_librarys_type_is_a_change(constant):
+    def digest(source):
+        names = {"Decimal": Decimal, "Fraction": Fraction, "np": np, "SimpleNamespace": SimpleNamespace}
+        limit = eval(source, names)
+        return code_digest(lambda episode: limit)
+
+    assert digest(constant) == digest(constant) != digest(constant.replace("1", "2"))
+
+
+@pytest.mark.parametrize("change", [{"env.system_prompt": "Be brief."}, {"rollout.max_episode_tokens": 999}])
+def test_a_finished_run_of_sft_alone_refuses_a_change_of_what_it_read(opened, tmp_path, change):
+    alone = {"train.steps": 0, "eval.enabled": False}
+    finished = Progress(identity(opened(alone)), sft_step=1)
+    (tmp_path / "summary.json").write_text('{"sft_steps": 1, "grpo_steps": 0}')
+    check_resume(finished, opened(alone | {"optim.learning_rate": 0.1}), tmp_path)
+    with pytest.raises(UserError, match=f"before the change of {next(iter(change))}"):
+        check_resume(finished, opened(alone | change), tmp_path)
 
 
 def test_a_digest_outlasts_the_functions_own_state_and_its_process(tmp_path):
