@@ -13,6 +13,7 @@ from mtgrpo_jax.tasks.literals import parsed
 _ALL_CHOICES = re.compile(r"(answer_|candidate_)?(choices|options)|endings|mc[12]_targets|multiple_choice_targets")
 _ONE_CHOICE = re.compile(r"(choice|option|ending)_?[a-j0-9]|op[a-d]")
 _LABEL = re.compile(r"(?:^|(?<=[\s,;]))\(?(?:[A-Ja-j]|\d(?=\s?\)|[.:]\s)) ?[).:]")  # `B.`, `(b)` and `2)`
+_SEPARATOR = re.compile(r"\s*(?:[|;\n]|, )\s*")
 
 
 def unseen_choices(
@@ -21,6 +22,8 @@ def unseen_choices(
     """What to tell the user if the row has choices that `messages` lack. Columns in `hidden` are meant to be unseen."""
     for keys in choice_columns(tuple(row), tuple(hidden)):
         choices = [text for key in keys for text in _choices_in(row[key])]
+        if len(choices) == 1:  # a table's cell, such as `Oslo | Lima`
+            choices = _SEPARATOR.split(choices[0])
         if len(choices) < 2 or (
             snake_case(keys[0]) == "options" and not _is_picked_from(choices, row[keys[0]], answers)
         ):

@@ -94,7 +94,8 @@ class RowReader:
             self.notices.append("an episode that was cut off or met a fault is left out")
             return None
         layout = self._layout(tuple(row))
-        if key := next((key for key in layout.marks if marks_as_bad(key, row[key])), None):
+        marks = (key for key in layout.marks if marks_as_bad(key, row[key]) and not _is_the_reply(row, key, layout))
+        if key := next(marks, None):
             self.notices.append(f"a row that column {key} marks as bad is left out")
             return None
         if any(map(is_padded, row.values())):
@@ -264,6 +265,16 @@ def _use(column: Column, extra: Row) -> None:
     """A column of which only a part is used stays in `extra`."""
     if not column.inside:
         extra.pop(column.key, None)
+
+
+def _is_the_reply(row: Row, key: str, layout: Layout) -> bool:
+    """Whether a label is the very word to be learnt, as `false` is where the model checks facts."""
+    if usual.snake_case(key) != "label" or type(row[key]) is not str:
+        return False
+    cells = (decoded(row[column.key]) for column in (*layout.reply, *layout.answer, *layout.chat))
+    replies = (cell[-1] if type(cell) is list and cell else cell for cell in cells)
+    texts = (reply.get("content", reply.get("value")) if type(reply) is dict else reply for reply in replies)
+    return any(as_text(text).strip(" .\n").lower() == row[key].strip().lower() for text in texts)
 
 
 def _answers_of(recording: list[Message]) -> list[str]:

@@ -348,6 +348,24 @@ def test_a_label_that_numbers_classes_is_no_mark(read, replies):
     assert len(read(*rows)) == len(rows)
 
 
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_label_that_is_the_reply_is_no_mark(read, as_chat):
+    def row(reply, label):
+        texts = {"messages": [Q, say("assistant", reply)]} if as_chat else {"prompt": "Q", "completion": reply}
+        return texts | {"label": label}
+
+    kept = read(row("True.", "true"), row("False.", "false"), row("It is 5.", "false"))
+    assert [each.messages[-1]["content"] for each in kept] == ["True.", "False."]
+
+
+@pytest.mark.parametrize("choices", ["Oslo|Lima", "Oslo; Lima", "Oslo, Lima", "Oslo\nLima"])
+def test_choices_in_one_text_count_too(read, choices):
+    row = {"question": "Which?", "choices": choices, "answer": "B"}
+    with pytest.raises(UserError, match="never sees the choices"):
+        read(row)
+    assert len(read(row | {"question": "Oslo or Lima?"})) == 1
+
+
 def test_functions_is_the_older_name_of_tools(read):
     schema = {"name": "bus_times", "parameters": {"type": "object"}}
     [found] = read({"messages": [Q, RIGHT], "tools": None, "functions": [schema]})
