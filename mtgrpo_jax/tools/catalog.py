@@ -94,10 +94,10 @@ def catalog(
     needs_allow: set[_Key] = set()
     for key, tool in found.items():
         full_name = ".".join(key)
+        if _says_it_writes(tool, risks[key]) and not {tool.name, full_name} & set(config.read_only):
+            read_only.discard(key)  # a glob does not outweigh what the tool says of itself
         if key in read_only and risks[key] is Risk.UNMARKED:
             risks[key] = None
-        elif risks[key] and not {tool.name, full_name} & set(config.read_only):
-            read_only.discard(key)  # a glob does not outweigh what the tool says of itself
         if key in exclude:
             withheld[key] = "is in tools.exclude"
         elif include and key not in include:
@@ -187,6 +187,10 @@ def _is_marked(tool: Any) -> bool:
 
 def _says_harmless(tool: Any) -> bool:
     return getattr(tool.annotations, "destructive_hint", None) is False
+
+
+def _says_it_writes(tool: Any, risk: Risk | None) -> bool:
+    return risk in (Risk.DESTRUCTIVE, Risk.POSTS) or getattr(tool.annotations, "read_only_hint", None) is False
 
 
 def _risk(tool: Any, *, is_users: bool) -> Risk | None:

@@ -83,6 +83,16 @@ def test_calling_a_whole_server_read_only_does_not_cover_a_tool_that_says_it_des
     assert found == {"fetch": (True, False), "search": (True, False), "wipe": (False, True)}
 
 
+def test_a_glob_does_not_cache_a_tool_that_says_it_writes_but_its_own_name_does():
+    listed = {"fs": [tool("ls"), tool("mkdir", read_only_hint=False, destructive_hint=False)]}
+
+    def cached(*names):
+        tools = catalog(listed, ToolsConfig(read_only=names), str, users_servers=["fs"])
+        return [tool.name for tool in tools if tool.cached or tool.read_only]
+
+    assert (cached("fs.*"), cached("fs.*", "mkdir")) == (["ls"], ["ls", "mkdir"])
+
+
 def test_schemas_lose_annotations_but_keep_properties_and_data_called_title():
     book = {"title": "Book", "properties": {"title": {"title": "Title", "type": "string"}}, "required": ["title"]}
     choice = {"anyOf": [{"$ref": "#/$defs/title", "title": "B"}], "default": {"title": "Emma"}}
