@@ -114,12 +114,9 @@ class _Call:
             return None
         try:
             answer = await without_blocking(self._start)
-        except BaseException as raised:
-            error = raised
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
+        except BaseException as error:
             if isinstance(error, ToolFault | RunStopped) or is_interruption(error):
-                raise error from None
+                raise
             raise Crash(f"failed: {describe(error, self._file)}") from None
         if not isinstance(answer, str | None):
             raise UserError(

@@ -227,16 +227,22 @@ def is_interruption(error: BaseException) -> bool:
 
 
 async def without_blocking(function: Callable[[], Any]) -> Any:
-    """Runs a user's function: a plain one in a thread of its own, and an async one on the event loop."""
+    """Runs a user's function: a plain one in a thread of its own, and an async one on the event loop.
+
+    Of a task group's errors it raises the first, so that a `ToolFault` or `RunStopped` in there is recognised.
+    """
     try:
         if inspect.iscoroutinefunction(function):
             return await function()
         value = await in_thread(function)
         return await value if inspect.isawaitable(value) else value
     except BaseException as raised:
-        if isinstance(raised, Exception | SystemExit) or is_interruption(raised):
-            raise
-        raise UserCodeAborted(repr(raised)) from raised
+        error = raised
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Exception | SystemExit) or is_interruption(error):
+        raise error
+    raise UserCodeAborted(repr(error)) from error
 
 
 async def in_thread(function: Callable[[], T]) -> T:

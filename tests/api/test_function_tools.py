@@ -83,6 +83,18 @@ def test_a_function_can_stop_the_run():
     assert isinstance(stop, RunStopped) and str(stop) == "The credit is used up."
 
 
+def test_an_error_inside_a_functions_task_group_counts_as_the_functions_own():
+    async def fail(number):
+        raise [RunStopped("No credit."), ToolFault("Down."), KeyError("tea")][number]
+
+    async def look(number: int) -> str:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail(number))
+
+    _, (stop, fault, mistake) = calls([look], *(("look", {"number": number}) for number in range(3)))
+    assert (type(stop), type(fault), mistake.text) == (RunStopped, ToolFault, "KeyError: 'tea'")
+
+
 def test_functions_stand_beside_servers_given_as_a_dict():
     shop = {"command": sys.executable, "args": [REPOSITORY / "tests" / "servers" / "shop.py"]}
     _, results = calls([echo, {"mcpServers": {"shop": shop}}], ("price", {"title": "Emma"}), ("echo", {"text": "hi"}))
