@@ -16,7 +16,7 @@ from mcp.types import INVALID_REQUEST, PARSE_ERROR
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.tools.answers import AnswerRepair
-from mtgrpo_jax.tools.faults import AmbiguousFault, NoAnswer, Refused, ToolFault
+from mtgrpo_jax.tools.faults import AmbiguousFault, NoAnswer, Queued, Refused, ToolFault
 from mtgrpo_jax.tools.remote import BadStatus, remote_transport
 from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY, STATE_KEY, STOP_KEY, ToolResult, as_text
 from mtgrpo_jax.tools.server_file import ServerSpec
@@ -94,7 +94,7 @@ class Connection:
                 self.close()
 
     async def _timed_out(self, client: Client, number: int, started: float, *, answered_others: bool) -> ToolFault:
-        """Returns the error for a call that got no answer: a plain fault if it was only queued behind other calls."""
+        """Returns the error for a call that got no answer: `Queued` if it only waited behind other calls."""
         seconds = self._config.call_timeout
         problem = f"no answer in {seconds:g} s (tools.call_timeout)"
         as_result = f"The call gave no result in {seconds:g} s."
@@ -107,11 +107,13 @@ class Connection:
         is_responsive = was_overtaken or await _lists_tools_within(client, min(seconds, _PROBE_SECONDS))
 
         # A restart frees what the hung call holds, such as a lock. It would also lose an episode's own state.
-        keeps_state = is_responsive and self._spec.name in self._config.stateful
+        is_episodes_own = self._spec.name in self._config.stateful  # so it can have waited only behind its own calls
+        keeps_state = is_responsive and is_episodes_own
         if not keeps_state and (not answered_others or self._abandoned >= _MAX_ABANDONED):
             self.problem = self.problem or "it stopped answering"
-        if not was_overtaken and (is_behind_slow_calls or (is_behind_a_hang and not is_responsive)):
-            return ToolFault(problem)
+        was_queued = not was_overtaken and (is_behind_slow_calls or (is_behind_a_hang and not is_responsive))
+        if was_queued and not is_episodes_own:
+            return Queued(problem)
         return NoAnswer(problem, as_result, max_retries=0 if is_responsive else 1)  # it may have frozen by itself
 
     async def _answer(self, client: Client, name: str, arguments: dict[str, Any], state: Any) -> ToolResult:

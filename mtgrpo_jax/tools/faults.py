@@ -69,6 +69,10 @@ class NoAnswer(AmbiguousFault):
         self.max_retries = max_retries  # few, since each retry may hold up the other episodes again
 
 
+class Queued(ToolFault):
+    """The call ran out of time behind other calls. It is a fault unless a call of its own episode has hung."""
+
+
 class SessionLost(ToolFault):
     """The model's calls have ended the episode's own session with a stateful server. The episode has failed."""
 

@@ -21,6 +21,7 @@ class Caller:
     """One episode, as the servers see it."""
 
     has_called: bool = False  # whether it has made a call that is not hidden, so that a failure may be the model's
+    has_hung: bool = False  # one of its calls got no answer, so its other calls may have waited behind that one
     has_erred: bool = False  # one of its calls failed on a healthy server, so its later failures prove no outage
 
 

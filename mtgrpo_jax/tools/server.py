@@ -18,7 +18,7 @@ import tenacity
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.tools.catalog import Tool
-from mtgrpo_jax.tools.faults import AmbiguousFault, FaultPatterns, NoAnswer, Refused, SessionLost, ToolFault
+from mtgrpo_jax.tools.faults import AmbiguousFault, FaultPatterns, NoAnswer, Queued, Refused, SessionLost, ToolFault
 from mtgrpo_jax.tools.health import Caller, Health
 from mtgrpo_jax.tools.ledger import Ledger
 from mtgrpo_jax.tools.limits import Throttle
@@ -125,6 +125,7 @@ class Server:
                 return await send(tool, arguments, channel, state)
             except ToolFault as fault:
                 failure = fault
+                caller.has_hung |= isinstance(fault, NoAnswer)
                 if isinstance(fault, AmbiguousFault):
                     self._health.failed(caller, _as_text(tool, arguments))
                 raise
@@ -167,6 +168,8 @@ class Server:
         if is_mistake and isinstance(failure, AmbiguousFault):
             self._warn_now_and_then(message, "The model reads that as an error, and its episode is scored")
             return ToolResult(cut(self._mask(failure.as_result), self._config.max_result_chars), ok=False)
+        if isinstance(failure, Queued) and caller.has_hung and caller.has_called:
+            return ToolResult("The call gave no result, as it waited behind one that hung.", ok=False)
         self._warn_now_and_then(message, "Episodes that meet a fault get no score; tools/faults counts them")
         raise ToolFault(message)
 

@@ -126,6 +126,21 @@ async def test_a_call_that_waited_behind_anothers_hang_is_no_mistake(folder):
     assert are_mistakes([hung]) and read == ToolResult("3") and are_faults([write])
 
 
+async def test_a_call_that_waited_behind_a_hang_in_the_episodes_own_session_is_no_fault(folder):
+    hang = "add", {"a": 0, "b": 0, "fault": "hang"}
+    async with pool_of(folder, "--serial", stateful=("faulty",), call_timeout=0.5) as pool, pool.session() as tools:
+        await tools.call(*GOOD_WRITE)
+        endings = await asyncio.gather(tools.call(*hang), tools.call(*GOOD_READ), return_exceptions=True)
+    assert list(map(type, endings)) == [SessionLost, SessionLost]
+
+
+async def test_calls_that_waited_behind_their_own_episodes_hang_on_a_shared_server_are_mistakes(folder):
+    async with pool_of(folder, "--serial", call_timeout=0.5, retries=0) as pool, pool.session() as tools:
+        await tools.call(*GOOD_WRITE)
+        hangs = (tools.call("add", {"a": number, "b": 0, "fault": "hang"}) for number in range(3))
+        assert are_mistakes(await asyncio.gather(*hangs, return_exceptions=True))
+
+
 async def test_a_hang_keeps_the_episodes_own_state_and_a_crash_ends_the_episode(folder):
     async with pool_of(folder, stateful=("faulty",), call_timeout=1) as pool, pool.session() as tools:
         await tools.call(*GOOD_WRITE)
