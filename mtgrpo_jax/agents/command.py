@@ -132,7 +132,9 @@ def check_allowed(allowed: Sequence[str]) -> None:
 
 def _is_private(name: str, value: str) -> bool:
     """The value counts too, as with the password in a database's URL."""
-    return bool(_SECRET_NAME.search(name) or _OTHER_PROVIDER.fullmatch(name) or any(secrets_in(name, value)))
+    if _SECRET_NAME.search(name) or _OTHER_PROVIDER.fullmatch(name):
+        return True
+    return not name.endswith("PATH") and any(secrets_in(name, value))  # /opt/monkey:/bin only looks like key:value
 
 
 def _for_endpoint(endpoint: AgentEndpoint) -> dict[str, str]:

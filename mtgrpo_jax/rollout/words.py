@@ -117,5 +117,8 @@ def _hyphen(before: str, after: str) -> str:
         return SIGN
     if before[-1:].isalpha() and (not after or after[0] in ".,;)"):  # the grade B-
         return SIGN
+    is_spaced = before.endswith(" ") and after.startswith(" ")
+    if is_spaced and (_ENDS_IN_OPERAND.search(before) or _STARTS_WITH_OPERAND.match(after.replace("A", "_"))):
+        return "-"  # sin x - cos x and xy - 1, but not Star Wars - A New Hope
     is_between_operands = (may_be_sign and not before.strip()) or _ENDS_IN_OPERAND.search(before)
     return "-" if is_between_operands and _STARTS_WITH_OPERAND.match(after) else " "

@@ -18,6 +18,7 @@ from running import environment, still_running, wait_until
 
 from mtgrpo_jax import UserError
 from mtgrpo_jax.agents import command, find_agent
+from mtgrpo_jax.agents.command import withheld
 from mtgrpo_jax.config import EnvConfig
 
 ASKS = """
@@ -167,3 +168,9 @@ def test_a_command_that_cannot_run_is_refused_when_it_is_found(line, problem, tm
     with pytest.raises(UserError, match=problem):
         find_agent(EnvConfig(agent_command=line))
     assert find_agent(EnvConfig(agent_command=f"{sys.executable} agent.py '|' 'a | b'")).limit == 16
+
+
+def test_a_list_of_folders_is_not_taken_for_a_secret(monkeypatch):
+    monkeypatch.setenv("PATH", "/opt/monkey:/missing/bin")
+    monkeypatch.setenv("DATABASE", "postgres://me:made-up-Pw17@db/x")
+    assert {"PATH", "DATABASE"} & set(withheld(())) == {"DATABASE"}
