@@ -107,7 +107,7 @@ def _choose_attention(model: TorchModel) -> str:
     with contextlib.suppress(Exception):
         if model.device.type == "cuda" and async_grpo._flash_attn() is not _STAND_IN:
             return "FlashAttention-3"
-    async_grpo._flash_attn = lambda: _STAND_IN  # type: ignore[assignment]
+    async_grpo._flash_attn = lambda *_: _STAND_IN  # type: ignore[assignment]
     return "SDPA, as FlashAttention-3 is not at hand, so TRL itself is faster than this"
 
 

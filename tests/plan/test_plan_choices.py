@@ -246,7 +246,7 @@ UNEQUAL_KERNELS = """
 import dataclasses, os, sys
 from mtgrpo_jax.cli import main
 from mtgrpo_jax.model import kernel_choice as choice
-choice.with_kernels = lambda spec, _: dataclasses.replace(spec, product_kernel=os.environ["MTGRPO_PROCESS_ID"] == "0")
+choice._with_kernels = lambda spec, _: dataclasses.replace(spec, product_kernel=os.environ["MTGRPO_PROCESS_ID"] == "0")
 sys.exit(main(["train", *sys.argv[1:]]))
 """
 

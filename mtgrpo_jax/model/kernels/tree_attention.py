@@ -36,7 +36,7 @@ class Tilings(NamedTuple):
 _TILINGS = {
     (227, 128): Tilings(Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
     (227, 256): Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
-    (227, 512): Tilings(Tiling(128, 32, 8, 3), Tiling(64, 32, 8, 2), Tiling(64, 32, 8, 2)),
+    (227, 512): Tilings(Tiling(128, 32, 8, 3), Tiling(64, 32, 8, 2), Tiling(64, 16, 8, 3)),
     (163, 128): Tilings(Tiling(128, 64, 8, 3), Tiling(128, 32, 4, 3), Tiling(64, 32, 4, 3)),
     (163, 256): Tilings(Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 2)),
     (163, 512): Tilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2)),
