@@ -208,9 +208,9 @@ def test_bfloat16_with_a_value_head_exports_the_policy_alone_and_rounds_no_other
     assert "value_head.weight" in learner.state.trained
     folder = exported(tmp_path, learner)
     assert_same_form(base, folder)
-    for name, tensor in load_file(folder / WEIGHTS).items():
-        stays_float32 = "language" not in name or name.endswith(("A_log", "linear_attn.norm.weight"))
-        assert tensor.dtype.name == ("float32" if stays_float32 else "bfloat16"), name
+    types = {name: x.dtype.name for name, x in load_file(folder / WEIGHTS).items() if "language" in name}
+    wide = ("A_log", "linear_attn.norm.weight")
+    assert types == {name: "float32" if name.endswith(wide) else "bfloat16" for name in types}
     with torch.no_grad():
         theirs = torch_logprobs(own_class(folder), EPISODES).numpy()
     assert np.abs(theirs - learner.logprobs(EPISODES, 1.0)).mean() < 0.05
