@@ -45,6 +45,7 @@ def compiled(*arguments, script="gpu_compile.py"):
     return json.loads(with_gpu_compiler(REPOSITORY / "tests" / script, *arguments))
 
 
+@pytest.mark.slow
 def test_gpu_check_passes_small_on_a_cpu_with_only_the_jax_stack():
     printed = run("-c", WITHOUT_EXTRAS, "dense")
     assert printed.count("\nok ") == 6

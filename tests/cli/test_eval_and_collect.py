@@ -62,6 +62,7 @@ def test_eval_takes_the_work_folders_checkpoint_and_prints_a_table(spoilt, tmp_p
     assert (table["rewards/solved"], table["unscored"], table["episodes"]) == ("0.000", "0", "16")
 
 
+@pytest.mark.slow
 def test_several_held_out_sources_are_scored_apart(spoilt, tmp_path, capsys):
     workdir, settings = spoilt
     files = [write_rows(tmp_path / word / "test.jsonl", [{"prompt": word * 4}] * 20) for word in "ab"]
@@ -97,6 +98,7 @@ def test_a_run_without_any_gradient_says_so(tmp_path, monkeypatch, norms, warns)
     assert ["GRPO taught nothing" in text for text in said] == [True] * warns
 
 
+@pytest.mark.slow
 def test_collected_successes_serve_as_sft_data(drawers, tmp_path):
     settings = drawers | SETTINGS
     assert mtgrpo("collect", tmp_path, settings | {"train.steps": 2}) == 0

@@ -114,6 +114,7 @@ def test_a_mesh_gives_the_gradient_of_one_device(tiny_model, on_rows, loss):
     assert relative_error(gradient(tiny_model("qwen3"), loss, 0, one_tree, MESH, devices=8), on_rows(loss, 0)) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "loss", "settings"),
     [
@@ -132,6 +133,7 @@ def test_the_row_route_gives_the_same_gradient_on_a_mesh_without_recomputation(t
     assert relative_error(result, on_rows("clip", 0)) < 1e-5
 
 
+@pytest.mark.slow
 def test_each_device_holds_its_share_and_does_at_most_a_quarter_of_the_work(tmp_path):
     folder = build_model(tmp_path, "qwen3", hidden_size=256, intermediate_size=512, vocab_size=2048)
     flops = {}

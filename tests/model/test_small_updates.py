@@ -74,7 +74,7 @@ def in_bfloat16(folder, copy, keep=()):
     return copy
 
 
-@pytest.mark.parametrize("bursts", [False, True])
+@pytest.mark.parametrize("bursts", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_sampler_keeps_it(base, bursts):
     learner = make_learner(base, LORA | {"rollout.max_episode_tokens": 64, "rollout.max_rows": 256})
     sampler = EmbeddedSampler(as_if_on_gpu(learner.spec) if bursts else learner.spec, learner.config.rollout)

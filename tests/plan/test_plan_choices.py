@@ -205,6 +205,7 @@ def test_the_command_shows_the_mesh_and_the_choices(tmp_path, capsys):
     assert all(part in said for part in ("Trainer, on 4:", "Mesh: data 1, fsdp 4, tensor 1.", f"{BUDGET}="))
 
 
+@pytest.mark.slow
 def test_a_run_uses_what_was_chosen_and_a_resume_chooses_again(tmp_path, monkeypatch, capsys, workers):
     def train(steps):
         settings = flags(SFT_ALONE | {"sft.steps": steps, "sft.batch_size": 1})

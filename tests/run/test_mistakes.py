@@ -83,6 +83,7 @@ def test_a_model_that_the_hub_does_not_have_is_named(monkeypatch, capsys):
     assert "nobody/nothing is not a folder, and the hub does not give it" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "message"), [("1 / 0", "ZeroDivisionError"), ("float('nan')", "returned nan")])
 def test_a_broken_reward_is_named_and_the_finished_steps_are_saved(drawers, tmp_path, fault, message):
     (tmp_path / "judge.py").write_text(f"def judge(episode):\n    return {fault} if episode.group >= 8 else 0.0\n")

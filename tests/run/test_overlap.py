@@ -9,6 +9,7 @@ from in_process import train
 from running import REPOSITORY, TWO_TURNS, environment, metrics
 
 
+@pytest.mark.slow
 def test_rollouts_of_the_next_step_run_during_an_update(drawers, tmp_path, monkeypatch):
     monkeypatch.setenv("DRAWER_WAIT", "0.2")
     settings = {"rollout.max_staleness": 1, "train.steps": 4, "eval.enabled": False}

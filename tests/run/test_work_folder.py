@@ -18,6 +18,7 @@ from mtgrpo_jax.run.workdir import check_usable
 from mtgrpo_jax.system.files import write_text, writing_to
 
 
+@pytest.mark.slow
 @one_device()
 def test_a_finished_folder_keeps_its_config_and_export_until_it_takes_more_steps(tmp_path, capsys):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "1+1?", "answer": "2"}\n')

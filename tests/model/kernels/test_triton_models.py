@@ -36,7 +36,7 @@ def gradient(learner):
     ("family", "settings", "devices"),
     [
         ("qwen3", {"model.lora_rank": 4, "model.keep_attention": False}, 1),
-        ("gpt_oss", MESH, 4),
+        pytest.param("gpt_oss", MESH, 4, marks=pytest.mark.slow),
         ("qwen3_moe", ON_EXPERTS | {"model.quantise": "nf4", "model.recompute": False}, 1),
     ],
 )
@@ -57,7 +57,7 @@ def test_logprobs_through_the_kernels_match_transformers(tiny_model):
 @pytest.mark.parametrize(
     ("family", "settings", "devices"),
     [
-        ("llama", MESH | {"model.lora_rank": 4, "model.quantise": "int8"}, 4),
+        pytest.param("llama", MESH | {"model.lora_rank": 4, "model.quantise": "int8"}, 4, marks=pytest.mark.slow),
         ("gpt_oss", ON_EXPERTS, 1),
         pytest.param("qwen3_5_moe", {"model.lora_rank": 4, "mesh.tensor": 2}, 2, marks=pytest.mark.slow),
     ],
@@ -94,6 +94,7 @@ def chosen(tiny_model, monkeypatch, caplog):
     choice._checked.cache_clear()
 
 
+@pytest.mark.slow
 def test_kernels_that_pass_their_checks_are_taken(chosen, monkeypatch):
     """With the interpreter's large tiles, and one of them for each kind of product."""
     monkeypatch.setattr(Layout, "capability", INTERPRETER)

@@ -49,7 +49,7 @@ def test_each_distinct_token_is_computed_once(plain):
         ({}, 1, -1),
         ({"rollout.max_rows": 3}, 1, 1),
         ({"rollout.cache_tokens": 512}, 1, 1),
-        ({"mesh.data": 2, "mesh.tensor": 2}, 8, 1),
+        pytest.param({"mesh.data": 2, "mesh.tensor": 2}, 8, 1, marks=pytest.mark.slow),
     ],
     ids=["reversed", "few rows", "evicting", "2x2x2"],
 )

@@ -141,6 +141,7 @@ def test_the_cpu_build_gets_a_python_for_which_torch_is_on_offer(old_machine, tm
     assert (install.home() / "bin" / "python").samefile(sys.executable)
 
 
+@pytest.mark.slow
 def test_doctor_names_it_and_a_run_stops_before_sft(old_machine, models, tmp_path, capfd):
     python = environment_with_vllm(tmp_path / "vllm", "13.0")
     settings = {"model.name": models["qwen3"], "rollout.engine": "vllm", "vllm.python": python, "sft.steps": 2}

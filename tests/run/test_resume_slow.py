@@ -156,6 +156,7 @@ def test_with_overlap_no_task_is_lost_or_trained_twice(drawers, tmp_path):
     assert all("importance" in line for line in metrics(tmp_path))
 
 
+@pytest.mark.slow
 def test_sigterm_and_ctrl_c_save_the_last_finished_step(mixed, unbroken, tmp_path, monkeypatch):
     """SIGTERM comes before the rollouts of step 4, and Ctrl-C before the update of step 8."""
     settings, sync, update = mixed | {"checkpoint.every": 0}, HostWorker.sync, HostWorker.update
@@ -185,6 +186,7 @@ def flip_bytes(folder):
         path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [
@@ -231,6 +233,7 @@ def test_more_steps_another_rate_and_another_mesh_are_accepted(mixed, unbroken, 
         np.testing.assert_array_equal(weight, before[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [{"model.lora_rank": 4}, {"seed": 1}, {"algo.advantage": "grpo"}, {"model.name": "random:llama"}, {"sft.steps": 9}],
@@ -243,6 +246,7 @@ def test_a_change_that_makes_the_checkpoint_meaningless_is_refused_by_name(mixed
     assert (unbroken / "config.json").read_text() == saved
 
 
+@pytest.mark.slow
 def test_other_tasks_and_a_newer_format_are_refused(mixed, unbroken, tmp_path, capsys):
     workdir = shutil.copytree(unbroken, tmp_path / "run")
     (tmp_path / "other.jsonl").write_text('{"prompt": "xxxx", "drawer": "x"}\n')

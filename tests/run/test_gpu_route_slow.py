@@ -49,6 +49,7 @@ def run(tiny_model, tmp_path_factory):
     return base, folder / "run"
 
 
+@pytest.mark.slow
 def test_it_learns_and_its_export_keeps_what_it_learnt(run):
     base, workdir = run
     assert all(line["grad_norm"] > 0 and line["sampler_gap/mean"] < 0.02 for line in metrics(workdir))
@@ -70,6 +71,7 @@ def test_it_learns_and_its_export_keeps_what_it_learnt(run):
     assert (exported - before) / (adapted - before) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["export", "export/adapter"])
 def test_the_export_has_the_bases_tokenizer_files_with_the_runs_template(run, folder):
     base, export = run[0], run[1] / folder
