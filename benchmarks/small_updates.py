@@ -18,7 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import vllm_rounding
-from benchmarks.vllm_rounding import MODEL, rms, trainers_logprobs
+from benchmarks.vllm_rounding import MODEL, print_kept_share, rms, trainers_logprobs
 from mtgrpo_jax import Episode, Trainer
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.model.files.export import model_config, model_tensors, write_json, write_tensors
@@ -92,9 +92,7 @@ def measure_small_adapter(workdir: Path) -> None:
     }
     print(f"In float32 the adapter moves {len(exact)} log-probs by {rms(exact):.3f} (root mean square).")
     for name, effect in effects.items():
-        share = effect @ exact / (exact @ exact)
-        error = rms(effect - share * exact) / np.linalg.norm(exact)
-        print(f"{name}: keeps {share:.1%} with a standard error of {error:.1%}")
+        print_kept_share(name, effect, exact)
 
 
 async def sample(sampler: EmbeddedSampler, weights: Weights, prompts: list[list[int]]) -> list[Any]:

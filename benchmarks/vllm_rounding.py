@@ -126,9 +126,13 @@ async def measure(workdir: Path, sequences: list[list[int]], chosen: list[str], 
         for route in chosen:
             own_spec, weights, exact = routes[route]
             effect = await served(client, route, own_spec, weights) - served_base
-            share = effect @ exact / (exact @ exact)
-            error = rms(effect - share * exact) / np.linalg.norm(exact)
-            print(f"{route}: keeps {share:.1%} with a standard error of {error:.1%}")
+            print_kept_share(route, effect, exact)
+
+
+def print_kept_share(name: str, effect: np.ndarray, exact: np.ndarray) -> None:
+    share = effect @ exact / (exact @ exact)
+    error = rms(effect - share * exact) / np.linalg.norm(exact)
+    print(f"{name}: keeps {share:.1%} with a standard error of {error:.1%}")
 
 
 def rms(values: np.ndarray) -> float:

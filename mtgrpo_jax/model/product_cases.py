@@ -1,6 +1,6 @@
 """Lists the forms in which a model's run launches the product kernel, so that the start-up check can try each once.
 
-The kernel's tile depends on the number of rows and on the matrix's width, so one model uses about ten.
+The kernel's tile depends on the number of rows and on the matrix's width, so a model uses several.
 """
 
 from collections.abc import Iterator

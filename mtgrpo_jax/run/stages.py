@@ -296,7 +296,7 @@ def check_positions(config: Config, model: ModelSource) -> None:
     """Beyond the positions that it was made for, a model gives no error but worse text."""
     if not (positions := model.text_config.get("max_position_embeddings")):
         return
-    rope = model.text_config.get("rope_scaling") or model.text_config.get("rope_parameters") or {}
+    rope = model.rope_config
     stretched = (rope.get("original_max_position_embeddings") or positions) * (rope.get("factor") or 1)
     if (tokens := config.rollout.max_episode_tokens) > (most := int(max(positions, stretched))):
         raise UserError(

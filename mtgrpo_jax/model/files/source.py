@@ -60,6 +60,11 @@ class ModelSource:
         return self.hf_config.get("text_config", self.hf_config)
 
     @property
+    def rope_config(self) -> dict[str, Any]:
+        """How positions are scaled, under either of the names that transformers has used."""
+        return self.text_config.get("rope_scaling") or self.text_config.get("rope_parameters") or {}
+
+    @property
     def stop_ids(self) -> list[int]:
         ids = self.generation_config.get("eos_token_id", self.text_config.get("eos_token_id"))
         ids = [ids] if isinstance(ids, int) else ids or []

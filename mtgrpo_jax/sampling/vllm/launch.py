@@ -174,7 +174,7 @@ def obstacles(config: Config, source: ModelSource, serving: Serving, gpus: Sidec
     arch, hf_config = source.architecture, source.hf_config
     if arch.heads % config.vllm.tensor_parallel:
         yield f"vllm.tensor_parallel={config.vllm.tensor_parallel} does not divide the model's {arch.heads} heads."
-    rope = source.text_config.get("rope_scaling") or source.text_config.get("rope_parameters") or {}
+    rope = source.rope_config
     # vLLM would load these without a word, and then compute another model or crash.
     if hf_config["model_type"] == "qwen2" and arch.head_dim * arch.heads != arch.hidden:
         yield "vLLM ignores the head_dim of a Qwen2, and this one's is not the usual. Use rollout.engine=jax."
