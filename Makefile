@@ -81,7 +81,7 @@ $(BIN)/uv:
 	$(or $(PYTHON),$(RECENT_PYTHON),python3) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 
-# Tests import the package from the checkout, so this installs only what it needs.
+# What the package needs.
 $(VENV)/installed: $(VENV)/installed-with-$(or $(CUDA),cpu)
 	touch $@
 
@@ -97,7 +97,7 @@ $(BIN)/mtgrpo: $(VENV)/installed
 	touch $@
 
 # The tests need PyTorch on the CPU only. That build is taken if it is on offer: the usual one is several GB.
-$(VENV)/installed-for-tests: $(VENV)/installed
+$(VENV)/installed-for-tests: $(BIN)/mtgrpo
 	@[ -z "$(HAS_CUDA_12)$(filter cuda,$(CUDA))" ] || { echo "$(VENV) is for CUDA 12, which PyTorch would overwrite. Use make test." >&2; exit 1; }
 	$(INSTALL) 'torch==2.13.0+cpu' 2>/dev/null || true
 	$(INSTALL) -r pyproject.toml --extra test

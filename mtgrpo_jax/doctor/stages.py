@@ -49,8 +49,10 @@ _ANSWER_SECONDS = 10
 
 @stage
 def packages() -> str:
+    """A checkout that is not installed states no requirements, so then only the versions are shown."""
+    requirements = {line for own in metadata.distributions(name="mtgrpo_jax") for line in own.requires or ()}
     with Problems() as problems:
-        for needed in map(Requirement, metadata.requires("mtgrpo_jax") or ()):
+        for needed in map(Requirement, sorted(requirements)):
             if needed.marker and not needed.marker.evaluate({"extra": ""}):
                 continue
             version = next((found.version for found in metadata.distributions(name=needed.name)), None)
