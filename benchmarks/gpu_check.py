@@ -25,7 +25,9 @@ from mtgrpo_jax.config import Config, resolve
 from mtgrpo_jax.learn.offload import HOST
 from mtgrpo_jax.learn.update import Learner
 from mtgrpo_jax.model.architecture import Architecture
-from mtgrpo_jax.model.kernel_checks import CHECKS, check_arguments, tolerance, tree_error
+from mtgrpo_jax.model.checks import CHECKS, check_arguments
+from mtgrpo_jax.model.checks.comparison import tolerance
+from mtgrpo_jax.model.checks.tree_attention import tree_error
 from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.kernels.products import jit_with_cublas, product_onto
 from mtgrpo_jax.model.quantised import pack, unpack

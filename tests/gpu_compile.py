@@ -20,8 +20,9 @@ from published_models import MODELS
 from benchmarks.estimate.programs import Programs, gpus
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.learn.trees import Shape
-from mtgrpo_jax.model import kernel_checks as checks
+from mtgrpo_jax.model import checks
 from mtgrpo_jax.model.architecture import Architecture
+from mtgrpo_jax.model.checks import comparison
 from mtgrpo_jax.model.kernels.grouped_product import Product
 from mtgrpo_jax.model.kernels.products import jit_with_cublas
 
@@ -152,13 +153,13 @@ def checks_report():
         like = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, spec.dtype, sharding=spec.layout.replicated), inputs
         )
-        results = functools.partial(checks._results, spec, gradients)
+        results = functools.partial(comparison._results, spec, gradients)
         calls.update(kernel_calls(jit_with_cublas(functools.partial(results, kernel)).lower(*like).compile()))
         wide = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), inputs)
         shapes = [jax.eval_shape(functools.partial(results, f), *x) for f, x in ((kernel, like), (plain, wide))]
         return float([x.shape for x in shapes[0]] != [x.shape for x in shapes[1]])
 
-    checks._error = compile_only
+    comparison.relative_error = compile_only
     kinds = {case.kind: case for (case,) in checks.check_arguments(spec, "product")}
     kinds["trained"] = kinds["frozen backward"]._replace(kind="trained backward", product=Product(90, "none", 128))
     errors = [

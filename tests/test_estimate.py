@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.estimate import hlo
-from benchmarks.estimate.costs import Workload, costs
+from benchmarks.estimate.costs import costs
+from benchmarks.estimate.work import Workload
 
 PROGRAM = """
 %layer_of (stack: bf16[4,1000,2000], n: s32[]) -> bf16[1,1000,2000] {

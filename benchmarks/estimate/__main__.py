@@ -14,8 +14,9 @@ from typing import Any
 
 from benchmarks import gpu_cases
 from benchmarks.estimate import hlo
-from benchmarks.estimate.costs import Cost, Workload, costs, scope
+from benchmarks.estimate.costs import Cost, costs, scope
 from benchmarks.estimate.programs import Programs, gpus
+from benchmarks.estimate.work import Workload
 from mtgrpo_jax.config import Config, resolve
 from mtgrpo_jax.config.recipes import parse_overrides
 from mtgrpo_jax.learn.trees import Buckets

@@ -31,6 +31,12 @@ class ModelConfig:
     keep_attention: bool | None = setting(
         None, "Keep the tree kernel's output when recomputing a layer; unset does so where memory allows."
     )
+    offload_activations: bool | None = setting(
+        None, "Keep each layer's input in host memory until the backward pass; unset does so where nothing else fits."
+    )
+    yarn_factor: float = setting(
+        1.0, "Stretches the model's positions by this factor with YaRN, in training, sampling and the export.", least=1
+    )
 
     @property
     def alpha(self) -> float:
@@ -45,6 +51,7 @@ class MeshConfig:
         least=-1,
     )  # fmt: skip
     tensor: int = setting(1, "Devices that split each matrix product; -1 takes those left over.", least=-1)
+    context: int = setting(1, "Devices that split the tokens of one tree; -1 takes those left over.", least=-1)
 
 
 @dataclass(frozen=True)
@@ -138,6 +145,12 @@ class EnvConfig:
     max_agents: int | None = setting(
         None, "Agents that run at once; unset is 512 for env.agent and 16 for env.agent_command.", least=1
     )
+    episode_folder: bool = setting(
+        False, "Give each episode a new folder with its task's files. Naming ${episodeFolder} turns this on too."
+    )
+    episode_folder_mib: int = setting(1024, "The most that one episode's folder may hold.", least=1)
+    sandbox: bool = setting(True, "Servers and commands that work in an episode's folder can write only there.")
+    sandbox_network: bool = setting(False, "Give the sandbox the network.")
 
     @property
     def has_agent(self) -> bool:
@@ -155,6 +168,9 @@ class JudgeConfig:
     timeout: float = setting(120.0, "Seconds for one request.", above=0)
     retries: int = setting(2, "Further tries after a failure or an answer out of form.", least=0)
     max_concurrency: int = setting(8, "Requests in flight.", least=1)
+    context_tokens: int = setting(
+        32_768, "The judge's context. Episodes are shortened, or a group is split, to fit it.", least=1024
+    )
 
 
 @dataclass(frozen=True)
@@ -330,6 +346,10 @@ class TrainConfig:
         "Unset is 4,096, or on a GPU what fits, up to 32,768.",
         least=16,
     )
+    keep_episodes_gib: float = setting(
+        20.0, "The most that stored training episodes take. A step over its share stores a sample of its groups.",
+        least=0,
+    )  # fmt: skip
 
     @property
     def runs(self) -> bool:

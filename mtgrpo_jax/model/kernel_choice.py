@@ -17,8 +17,9 @@ from mtgrpo_jax.config import ModelConfig
 from mtgrpo_jax.distributed.coordination import gather
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.architecture import Architecture
+from mtgrpo_jax.model.checks import CHECKS, check_arguments
+from mtgrpo_jax.model.checks.comparison import tolerance
 from mtgrpo_jax.model.dtype import compute_dtype
-from mtgrpo_jax.model.kernel_checks import CHECKS, check_arguments, tolerance
 from mtgrpo_jax.model.sharding import Layout
 from mtgrpo_jax.model.spec import ModelSpec
 
@@ -44,6 +45,7 @@ def make_spec(
         value_head=value_head,
         quantise=config.quantise,
         keep_attention=config.keep_attention is not False,
+        offload_activations=bool(config.offload_activations),
     )
     return _with_kernels(plain, config)
 
@@ -128,7 +130,7 @@ def _gpu_at_hand(spec: ModelSpec) -> jax.Device | None:
 def _failure(spec: ModelSpec, kernel: str) -> str:
     if (device := _gpu_at_hand(spec)) is None:
         return ""
-    alone = Layout(Mesh(np.full((1, 1, 1), device), spec.layout.mesh.axis_names))
+    alone = Layout(Mesh(np.full((1,) * spec.layout.mesh.devices.ndim, device), spec.layout.mesh.axis_names))
     # A plan tries many settings. Those that the kernel does not see must not cause another check.
     unseen: dict[str, Any] = {"recompute": True, "keep_attention": True, "lora_targets": (), "lora_alpha": 0}
     seen = dataclasses.replace(spec, layout=alone, lora_rank=0, quantise="none", **unseen)

@@ -31,6 +31,13 @@ class ModelSpec:
     keep_attention: bool = False  # the tree kernel's output, so that recomputing a layer does not run it again
     cache_kernel: bool = False  # for the sampler's attention
     product_kernel: bool = False  # for experts, and for the sampler's projections
+    delta_kernel: bool = False  # for Qwen3.5's recurrent layers, in training and in the sampler
+    offload_activations: bool = False  # each layer's input waits in host memory for the backward pass
+    variants: tuple[tuple[str, int], ...] = ()  # the kernels for which another tiling than the first was faster
+
+    def variant(self, kernel: str) -> int:
+        """Which of this kernel's tilings to use."""
+        return dict(self.variants).get(kernel, 0)
 
     @property
     def capability(self) -> int:

@@ -13,9 +13,9 @@ from tiny_models import flat, make_learner, perturb, random_groups, relative_err
 
 from benchmarks.steps import clip_gradient
 from mtgrpo_jax import Episode, Task, Turn, UserError
-from mtgrpo_jax.model import kernel_checks as checks
+from mtgrpo_jax.model import checks
 from mtgrpo_jax.model import kernel_choice as choice
-from mtgrpo_jax.model import product_cases
+from mtgrpo_jax.model.checks import product_cases
 from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.kernels import cache_attention, grouped_product, tree_attention
 from mtgrpo_jax.model.kernels.launch import INTERPRETER

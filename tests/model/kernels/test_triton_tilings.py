@@ -10,8 +10,9 @@ from generating import as_if_on_gpu
 from published_models import MODELS
 
 from mtgrpo_jax.config import resolve
-from mtgrpo_jax.model import kernel_checks as checks
+from mtgrpo_jax.model import checks
 from mtgrpo_jax.model.architecture import Architecture
+from mtgrpo_jax.model.checks import comparison, products
 from mtgrpo_jax.model.decoder import bind, weight_shapes
 from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.kernels import grouped_product
@@ -62,10 +63,10 @@ def test_the_check_covers_the_tilings_of_the_sampler_and_the_trainer(launched, m
     launched.clear()
 
     def trace(spec, kernel, plain, inputs, gradients=True):
-        jax.eval_shape(functools.partial(checks._results, spec, gradients, kernel), *inputs)
+        jax.eval_shape(functools.partial(comparison._results, spec, gradients, kernel), *inputs)
 
-    monkeypatch.setattr(checks, "_error", trace)
-    monkeypatch.setattr(checks, "_stack", functools.cache(checks._stack))
+    monkeypatch.setattr(comparison, "relative_error", trace)
+    monkeypatch.setattr(products, "_stack", functools.cache(products._stack))
     for case in checks.check_arguments(spec, "product"):
         checks.product_error(spec, *case)
     assert len(used) >= 4 and used <= launched

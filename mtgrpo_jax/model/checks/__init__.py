@@ -1,0 +1,29 @@
+"""Each Triton kernel, and cuDNN's attention, against plain float32 arithmetic.
+
+A check takes a spec on one device, and gives the largest relative error of the kernel's results and gradients. Its
+inputs are small, with the model's heads, type and packing.
+"""
+
+import functools
+from collections.abc import Callable
+
+from mtgrpo_jax.model.checks.cache_attention import cache_error
+from mtgrpo_jax.model.checks.products import product_error
+from mtgrpo_jax.model.checks.tree_attention import tree_error
+from mtgrpo_jax.model.spec import ModelSpec
+
+CHECKS: dict[str, Callable[..., float]] = {
+    "tree": tree_error,
+    "cudnn": functools.partial(tree_error, attention="cudnn"),
+    "cache": cache_error,
+    "product": product_error,
+}
+
+
+def check_arguments(spec: ModelSpec, kernel: str) -> list[tuple]:
+    """The further arguments of each check that this kernel needs. `spec` has the run's own mesh."""
+    if kernel != "product":
+        return [()]
+    from mtgrpo_jax.model.checks.product_cases import product_cases
+
+    return [(case,) for case in product_cases(spec)]
