@@ -43,7 +43,8 @@ def upgrade_manifest(manifest: Record, where: object) -> Record:
     """Takes and returns a checkpoint's manifest."""
     is_first_format = stored_format(manifest, CHECKPOINT_FORMAT, where) == 1
     progress = dict(manifest["progress"])
-    progress["identity"] = {"model.quantise": "none", "optim.name": "adamw"} | progress["identity"]
+    before_these_settings = {"model.quantise": "none", "optim.name": "adamw", "model.yarn_factor": 1.0}
+    progress["identity"] = before_these_settings | progress["identity"]
     if is_first_format:
         progress["place"] = progress["place"] | {"streaks": ""}
         progress["environment"] = None

@@ -148,7 +148,7 @@ def make_learner(folder, settings=(), *, devices=1, **spec_changes):
     config = resolve(
         {"model.name": str(folder), "train.micro_batch_tokens": 256, "model.lora_rank": 0} | dict(settings)
     )
-    source = find_model(config.model.name)
+    source = find_model(config.model.name).stretched(config.model.yarn_factor)
     layout = make_layout(config.mesh, source.architecture, jax.devices()[:devices])
     spec = make_spec(config.model, source.architecture, layout, value_head=config.algo.advantage == "gae")
     spec = dataclasses.replace(spec, **spec_changes)

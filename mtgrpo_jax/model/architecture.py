@@ -1,14 +1,12 @@
 """A decoder's sizes and options, read from its Hugging Face config."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from mtgrpo_jax.config import DELTA_NET_PROJECTIONS
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.model.rope import rope_frequencies, rope_settings
 
 SUPPORTED = ("qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "llama", "gpt_oss")
 RECURRENT = "recurrent_layers"  # the stack of DeltaNet layers; the attention layers' is "layers"
@@ -109,15 +107,14 @@ class Architecture:
         if config.get("quantization_config") and (family, method) != ("gpt_oss", "mxfp4"):
             raise UserError(f"This checkpoint is quantised ({method}). Name the model that it was made from.")
         hybrid = family.startswith("qwen3_5")
-        config = _text_config(config) if hybrid else config
+        config = decoder_config(config)
         if config.get("use_sliding_window") or config.get("hidden_act", "silu") != "silu":
             raise UserError(f"{family} is supported with hidden_act=silu and without use_sliding_window only.")
-        if family == "gpt_oss":
-            config = _GPT_OSS_DEFAULTS | {key: value for key, value in config.items() if value is not None}
         heads = config["num_attention_heads"]
         head_dim = config.get("head_dim") or (128 if family == "qwen3" else config["hidden_size"] // heads)
         attention_bias = config.get("attention_bias", family == "gpt_oss")
-        frequencies, gain = _rope(config, int(head_dim * config["partial_rotary_factor"]) if hybrid else head_dim)
+        rotated = int(head_dim * config["partial_rotary_factor"]) if hybrid else head_dim
+        frequencies, gain = rope_frequencies(config, rotated)
         return cls(
             vocab=config["vocab_size"],
             hidden=config["hidden_size"],
@@ -139,11 +136,17 @@ class Architecture:
         )
 
 
+def decoder_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the decoder's settings, with the defaults that transformers has for its family."""
+    if config["model_type"] == "gpt_oss":
+        return _GPT_OSS_DEFAULTS | {key: value for key, value in config.items() if value is not None}
+    return _text_config(config) if config["model_type"].startswith("qwen3_5") else config
+
+
 def _text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Qwen3.5's decoder settings, with transformers' defaults. The outer config decides whether the head is tied."""
     text = {"head_dim": 256, **config.get("text_config", config), "multimodal": "text_config" in config}
-    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-    share = rope.get("partial_rotary_factor", text.get("partial_rotary_factor", 0.25))
+    share = rope_settings(text).get("partial_rotary_factor", text.get("partial_rotary_factor", 0.25))
     return text | {"partial_rotary_factor": share, "tie_word_embeddings": config.get("tie_word_embeddings", False)}
 
 
@@ -181,38 +184,3 @@ def _mixture(config: Mapping[str, Any]) -> dict[str, Any]:
         "sinks": True,
         "windows": tuple(config["sliding_window"] if slides else 2**30 for slides in sliding),
     }
-
-
-def _rope(config: Mapping[str, Any], head_dim: int) -> tuple[np.ndarray, float]:
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    theta = rope.get("rope_theta") or config.get("rope_theta", 10_000.0)
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    base = 1 / np.float32(theta) ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
-    if kind == "default":
-        return base, 1.0
-    if kind not in ("linear", "llama3", "yarn"):
-        raise UserError(f"The rope scaling {kind} is not supported. These are: linear, llama3, yarn.")
-    trained_length = rope.get("original_max_position_embeddings") or config["max_position_embeddings"]
-    factor = rope.get("factor") or config["max_position_embeddings"] / trained_length
-    kept: Any = 0.0  # of each frequency, the share that is not slowed down
-    gain = 1.0
-    if kind == "llama3":
-        rotations = trained_length * base / (2 * math.pi)
-        kept = np.clip(
-            (rotations - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1
-        )
-    if kind == "yarn":
-        first, last = (
-            head_dim * math.log(trained_length / (2 * math.pi * rotations)) / (2 * math.log(theta))
-            for rotations in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
-        )
-        if rope.get("truncate", True):
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, head_dim - 1)
-        kept = 1 - np.clip((np.arange(head_dim // 2) - first) / (last - first or 1e-3), 0, 1)
-        growth = 0.1 * math.log(max(factor, 1))
-        over, under = rope.get("mscale"), rope.get("mscale_all_dim")
-        gain = rope.get("attention_factor") or (
-            (1 + over * growth) / (1 + under * growth) if over and under else 1 + growth
-        )
-    return base * kept + base / factor * (1 - kept), gain

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
+from jax.ad_checkpoint import checkpoint_name
 
 from mtgrpo_jax.model.array_types import Array, Float, Int
 from mtgrpo_jax.model.delta_net import DeltaNet, Recurrence
@@ -21,6 +22,8 @@ from mtgrpo_jax.model.norm import RmsNorm
 from mtgrpo_jax.model.spec import KEPT_IN_FLOAT32, ModelSpec, Weights
 
 Heads = Float[Array, "trees nodes heads head_dim"]
+
+_LAYER_INPUT = "layer input"
 
 
 class Attend(Protocol):
@@ -196,11 +199,25 @@ def _scanned(spec: ModelSpec, layers: Layer, run: Callable[..., tuple[Hidden, An
 
     def body(carry: tuple[Hidden, Any, Array], weights: Any) -> tuple[tuple[Hidden, Any, Array], None]:
         x, cache, number = carry  # a GPU would copy the number out of a scanned range, outside its CUDA graph
+        x = checkpoint_name(x, _LAYER_INPUT)
         return (*run(nnx.merge(structure, outside, weights), x, cache, number), number + 1), None
 
+    return jax.checkpoint(body, prevent_cse=False, policy=_kept_results(spec)), stack
+
+
+def _kept_results(spec: ModelSpec) -> Callable[..., Any]:
+    """Says which of a layer's results wait for the backward pass, and where. The others are computed again."""
     # Even without recomputation only the costly results are kept: autodiff would keep a copy of the weights too.
-    kept = [COSTLY, ATTENDED] if not spec.recompute else [ATTENDED] if spec.keep_attention else []
-    return jax.checkpoint(body, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(*kept)), stack
+    costly = [] if spec.recompute else [COSTLY]
+    attended = [ATTENDED] if spec.keep_attention or not spec.recompute else []
+    if not spec.offload_activations:
+        return jax.checkpoint_policies.save_only_these_names(*costly, *attended)
+    return jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=costly,
+        names_which_can_be_offloaded=[_LAYER_INPUT, *attended],
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
 
 
 @functools.lru_cache(maxsize=16)

@@ -64,13 +64,14 @@ def as_trained(source: ModelSource, workdir: Path) -> ModelSource:
 
     Today a model that stores its own head is untied whatever its config says. A run that began with it tied stays so.
     """
-    for folder in checkpoint_folders(workdir) if source.hf_overrides else ():
+    for folder in checkpoint_folders(workdir) if "tie_word_embeddings" in source.hf_overrides else ():
         with contextlib.suppress(UserError, KeyError, TypeError):  # restoring reports the damage
             trained = read_manifest(folder)["parts"]["trained"]
             if "embed_tokens.weight" not in trained or HEAD in trained:
                 return source
             tied = source.hf_config | {"tie_word_embeddings": True}
-            return ModelSource(source.name, source.folder, tied, Architecture.from_hf(tied))
+            others = {name: value for name, value in source.hf_overrides.items() if name != "tie_word_embeddings"}
+            return ModelSource(source.name, source.folder, tied, Architecture.from_hf(tied), others)
     return source
 
 

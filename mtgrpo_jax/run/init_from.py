@@ -7,6 +7,7 @@ from pathlib import Path
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.decoder import weight_shapes
+from mtgrpo_jax.model.files.adapter_overrides import adapters_yarn_factor
 from mtgrpo_jax.model.files.load import check_adapter, load_adapter
 from mtgrpo_jax.model.files.locate import locate
 from mtgrpo_jax.model.spec import ModelSpec, Weights
@@ -37,6 +38,7 @@ def find_start(config: Config, targets: Sequence[str]) -> Path:
 def _check_adapter_fits(folder: Path, base: str, config: Config, targets: Sequence[str]) -> None:
     ours = model_identity(config)
     check_adapter(folder, rank=config.model.lora_rank, alpha=ours["model.lora_alpha"], targets=targets)
+    _check_stretch(folder, adapters_yarn_factor(folder), config)
     if base == ours["model.name"]:
         return
     if folder.name == "adapter" and str(folder.resolve().parent) == ours["model.name"]:
@@ -53,8 +55,15 @@ def _check_checkpoint_fits(folder: Path, config: Config) -> None:
             "Use the same, or give that run's export folder as model.name instead."
         )
     check_base(folder, theirs, config.seed)
+    _check_stretch(folder, theirs["model.yarn_factor"], config)
     if (was := theirs["model.quantise"]) != config.model.quantise:
         logger.warning("%s was trained with model.quantise=%s, so on a slightly different base.", folder, was)
+
+
+def _check_stretch(folder: Path, trained_with: float, config: Config) -> None:
+    """A later stage may stretch the model by another factor. One that names none has most likely forgotten it."""
+    if trained_with != 1 and config.model.yarn_factor == 1:
+        raise UserError(f"model.init_from: {folder} was trained with model.yarn_factor={trained_with:g}. Set that too.")
 
 
 def start_weights(folder: Path, spec: ModelSpec) -> Weights:

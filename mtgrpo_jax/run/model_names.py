@@ -7,6 +7,7 @@ from typing import Any
 from mtgrpo_jax.config import Config, changed
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.files.adapter_files import read_adapter
+from mtgrpo_jax.model.files.adapter_overrides import adapters_yarn_factor
 from mtgrpo_jax.model.files.locate import locate
 from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.run.progress import newest_progress, read_manifest
@@ -34,7 +35,12 @@ def usual_model(config: Config, workdir: Path) -> str:
 
 def with_model(config: Config, name: str) -> Config:
     """Returns a config that loads the named model. A bad name is refused now, before any other model is scored."""
-    return config if name == BASE else changed(config, _settings_for(name))
+    if name == BASE:
+        return config
+    settings = _settings_for(name)
+    if config.model.yarn_factor != 1:  # a model may be tried on longer episodes than it was trained on
+        settings.pop("model.yarn_factor", None)
+    return changed(config, settings)
 
 
 def _settings_for(name: str) -> dict[str, Any]:
@@ -71,7 +77,7 @@ def check_base(checkpoint: Path, identity: dict[str, Any], seed: int) -> None:
 def _checkpoint_settings(folder: Path) -> dict[str, Any]:
     trained = read_manifest(folder)["progress"]["identity"]
     check_base(folder, trained, trained["seed"])
-    names = ["model.name", "model.quantise", "model.lora_rank", "model.lora_alpha"]
+    names = ["model.name", "model.quantise", "model.yarn_factor", "model.lora_rank", "model.lora_alpha"]
     if locate(trained["model.name"]).kind == "random":
         names.append("seed")  # which makes such a model
     targets = tuple(trained["model.lora_targets"] or ())
@@ -81,4 +87,4 @@ def _checkpoint_settings(folder: Path) -> dict[str, Any]:
 def _adapter_settings(folder: Path) -> dict[str, Any]:
     rank, alpha, targets = read_adapter(folder)
     lora = {"model.lora_rank": rank, "model.lora_alpha": alpha, "model.lora_targets": tuple(targets)}
-    return lora | {"model.init_from": str(folder)}
+    return lora | {"model.init_from": str(folder), "model.yarn_factor": adapters_yarn_factor(folder)}

@@ -2,13 +2,14 @@
 
 import functools
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model.architecture import Architecture
+from mtgrpo_jax.model import rope
+from mtgrpo_jax.model.architecture import Architecture, decoder_config
 from mtgrpo_jax.model.files import hub, quantised_files
 from mtgrpo_jax.model.files.fingerprint import fingerprint
 from mtgrpo_jax.model.files.locate import RANDOM_PREFIX, Location, ModelNotFound, locate
@@ -61,8 +62,36 @@ class ModelSource:
 
     @property
     def rope_config(self) -> dict[str, Any]:
-        """How positions are scaled, under either of the names that transformers has used."""
-        return self.text_config.get("rope_scaling") or self.text_config.get("rope_parameters") or {}
+        return rope.rope_settings(self.text_config)
+
+    @property
+    def positions(self) -> float:
+        """How many tokens it can read."""
+        return rope.most_positions(decoder_config(self.hf_config))
+
+    def check_positions(self, tokens: int) -> None:
+        """Refuses longer episodes than the model was made for. It would give no error, but worse text."""
+        if tokens <= (most := self.positions):
+            return
+        factor = rope.yarn_factor_for(decoder_config(self.hf_config), tokens)
+        stretch = f", or stretch them with model.yarn_factor={factor}" if factor else ""
+        raise UserError(
+            f"rollout.max_episode_tokens={tokens} is more than this model's {most} positions. "
+            f"Set it to {most} or less{stretch}."
+        )
+
+    def stretched(self, factor: float) -> "ModelSource":
+        """Returns the model with `model.yarn_factor` in its config, from which vLLM and the export take it too."""
+        if factor == 1 or not (overrides := rope.yarn_settings(decoder_config(self.hf_config), factor)):
+            return self
+        text = self.text_config | overrides
+        if "rope_parameters" not in self.text_config or self.text_config.get("rope_scaling"):
+            text["rope_scaling"] = text.pop("rope_parameters")  # transformers 4 knows only this name
+        hf_config = text
+        if "text_config" in self.hf_config:
+            hf_config, overrides = self.hf_config | {"text_config": text}, {"text_config": overrides}
+        architecture = Architecture.from_hf(hf_config)
+        return replace(self, hf_config=hf_config, architecture=architecture, hf_overrides=self.hf_overrides | overrides)
 
     @property
     def stop_ids(self) -> list[int]:
@@ -125,12 +154,12 @@ def model_source(config: Config, workdir: Path, *, write: bool = True) -> ModelS
     """Returns the model of `model.name`. A random one is written into `workdir`, unless `write` is false."""
     name = config.model.name
     if locate(name).kind != "random":
-        return find_model(name)
+        return find_model(name).stretched(config.model.yarn_factor)
     folder = (workdir / "random_model").resolve()
     if write:
         with writing_to(folder):
             write_random_model(folder, name.removeprefix(RANDOM_PREFIX), seed=config.seed)
-    return find_model(str(folder))
+    return find_model(str(folder)).stretched(config.model.yarn_factor)
 
 
 def find_model(name: str) -> ModelSource:

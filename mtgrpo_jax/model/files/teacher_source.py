@@ -31,7 +31,9 @@ def find_teacher(config: Config, scratch: Path) -> TeacherSource | None:
         return None
 
     def source_of(name: str) -> ModelSource:
-        return model_source(changed(config, {"model.name": name}), scratch / "teacher")
+        source = model_source(changed(config, {"model.name": name, "model.yarn_factor": 1.0}), scratch / "teacher")
+        is_too_short = source.positions < config.rollout.max_episode_tokens
+        return source.stretched(config.model.yarn_factor) if is_too_short else source
 
     found = locate(config.teacher.name)
     with about_the_teacher():
