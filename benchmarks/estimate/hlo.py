@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 _ITEM_BYTES = {"pred": 1, "s8": 1, "u8": 1, "bf16": 2, "f16": 2, "s16": 2, "u16": 2}
 _ITEM_BYTES |= {"f32": 4, "s32": 4, "u32": 4, "f64": 8, "s64": 8, "u64": 8}
+_ONE_FOR_ONE = ("bitcast", "reshape", "transpose", "convert", "divide")  # each result reads one element of an operand
 _COMPUTATION = re.compile(r"(?P<entry>ENTRY )?%(?P<name>\S+) \(.*\{$")
 _INSTRUCTION = re.compile(
     r"  (?P<root>ROOT )?%(?P<name>\S+) = (?P<result>.*?) (?P<opcode>[a-z][\w-]*)\((?P<operands>.*?)\)(, (?P<rest>.*))?$"
@@ -96,7 +97,7 @@ def _read_bytes(source: Instruction, body: list[Instruction]) -> float:
     total = 0.0
     for user in (each for each in body if source in each.operands):
         is_first_operand = user.operands[0] is source
-        if user.opcode in ("bitcast", "reshape", "transpose", "convert") and not user.is_root:
+        if user.opcode in _ONE_FOR_ONE and not user.is_root:
             total += _read_bytes(user, body) * source.bytes / max(user.bytes, 1)
         elif is_first_operand and user.opcode in ("dynamic-slice", "slice", "gather"):
             total += user.bytes

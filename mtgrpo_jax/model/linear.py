@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from mtgrpo_jax.model.array_types import Array, Float
 from mtgrpo_jax.model.kernels import COSTLY, cpu_gradients
+from mtgrpo_jax.model.kernels.adapted_products import Adapted, adapted_products
 from mtgrpo_jax.model.kernels.products import product, product_onto
 from mtgrpo_jax.model.quantised import packed_shapes, unpack
 from mtgrpo_jax.model.sharding import Axes
@@ -75,7 +76,7 @@ def project(
 
     `input_shards` is the number of devices that split the input channels.
     """
-    weight = parts["weight"] if storage == "none" else unpack(storage, parts["codes"], parts["scales"], spec.dtype)
+    weight = _matrix(spec, storage, parts)
     if "lora_A" in parts:
         adapted = functools.partial(_adapted, spec, parts["lora_B"] * spec.lora_scale)
         operands = x, dropout(x) if dropout else None, weight, parts["lora_A"]
@@ -85,6 +86,10 @@ def project(
     else:
         y = cpu_gradients.trained_product(x, weight)
     return y + parts["bias"] if "bias" in parts else y
+
+
+def _matrix(spec: ModelSpec, storage: str, parts: Mapping[str, Array]) -> Array:
+    return parts["weight"] if storage == "none" else unpack(storage, parts["codes"], parts["scales"], spec.dtype)
 
 
 def _adapted(spec: ModelSpec, up: Array, x: Hidden, dropped: Hidden | None, frozen: Array, down: Array) -> Hidden:
@@ -117,22 +122,49 @@ def in_compute_type(spec: ModelSpec, name: str, array: Array) -> Array:
 
 class Linear(Projection):
     def __call__(self, x: Hidden, dropout: Dropout | None, layer: Any = 0) -> Hidden:
-        """`layer` counts only where the parts are still stacked."""
-        spec, (inward, outward) = self.spec, self.axes
-        # Devices exchange the narrow form: cast, but still packed.
-        parts = {
-            part: spec.layout.for_use(in_compute_type(spec, part, getattr(self, part)[...]), *axes)
+        return project_together([self], x, dropout, layer)[0]
+
+    def parts_for_use(self) -> dict[str, Array]:
+        """Devices exchange the narrow form: cast, but still packed."""
+        return {
+            part: self.spec.layout.for_use(in_compute_type(self.spec, part, getattr(self, part)[...]), *axes)
             for part, axes in self.parts
         }
-        if spec.reads_stacks:
-            y = project_from_stack(spec, self.storage, parts, self.axes, x, layer)
-        else:
-            dropout = dropout.fold(zlib.crc32(self.name.encode())) if dropout else None
-            y = project(spec, self.storage, parts, x, dropout, spec.layout.shards_in_use(x.shape[-1], inward))
-        y = spec.layout.constrain(y, "trees", None, None if outward == "embed" else outward)
-        if spec.layout.on_gpu and spec.layout.gather_weights and not spec.recompute:
-            y = jax.lax.optimization_barrier(y)  # or XLA runs the product again, straight into the stack that is kept
-        return checkpoint_name(y, COSTLY)
+
+
+def project_together(linears: Sequence[Linear], x: Hidden, dropout: Dropout | None, layer: Any = 0) -> list[Hidden]:
+    """Applies each of these projections to the same input. `layer` counts only where the parts are still stacked."""
+    spec = linears[0].spec
+    input_shards = spec.layout.shards_in_use(x.shape[-1], linears[0].axes[0])
+    all_adapted = all(linear.name in spec.lora_targets for linear in linears)
+    if spec.reads_stacks:
+        ys = [project_from_stack(spec, each.storage, each.parts_for_use(), each.axes, x, layer) for each in linears]
+    elif spec.layout.on_gpu and all_adapted and not dropout and input_shards == 1:
+        ys = _adapted_together(spec, linears, x)
+    else:
+        dropouts = [dropout.fold(zlib.crc32(each.name.encode())) if dropout else None for each in linears]
+        ys = [
+            project(spec, each.storage, each.parts_for_use(), x, own_dropout, input_shards)
+            for each, own_dropout in zip(linears, dropouts, strict=True)
+        ]
+    return [_placed_and_kept(spec, linear.axes[1], y) for linear, y in zip(linears, ys, strict=True)]
+
+
+def _adapted_together(spec: ModelSpec, linears: Sequence[Linear], x: Hidden) -> list[Hidden]:
+    all_parts = [linear.parts_for_use() for linear in linears]
+    projections = [
+        Adapted(frozen=_matrix(spec, linear.storage, parts), down=parts["lora_A"], up=parts["lora_B"] * spec.lora_scale)
+        for linear, parts in zip(linears, all_parts, strict=True)
+    ]
+    ys = adapted_products(x, projections)
+    return [y + parts["bias"] if "bias" in parts else y for y, parts in zip(ys, all_parts, strict=True)]
+
+
+def _placed_and_kept(spec: ModelSpec, outward: str | None, y: Hidden) -> Hidden:
+    y = spec.layout.constrain(y, "trees", None, None if outward == "embed" else outward)
+    if spec.layout.on_gpu and spec.layout.gather_weights and not spec.recompute:
+        y = jax.lax.optimization_barrier(y)  # or XLA runs the product again, straight into the stack that is kept
+    return checkpoint_name(y, COSTLY)
 
 
 class Mlp(nnx.Module):
@@ -144,8 +176,8 @@ class Mlp(nnx.Module):
         self.down_proj = Linear(spec, "down_proj", wide[::-1], ("mlp", "embed"), bias=arch.mlp_bias)
 
     def __call__(self, x: Hidden, dropout: Dropout | None, layer: Any = 0) -> Hidden:
-        inner = jax.nn.silu(self.gate_proj(x, dropout, layer)) * self.up_proj(x, dropout, layer)
-        return self.down_proj(inner, dropout, layer)
+        gate, up = project_together([self.gate_proj, self.up_proj], x, dropout, layer)
+        return self.down_proj(jax.nn.silu(gate) * up, dropout, layer)
 
 
 def _plain(x: Hidden, weight: Array) -> Hidden:

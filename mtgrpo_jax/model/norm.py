@@ -18,12 +18,19 @@ class RmsNorm(nnx.Module):
         self.weight = parameter(spec, (size,), (None,), stacked=stacked)
 
     def __call__(self, x: Array) -> Array:
-        weight, eps = self.weight[...].astype(jnp.float32), self.spec.architecture.norm_eps
-        weight = weight + self.offset if self.offset else weight
-        return normalised(self.spec, eps, x.astype(jnp.float32), weight).astype(x.dtype)
+        eps = self.spec.architecture.norm_eps
+        return normalised(self.spec, eps, x.astype(jnp.float32), self.gains()).astype(x.dtype)
+
+    def gains(self) -> Array:
+        weight = self.weight[...].astype(jnp.float32)
+        return weight + self.offset if self.offset else weight
 
 
 def normalised(spec: ModelSpec, eps: float, x: Array, weight: Array) -> Array:
     if not spec.layout.on_gpu:
         return cpu_gradients.normalised(eps, x, weight)
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * weight
+    return x * inverse_rms(eps, x) * weight
+
+
+def inverse_rms(eps: float, x: Array) -> Array:
+    return jax.lax.rsqrt(jnp.mean(jnp.square(x.astype(jnp.float32)), axis=-1, keepdims=True) + eps)

@@ -1,4 +1,4 @@
-"""What an update does differently on a GPU: the host stays ahead, and the gradients are autodiff's."""
+"""What an update does differently on a GPU: the host stays ahead, and the gradients take other forms."""
 
 import jax
 import pytest
@@ -35,10 +35,19 @@ def test_each_micro_batch_is_laid_out_after_the_last_has_started_and_metrics_are
     assert waits == [False] * len(started)  # never for the one that it has just started
 
 
-@pytest.mark.parametrize("rank", [0, 4])
-def test_a_gpu_takes_no_hand_written_gradient_and_gets_the_same_result(tiny_model, monkeypatch, rank):
+@pytest.mark.parametrize(
+    ("family", "settings", "devices"),
+    [
+        ("qwen3", {}, 1),
+        ("qwen3", {"model.lora_rank": 4}, 1),
+        pytest.param("qwen3_5", {}, 1, marks=pytest.mark.slow, id="a quarter of each head rotates"),
+        pytest.param("qwen2", {"model.lora_rank": 4, "model.recompute": False}, 1, marks=pytest.mark.slow, id="biases"),
+        pytest.param("qwen3", {"model.lora_rank": 4, "mesh.tensor": 2}, 4, marks=pytest.mark.slow, id="mesh"),
+    ],
+)
+def test_a_gpus_forms_give_the_cpus_gradient(tiny_model, monkeypatch, family, settings, devices):
     monkeypatch.setattr(cpu_gradients, "MERGED_FROM", 128)
-    on_cpu = perturb(make_learner(tiny_model("qwen3"), {"model.lora_rank": rank}))
+    on_cpu = perturb(make_learner(tiny_model(family), settings, devices=devices))
     wanted, _ = clip_gradient(on_cpu, random_groups(0))
     for name in ("normalised", "trained_product", "low_rank", "merged"):
         monkeypatch.delattr(cpu_gradients, name)

@@ -1,4 +1,4 @@
-"""All that is tuned for one platform: Triton kernels for GPUs, and hand-written gradients for CPUs.
+"""All that is tuned for one platform: Triton kernels for GPUs, and hand-written gradients.
 
 The Triton kernels need Python 3.12, so their modules are imported only where they are used.
 """

@@ -1,4 +1,4 @@
-"""Projections and the norm with hand-written gradients, which are faster on a CPU. A GPU leaves them to autodiff."""
+"""Projections and the norm with hand-written gradients, which are faster on a CPU."""
 
 import jax
 
