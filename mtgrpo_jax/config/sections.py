@@ -23,7 +23,9 @@ class ModelConfig:
     lora_targets: tuple[str, ...] = setting((*PROJECTIONS, *DELTA_NET_PROJECTIONS),
                                             "Projections that get an adapter, of those that the model has.",
                                             choices=(*PROJECTIONS, *DELTA_NET_PROJECTIONS, "experts"))  # fmt: skip
-    recompute: bool = setting(True, "Recompute each layer in the backward pass instead of keeping its activations.")
+    recompute: bool | None = setting(
+        None, "Recompute each layer in the backward pass; unset keeps its activations where that is faster and fits."
+    )
     attention: str = setting("auto", "In training; auto takes the first of triton, cudnn and blockwise that works.",
                              choices=("auto", "blockwise", "cudnn", "triton"))  # fmt: skip
     quantise: str = setting("none", "How the frozen matrices under LoRA are stored.", choices=("none", "nf4", "int8"))
@@ -32,7 +34,7 @@ class ModelConfig:
         None, "Keep the tree kernel's output when recomputing a layer; unset does so where memory allows."
     )
     offload_activations: bool | None = setting(
-        None, "Keep each layer's input in host memory until the backward pass; unset does so where nothing else fits."
+        None, "Keep what each layer saves for the backward pass in host memory; unset does so where nothing else fits."
     )
     yarn_factor: float = setting(
         1.0, "Stretches the model's positions by this factor with YaRN, in training, sampling and the export.", least=1

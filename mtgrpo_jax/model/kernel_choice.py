@@ -40,7 +40,7 @@ def make_spec(
         lora_rank=config.lora_rank,
         lora_alpha=config.alpha,
         lora_targets=architecture.lora_targets(config.lora_targets) if config.lora_rank else (),
-        recompute=config.recompute,
+        recompute=config.recompute is not False,
         attention="blockwise",
         value_head=value_head,
         quantise=config.quantise,
@@ -133,7 +133,7 @@ def _failure(spec: ModelSpec, kernel: str) -> str:
     alone = Layout(Mesh(np.full((1,) * spec.layout.mesh.devices.ndim, device), spec.layout.mesh.axis_names))
     # A plan tries many settings. Those that the kernel does not see must not cause another check.
     unseen: dict[str, Any] = {"recompute": True, "keep_attention": True, "lora_targets": (), "lora_alpha": 0}
-    seen = dataclasses.replace(spec, layout=alone, lora_rank=0, quantise="none", **unseen)
+    seen = dataclasses.replace(spec, layout=alone, lora_rank=0, quantise="none", offload_activations=False, **unseen)
     return next(filter(None, (_checked(seen, kernel, *case) for case in check_arguments(spec, kernel))), "")
 
 

@@ -81,6 +81,7 @@ def identity(run: Provenance) -> dict[str, Any]:
     config = run.config
     return start_identity(config) | {
         "model.quantise": config.model.quantise,
+        "model.yarn_factor": config.model.yarn_factor,
         "optim.name": config.optim.name,
         "seed": config.seed,
         "data.shuffle": config.data.shuffle,

@@ -293,15 +293,7 @@ def model(config: Config, workdir: Path, folder: Path, hosts: HostGroup) -> Mode
 
 @stage(Scope.MODEL)
 def check_positions(config: Config, model: ModelSource) -> None:
-    """Beyond the positions that it was made for, a model gives no error but worse text."""
-    if not (positions := model.text_config.get("max_position_embeddings")):
-        return
-    rope = model.rope_config
-    stretched = (rope.get("original_max_position_embeddings") or positions) * (rope.get("factor") or 1)
-    if (tokens := config.rollout.max_episode_tokens) > (most := int(max(positions, stretched))):
-        raise UserError(
-            f"rollout.max_episode_tokens={tokens} is more than this model's {most} positions. Set it to {most} or less."
-        )
+    model.check_positions(config.rollout.max_episode_tokens)
 
 
 @stage(Scope.MODEL)
