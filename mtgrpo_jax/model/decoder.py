@@ -17,14 +17,18 @@ from mtgrpo_jax.model.array_types import Array, Float, Int
 from mtgrpo_jax.model.delta_net import DeltaNet, Recurrence
 from mtgrpo_jax.model.experts import Mixture
 from mtgrpo_jax.model.kernels import ATTENDED, COSTLY
-from mtgrpo_jax.model.linear import Dropout, Hidden, Linear, Mlp, parameter
+from mtgrpo_jax.model.linear import Dropout, Hidden, Linear, Mlp, parameter, project_together
 from mtgrpo_jax.model.norm import RmsNorm
+from mtgrpo_jax.model.rotary import Heads, normalise_and_rotate, rotate
 from mtgrpo_jax.model.spec import KEPT_IN_FLOAT32, ModelSpec, Weights
 
+<<<<<<< ours
 Heads = Float[Array, "trees nodes heads head_dim"]
 
 _LAYER_INPUT = "layer input"
 
+=======
+>>>>>>> theirs
 
 class Attend(Protocol):
     """Gives the outputs and the cache. It alone knows which token sees which. Only a model with sinks passes them."""
@@ -62,25 +66,18 @@ class SelfAttention(nnx.Module):
     ) -> tuple[Heads, ...]:
         """Queries, keys, values and, if attention is gated, the gates."""
         arch = self.architecture
-        q, k, v = (
-            projection(x, dropout, layer).reshape(*x.shape[:2], heads, -1)
-            for projection, heads in (
-                (self.q_proj, arch.heads),
-                (self.k_proj, arch.kv_heads),
-                (self.v_proj, arch.kv_heads),
-            )
-        )
+        q, k, v = project_together([self.q_proj, self.k_proj, self.v_proj], x, dropout, layer)
+        q = q.reshape(*x.shape[:2], arch.heads, -1)
+        k, v = (each.reshape(*x.shape[:2], arch.kv_heads, -1) for each in (k, v))
         q, *gate = jnp.split(q, 2, axis=-1) if arch.gated_attention else [q]
-        if arch.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        return _rotate(q, *rotation), _rotate(k, *rotation), v, *gate
-
-
-def _rotate(x: Heads, cos: Array, sin: Array) -> Heads:
-    """Channels beyond those that have a frequency stay as they are."""
-    half = cos.shape[-1]
-    first, second, *rest = jnp.split(x.astype(jnp.float32), [half, 2 * half] if 2 * half < x.shape[-1] else 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], axis=-1).astype(x.dtype)
+        if not arch.qk_norm:
+            return rotate(q, *rotation), rotate(k, *rotation), v, *gate
+        return (
+            normalise_and_rotate(self.q_norm, q, *rotation),
+            normalise_and_rotate(self.k_norm, k, *rotation),
+            v,
+            *gate,
+        )
 
 
 class Layer(nnx.Module):
