@@ -22,13 +22,8 @@ from mtgrpo_jax.model.norm import RmsNorm
 from mtgrpo_jax.model.rotary import Heads, normalise_and_rotate, rotate
 from mtgrpo_jax.model.spec import KEPT_IN_FLOAT32, ModelSpec, Weights
 
-<<<<<<< ours
-Heads = Float[Array, "trees nodes heads head_dim"]
-
 _LAYER_INPUT = "layer input"
 
-=======
->>>>>>> theirs
 
 class Attend(Protocol):
     """Gives the outputs and the cache. It alone knows which token sees which. Only a model with sinks passes them."""
