@@ -1,5 +1,6 @@
 """Settings that are valid alone and make no sense together."""
 
+import re
 from collections.abc import Iterator
 
 from mtgrpo_jax.config.sections import Config, DataConfig, TeacherConfig
@@ -56,6 +57,10 @@ def _agent_contradictions(config: Config) -> Iterator[str]:
         yield "env.max_agents does nothing without env.agent or env.agent_command."
     if config.rollout.shorten_results and env.has_agent:
         yield "rollout.shorten_results is for our own loop. Your agent keeps its history itself."
+    try:
+        re.compile(env.agent_tool_error)
+    except (re.error, OverflowError, RecursionError) as error:
+        yield f"env.agent_tool_error is no regular expression ({error})."
 
 
 def _programme_contradictions(config: Config) -> Iterator[str]:

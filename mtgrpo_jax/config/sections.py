@@ -144,6 +144,9 @@ class EnvConfig:
     agent: str = setting("", "Your own agent, as file.py:function. It plays the episodes in place of our loop.")
     agent_command: str = setting("", "Your own agent, as a command line that runs once for each episode.")
     agent_variables: tuple[str, ...] = setting((), "Variables with secret-like names that env.agent_command does get.")
+    agent_tool_error: str = setting(
+        "", "A regular expression that finds a tool's error in a result that your agent sends over OpenAI's APIs."
+    )
     max_agents: int | None = setting(
         None, "Agents that run at once; unset is 512 for env.agent and 16 for env.agent_command.", least=1
     )

@@ -29,7 +29,7 @@ REWARD_SETTINGS = (
 EPISODE_SETTINGS = (
     *("env.options", "env.system_prompt", "env.agent_command", "rollout.thinking", "rollout.top_p"),
     *("rollout.max_turns", "rollout.max_calls_per_turn", "rollout.max_turn_tokens", "rollout.max_episode_tokens"),
-    *("rollout.shorten_results", "tools.include", "tools.exclude"),
+    *("rollout.shorten_results", "tools.include", "tools.exclude", "env.agent_tool_error"),
 )
 _SCORING_SETTINGS = frozenset({*REWARD_SETTINGS, *EPISODE_SETTINGS, "env.name", "env.agent", "env.success"})
 
