@@ -43,7 +43,8 @@ class Passes:
     def pack(self, sequences: Sequence[TokenSequence]) -> Sequence[MicroBatch]:
         needs = {"rows": backend(self.spec).rows, "chunks": self.spec.architecture.recurrent is not None}
         if not (room := self.pair_room):
-            return Packing(sequences, budget=self.budget, trees=self.spec.layout.trees, **needs)
+            layout = self.spec.layout
+            return Packing(sequences, budget=self.budget, trees=layout.trees, context=layout.context, **needs)
         whole, halves = (pack(sequences, budget=nodes, trees=1, **needs) for nodes in (self.budget, room))
         return halves if pairs.cost(halves, room) < pairs.cost(whole, room) else whole
 
@@ -66,7 +67,7 @@ class Passes:
         """A forward pass. Each result has a value for every sampled token, in the order before packing."""
         layout = self.spec.layout
         results = yield from self.run(
-            lambda n: step.predict(self.spec, weights, layout.put(batches[n].trees, "trees"), temperature),
+            lambda n: step.predict(self.spec, weights, layout.put(batches[n].trees, "whole_trees"), temperature),
             batches,
             can_stop,
         )

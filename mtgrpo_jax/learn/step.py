@@ -11,6 +11,7 @@ from mtgrpo_jax.config import OptimConfig
 from mtgrpo_jax.learn import offload, optimiser
 from mtgrpo_jax.learn.losses import Objective, Predictions, Targets, target_losses
 from mtgrpo_jax.learn.trees import Trees
+from mtgrpo_jax.model import context
 from mtgrpo_jax.model.array_types import Array
 from mtgrpo_jax.model.attention import training_attention
 from mtgrpo_jax.model.decoder import Dropout, bind, like_weights, weight_shapes
@@ -28,25 +29,32 @@ class TrainState(NamedTuple):
 def _forward(
     spec: ModelSpec, objective: Objective, weights: Weights, trees: Trees, temperature: Array, key: Array | None
 ) -> Predictions:
-    take = jax.vmap(lambda values, indices: values[indices])
-    decoder = bind(spec, weights)
+    decoder, layout = bind(spec, weights), spec.layout
     dropout = Dropout(objective.dropout, key) if objective.dropout and key is not None else None
     attend = training_attention(spec, trees.visibility, trees.positions)
     recurrence = trees.chunks and tree_recurrence(spec, trees.chunks, trees.visibility.subtree_end)
-    hidden, _ = decoder(trees.tokens, trees.positions, attend, dropout=dropout, recurrence=recurrence)
-    hidden = take(jax.lax.stop_gradient(hidden) if objective.only_value_head else hidden, trees.edge_nodes)
+    tokens, positions = context.in_parts(layout, trees.tokens), context.in_parts(layout, trees.positions)
+    hidden, _ = decoder(tokens, positions, attend, dropout=dropout, recurrence=recurrence)
+    if objective.only_value_head:
+        hidden = jax.lax.stop_gradient(hidden)
+    hidden = context.take_nodes(layout, hidden, context.dealt(layout, trees.edge_nodes))
     with jax.named_scope("head"):
         logprobs, entropy = token_logprobs(
             spec,
             decoder.head(),
             hidden,
-            trees.edge_ids,
-            used=trees.edge_count.max(),
+            context.in_parts(layout, context.dealt(layout, trees.edge_ids)),
+            used=-(-trees.edge_count.max() // layout.context),
             temperature=temperature,
             entropy_gradient=objective.entropy_coef > 0,
         )
     values = decoder.value_head(hidden) if spec.value_head else jnp.zeros_like(logprobs)
-    return Predictions(*(take(per_edge, trees.target_edges) for per_edge in (logprobs, entropy, values)))
+
+    def per_target(by_part: Array) -> Array:
+        take = jax.vmap(lambda per_edge, edges: per_edge[edges])
+        return layout.constrain(take(context.collected(layout, by_part), trees.target_edges), "whole_trees", "targets")
+
+    return Predictions(per_target(logprobs), per_target(entropy), per_target(values))
 
 
 @functools.partial(jit_with_cublas, static_argnames="spec")

@@ -11,6 +11,7 @@ The episodes `a b c d` and `a b e f` share `a b`. A last id predicts nothing, so
     subtree_end  4  4  3  4     `e` does not see `c`, since node 3 is not below subtree_end[2]
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -105,12 +106,26 @@ def pack(
 
 
 class Packing(Sequence[MicroBatch]):
-    """The same, but each micro-batch is laid out when it is first asked for: while the one before it runs."""
+    """The same, but each micro-batch is laid out when it is first asked for: while the one before it runs.
+
+    `context` devices split each tree.
+    """
 
     def __init__(
-        self, episodes: Sequence[TokenSequence], *, budget: int, trees: int, rows: bool, chunks: bool = False
+        self,
+        episodes: Sequence[TokenSequence],
+        *,
+        budget: int,
+        trees: int,
+        rows: bool,
+        chunks: bool = False,
+        context: int = 1,
     ) -> None:
-        self._trees, self._planned = trees, _plan(_sorted_rows(episodes), budget, trees, rows, chunks)
+        ordered = _sorted_rows(episodes)
+        longest = max((len(row.inputs) for row in ordered), default=1)
+        buckets = Buckets(budget, padded_row(longest) if rows else 0, chunks, context)
+        self._trees = trees
+        self._planned = _plan(ordered, buckets, trees) if ordered else []
         self._laid_out: dict[int, MicroBatch] = {}
 
     def __len__(self) -> int:
@@ -123,12 +138,7 @@ class Packing(Sequence[MicroBatch]):
         return self._laid_out[number]
 
 
-def _plan(ordered: list[_Row], budget: int, trees: int, rows: bool, chunks: bool) -> list[tuple[Shape, list[_Cut]]]:
-    if not ordered:
-        return []
-    longest = max(len(row.inputs) for row in ordered)
-    buckets = Buckets(budget, padded_row(longest) if rows else 0, chunks)
-
+def _plan(ordered: list[_Row], buckets: "Buckets", trees: int) -> list[tuple[Shape, list[_Cut]]]:
     def plan(nodes: int) -> list[tuple[Shape, list[_Cut]]]:
         cuts = sorted(_cut(ordered, buckets.roomiest(nodes)), key=lambda cut: -cut.size)
         batches = [cuts[start : start + trees] for start in range(0, len(cuts), trees)]
@@ -143,12 +153,16 @@ def padded_row(inputs: int) -> int:
 
 
 class Buckets:
-    def __init__(self, budget: int, row_length: int, chunks: bool = False) -> None:
+    def __init__(self, budget: int, row_length: int, chunks: bool = False, context: int = 1) -> None:
         self.row_length, self.chunks = row_length, chunks
-        multiple = KERNEL_MULTIPLE if budget >= 2 * KERNEL_MULTIPLE else 16
+        part = math.ceil(budget / context)  # the sizes are chosen for one device's part of a tree
+        multiple = KERNEL_MULTIPLE if part >= 2 * KERNEL_MULTIPLE else 16
+        if context > 1:
+            part = math.ceil(part / multiple) * multiple  # so that an episode as long as the budget still fits
         eighths = range(1, 9) if budget >= _FINE_FROM else (1, 2, 4, 6, 8)
-        self.sizes = sorted({max(1, budget * n // 8 // multiple) * multiple for n in eighths})
-        self.stride = max(1, budget // 2 // multiple) * multiple  # of the buckets above the budget, for long episodes
+        self.sizes = sorted({max(1, part * n // 8 // multiple) * multiple * context for n in eighths})
+        # Of the buckets above the budget, for long episodes.
+        self.stride = max(1, part // 2 // multiple) * multiple * context
 
     def roomiest(self, nodes: int, repeats: int = ROW_TOKENS_PER_NODE) -> Shape:
         """With one repeat it is the tight shape of that size, for trees that share little and seldom fork."""

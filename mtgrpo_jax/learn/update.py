@@ -123,7 +123,7 @@ class Learner:
         def start(n: int) -> dict[str, jax.Array]:
             places, own = batches[n].places, n % len(gradients)
             placed: Any = {name: np.where(places >= 0, x[places], 0).astype(np.float32) for name, x in columns.items()}
-            trees, targets = self.spec.layout.put((batches[n].trees, Targets(**placed)), "trees")
+            trees, targets = self.spec.layout.put((batches[n].trees, Targets(**placed)), "whole_trees")
             key = np.random.SeedSequence([self.config.seed, step, n]).generate_state(2)
             gradients[own], metrics = jitted.accumulate(
                 self.spec, objective, gradients[own], self.state.trained, self.frozen, trees, targets, temperature, key

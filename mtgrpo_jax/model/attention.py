@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
+from mtgrpo_jax.model import context
 from mtgrpo_jax.model.array_types import Array, Int
 from mtgrpo_jax.model.decoder import Attend, Heads
 from mtgrpo_jax.model.kernels.blockwise import Window, tree_attention
@@ -48,14 +49,46 @@ def training_attention(spec: ModelSpec, visibility: Visibility, depths: Array | 
 
     def attend(q: Heads, k: Heads, v: Heads, cache: None, layer: Array, sinks: Any = None) -> tuple[Heads, None]:
         size = jnp.array([sizes.index(window) for window in windows])[layer] if windows else 0
-        # Each device has whole trees and whole heads, so attention needs no communication.
         heads = layout.sharding(k.shape, ("trees", None, "heads")).spec
-        specs = heads, heads, heads, P(heads[0]), P(heads[2])
-        local = functools.partial(backend(spec).attend, spec)
+        trees = layout.sharding(visibility.subtree_end.shape, ("whole_trees",)).spec
+        specs = heads, heads, heads, trees, P(heads[2])
+        local = functools.partial(backend(spec).attend if layout.context == 1 else _attend_by_heads, spec)
         sharded = jax.shard_map(local, mesh=layout.mesh, in_specs=specs, out_specs=heads, check_vma=False)
         return sharded(q, k, v, jax.tree.map(lambda x: x[size], by_size), sinks), cache
 
     return attend
+
+
+def _head_copies(spec: ModelSpec) -> int:
+    """How often each key-value head is copied, so that the devices on `context` can take equally many."""
+    kv_heads = spec.architecture.kv_heads // spec.layout.mesh.shape["tensor"]
+    return spec.layout.context // math.gcd(kv_heads, spec.layout.context)
+
+
+def device_heads(spec: ModelSpec) -> tuple[int, int]:
+    """The query heads and the key-value heads with which one device attends over a whole tree."""
+    arch, copies = spec.architecture, _head_copies(spec)
+    kv_heads = arch.kv_heads * copies // (spec.layout.mesh.shape["tensor"] * spec.layout.context)
+    return kv_heads * math.ceil(arch.heads // arch.kv_heads / copies), kv_heads
+
+
+def _attend_by_heads(spec: ModelSpec, q: Heads, k: Heads, v: Heads, prepared: Any, sinks: Array | None) -> Heads:
+    """For a device that holds a part of a tree. The copies of a key-value head share out its query heads."""
+    kv_heads, group, copies = k.shape[2], q.shape[2] // k.shape[2], _head_copies(spec)
+
+    def in_equal_groups(x: Array, axis: int) -> Array:
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        groups = context.padded_to_multiple(x.reshape(*before, kv_heads, group, *after), axis + 1, copies)
+        return groups.reshape(*before, -1, *after)
+
+    def copied(x: Heads) -> Heads:
+        return jnp.repeat(x.astype(jnp.float32), copies, axis=2).astype(x.dtype)  # gradients are summed in float32
+
+    padded_q = in_equal_groups(q, 2)
+    own = [context.to_whole_trees(x) for x in (padded_q, copied(k), copied(v))]
+    own_sinks = None if sinks is None else context.own_heads(in_equal_groups(sinks, 0))
+    out = context.to_parts(backend(spec).attend(spec, own[0], own[1], own[2], prepared, own_sinks), padded_q.shape[2])
+    return out.reshape(*k.shape[:3], -1, k.shape[3])[:, :, :, :group].reshape(q.shape)
 
 
 def _prepare_kernel(spec: ModelSpec, visibility: Visibility, depths: Any, window: int | None) -> Any:

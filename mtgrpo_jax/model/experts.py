@@ -1,8 +1,8 @@
 """A mixture of experts that drops no token, at a cost that follows the active experts.
 
-Each expert stays whole on one device of `fsdp` x `tensor`. Tokens come to it, since they are far smaller. A device
-sorts its tokens by expert. A kernel then multiplies them all at once (`grouped_experts.py`), or the plain form here
-goes through as many blocks of them as there are. An expert that no token chose is neither read nor unpacked.
+Each expert stays whole on one device of `fsdp` x `context` x `tensor`. Tokens come to it, since they are far smaller.
+A device sorts its tokens by expert. A kernel then multiplies them all at once (`grouped_experts.py`), or the plain form
+here goes through as many blocks of them as there are. An expert that no token chose is neither read nor unpacked.
 `jax.lax.ragged_dot` would multiply every token by every expert.
 """
 
@@ -28,7 +28,6 @@ from mtgrpo_jax.model.linear import (
     project,
     project_from_stack,
 )
-from mtgrpo_jax.model.sharding import MESH_AXES
 from mtgrpo_jax.model.spec import ModelSpec
 
 Tokens = Float[Array, "tokens channels"]
@@ -102,7 +101,7 @@ class Mixture(nnx.Module):
         frozen = {path: array for path, array in parts.items() if path not in trained}
 
         holders = layout.sharding((spec.architecture.experts,), ("experts",)).spec[0]
-        trees = layout.sharding(x.shape, ("trees",)).spec[0] and MESH_AXES["trees"]
+        trees = layout.sharding(x.shape, ("trees",)).spec[0]
         trees = tuple(axis for axis in trees or () if axis not in (holders or ())) or None
 
         def local(x: Hidden, gates: Array, chosen: Array, layer: Array, trained: Parts, frozen: Parts) -> Array:

@@ -1,4 +1,4 @@
-"""The (data, fsdp, tensor) mesh, and the one table that maps logical axes onto it."""
+"""The (data, fsdp, context, tensor) mesh, and the one table that maps logical axes onto it."""
 
 import math
 from collections.abc import Sequence
@@ -17,12 +17,14 @@ Axes = tuple[str | None, ...]
 
 MESH_AXES: dict[str | None, tuple[str, ...]] = {
     None: (),
-    "trees": ("data", "fsdp"),
-    "embed": ("fsdp",),
+    "trees": ("data", "fsdp", "context"),  # the decoder takes each part of a tree as a tree: see `context.py`
+    "whole_trees": ("data", "fsdp"),
+    "targets": ("context",),
+    "embed": ("fsdp", "context"),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
-    "experts": ("fsdp", "tensor"),
+    "experts": ("fsdp", "context", "tensor"),
 }
 
 
@@ -37,7 +39,12 @@ class Layout:
     @property
     def trees(self) -> int:
         """Trees in a micro-batch: one for each device that splits the batch."""
-        return math.prod(self.mesh.shape[axis] for axis in MESH_AXES["trees"])
+        return self._devices(MESH_AXES["whole_trees"])
+
+    @property
+    def context(self) -> int:
+        """Devices that split the nodes of one tree."""
+        return self.mesh.shape["context"]
 
     @property
     def on_gpu(self) -> bool:
@@ -54,17 +61,24 @@ class Layout:
 
     def sharding(self, shape: Sequence[int], axes: Axes) -> NamedSharding:
         """`axes` names the leading axes; the rest stay whole."""
-        spec = [
-            MESH_AXES[axis] if size % math.prod(self.mesh.shape[name] for name in MESH_AXES[axis]) == 0 else ()
-            for size, axis in zip(shape, axes, strict=False)
-        ]
+        spec = [self._mesh_axes(size, axis) for size, axis in zip(shape, axes, strict=False)]
         return NamedSharding(self.mesh, PartitionSpec(*(names or None for names in spec)))
+
+    def _mesh_axes(self, size: int, axis: str | None) -> tuple[str, ...]:
+        """What `context` does not divide is still split by the other mesh axes."""
+        names = MESH_AXES[axis]
+        if self.context == 1 or size % self._devices(names):
+            names = tuple(name for name in names if name != "context")
+        return () if size % self._devices(names) else names
+
+    def _devices(self, mesh_axes: Sequence[str]) -> int:
+        return math.prod(self.mesh.shape[name] for name in mesh_axes)
 
     def constrain(self, array: jax.Array, *axes: str | None) -> jax.Array:
         return jax.lax.with_sharding_constraint(array, self.sharding(array.shape, axes))
 
     def for_use(self, weight: jax.Array, *axes: str | None) -> jax.Array:
-        """A weight as a product needs it: whole along fsdp, still split along tensor."""
+        """A weight as a product needs it: whole along fsdp and context, still split along tensor."""
         if not self.gather_weights:
             return weight
         return self.constrain(weight, *(None if axis == "embed" else axis for axis in axes))
@@ -95,29 +109,35 @@ def _same(array: jax.Array) -> jax.Array:
     return array
 
 
-def dividing_fsdp(architecture: Architecture, devices: int, tensor: int) -> int:
-    """The largest factor of `devices` that splits the model's width, and its experts together with `tensor`."""
-    return math.gcd(devices, architecture.hidden, architecture.experts // math.gcd(architecture.experts, tensor))
+def dividing_fsdp(architecture: Architecture, devices: int, tensor: int, context: int = 1) -> int:
+    """The largest factor of `devices` that splits the model's width and its experts, together with the other axes."""
+    width = architecture.hidden // math.gcd(architecture.hidden, context)
+    experts = architecture.experts // math.gcd(architecture.experts, tensor * context)
+    return math.gcd(devices, width, experts)
 
 
 def make_layout(config: MeshConfig, architecture: Architecture, devices: Sequence[Any] | None = None) -> Layout:
     """A mesh of all these devices. `fsdp=-1` on six, with a width of 4,096, gives three copies on two devices each."""
     devices = jax.devices() if devices is None else devices
-    sizes = {"data": config.data, "fsdp": config.fsdp, "tensor": config.tensor}
-    if sizes["fsdp"] == -1 and -1 in (config.data, config.tensor):
-        sizes["fsdp"] = 1  # fsdp takes the rest only if no other axis asks for it
-    fixed = math.prod(size for size in sizes.values() if size != -1)
-    shape = [max(1, len(devices) // max(fixed, 1)) if size == -1 else size for size in sizes.values()]
+    # Neighbouring devices share a host, so the axes that talk most come last.
+    asked = {"data": config.data, "fsdp": config.fsdp, "context": config.context, "tensor": config.tensor}
+    if config.fsdp == -1 and -1 in (config.data, config.context, config.tensor):
+        asked["fsdp"] = 1  # fsdp takes the rest only if no other axis asks for it
+    fixed = math.prod(size for size in asked.values() if size != -1)
+    left_over = max(1, len(devices) // max(fixed, 1))
+    sizes = {axis: left_over if size == -1 else size for axis, size in asked.items()}
     splittable = math.gcd(architecture.kv_heads, len(devices))
-    if math.prod(shape) != len(devices) or splittable % shape[2]:
+    if math.prod(sizes.values()) != len(devices) or splittable % sizes["tensor"]:
         tensors = [size for size in range(1, splittable + 1) if splittable % size == 0]
-        options = "; ".join(f"tensor={size} with data x fsdp = {len(devices) // size}" for size in tensors)
+        context, others = "", "data x fsdp"
+        if config.context != 1:
+            context, others = f", mesh.context={config.context}", "data x fsdp x context"
+        options = "; ".join(f"tensor={size} with {others} = {len(devices) // size}" for size in tensors)
         raise UserError(
-            f"mesh.data={config.data}, mesh.fsdp={config.fsdp}, mesh.tensor={config.tensor} does not fit "
+            f"mesh.data={config.data}, mesh.fsdp={config.fsdp}, mesh.tensor={config.tensor}{context} does not fit "
             f"{len(devices)} device(s) and a model with {architecture.kv_heads} key-value heads. These do: {options}."
         )
-    if sizes["fsdp"] == -1:
-        fsdp = dividing_fsdp(architecture, shape[1], shape[2])
-        shape[:2] = shape[0] * shape[1] // fsdp, fsdp
-    # Neighbouring devices share a host, and tensor is the axis that talks most.
-    return Layout(Mesh(np.array(devices).reshape(shape), tuple(sizes)))
+    if asked["fsdp"] == -1:
+        sizes["fsdp"] = dividing_fsdp(architecture, left_over, sizes["tensor"], sizes["context"])
+        sizes["data"] *= left_over // sizes["fsdp"]
+    return Layout(Mesh(np.array(devices).reshape(*sizes.values()), tuple(sizes)))

@@ -1,6 +1,7 @@
 """Whole steps against the same steps taken in PyTorch, with transformers, PEFT and plain formulas."""
 
 import asyncio
+import math
 import re
 
 import numpy as np
@@ -143,6 +144,21 @@ def test_the_grpo_gradient_matches_pytorch(tiny_model, family, rank):
 def test_so_does_that_of_recurrent_layers(tiny_model, family, rank, mesh):
     settings = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "train.micro_batch_tokens": 64} if mesh else {}
     assert_gradient_matches(tiny_model, family, rank, settings, devices=8 if mesh else 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "rank", "mesh", "attention"),
+    [
+        ("qwen3", 0, {"fsdp": 2, "context": 2, "tensor": 2}, "blockwise"),
+        # Three divides neither the heads, nor the width, nor the experts.
+        pytest.param("gpt_oss", 4, {"data": 2, "context": 3}, "blockwise", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", 0, {"context": 2, "tensor": 2}, "triton", marks=pytest.mark.slow),
+    ],
+)
+def test_so_does_that_of_trees_whose_tokens_are_split(tiny_model, family, rank, mesh, attention):
+    settings = {f"mesh.{axis}": size for axis, size in mesh.items()}
+    settings |= {"train.micro_batch_tokens": 64, "model.attention": attention}
+    assert_gradient_matches(tiny_model, family, rank, settings, devices=math.prod(mesh.values()))
 
 
 def test_so_does_that_of_episodes_with_branches(tiny_model):
