@@ -1,6 +1,7 @@
 """Task, Turn, Branch and Episode: the plain data that every part speaks."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 # A chat message as transformers' templates take it. Calls are under "tool_calls", each
@@ -103,6 +104,7 @@ class Episode:
     tools: list[dict[str, Any]] | None = None  # the schemas in the first sequence's prompt; None: those of the run
     error: str = ""  # the crash or time-out that ended it
     task_digest: str = ""  # of the task before any hook changed it; tells apart tasks that share an id
+    folder: Path | None = None  # its own, if the run gives each episode one; it is removed after the rewards
 
     @property
     def sequences(self) -> "list[Episode | Branch]":

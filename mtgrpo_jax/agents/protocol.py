@@ -1,6 +1,7 @@
 """What the runner needs from an agent, whether that is a function or a command."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from mtgrpo_jax.episode import Task
@@ -16,6 +17,7 @@ class AgentEndpoint:
     base_url: str  # ends in /v1, which Anthropic's clients add themselves
     api_key: str = field(repr=False)
     model: str = MODEL_NAME
+    folder: Path | None = None  # the episode's, if the run gives each episode one
 
 
 class Crash(Exception):

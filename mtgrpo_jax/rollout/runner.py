@@ -95,7 +95,7 @@ class Runner(abc.ABC):
         episode = Episode(copy.deepcopy(task), key.group, key.number)  # hooks keep their notes in the task's `extra`
         episode.task_digest = task_digest(task)
         with self._recording_failure([episode], is_held_out=key.phase == "eval"):
-            async with self._opened(episode):
+            async with self._slot(), self._opened(episode):
                 await self._play(episode, key, temperature)
             await self._scorer.score(episode)
         return episode
@@ -110,6 +110,14 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     async def _play(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
         """Fills in the sequences, the turns and the reason for the end. May raise `EpisodeError` or `ToolFault`."""
+
+    def _slot(self) -> contextlib.AbstractAsyncContextManager[Any]:
+        """Is entered first, so that an episode that waits for it holds nothing else and has no deadline yet."""
+        return contextlib.nullcontext()
+
+    def _session(self, episode: Episode) -> ToolSession:
+        """The episode's tools, for use in `async with`."""
+        return self._pool.session()
 
     @contextlib.asynccontextmanager
     async def _opened(self, episode: Episode) -> AsyncIterator[None]:
