@@ -155,7 +155,8 @@ class EnvConfig:
     )
     episode_folder_mib: int = setting(1024, "The most that one episode's folder may hold.", least=1)
     sandbox: bool = setting(True, "Servers and commands that work in an episode's folder can write only there.")
-    sandbox_network: bool = setting(False, "Give the sandbox the network.")
+    sandbox_network: bool = setting(False, "Give the sandbox the network, this machine's own services included.")
+    sandbox_readable: tuple[str, ...] = setting((), "Further files and folders that the sandbox may read.")
 
     @property
     def has_agent(self) -> bool:
@@ -237,7 +238,9 @@ class VllmConfig:
     share_gpus: bool = setting(False, "Train on vLLM's GPUs too; always so when it takes all of them.")
     memory_share: float | None = setting(None, "Of each of its GPUs; unset is 0.9, or 0.3 if shared.", above=0, below=1)
     args: tuple[str, ...] = setting((), "Further arguments for the server. They come last, so they win.")
-    snapshot_dir: str = setting("", "Folder for weights on their way to vLLM; unset is inside the work folder.")
+    snapshot_dir: str = setting(
+        "", "Folder for weights on their way to vLLM; unset is shared memory or the work folder."
+    )
     start_timeout: float = setting(900.0, "Seconds for a server to become ready, or to load weights.", above=0)
     max_restarts: int = setting(3, "Restarts of a server in a row, with no step between, before a run stops.", least=0)
 
