@@ -6,12 +6,11 @@ import importlib.util
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.sharding import Mesh
 
 from mtgrpo_jax.config import ModelConfig
 from mtgrpo_jax.distributed.coordination import gather
@@ -21,16 +20,24 @@ from mtgrpo_jax.model.checks import CHECKS, check_arguments
 from mtgrpo_jax.model.checks.comparison import tolerance
 from mtgrpo_jax.model.dtype import compute_dtype
 from mtgrpo_jax.model.sharding import Layout
-from mtgrpo_jax.model.spec import ModelSpec
+from mtgrpo_jax.model.spec import ModelSpec, Variants
+from mtgrpo_jax.model.trial_process import alone, run_apart
 
 logger = logging.getLogger(__name__)
 
 _WIDEST_HEAD = 256
 _OLDEST_PYTHON = (3, 12)
+_HOPPER = 90  # the newest compute capability for which the tests compile every kernel
+_CHECK_SECONDS = 900
 
 
 def make_spec(
-    config: ModelConfig, architecture: Architecture, layout: Layout, *, value_head: bool = False
+    config: ModelConfig,
+    architecture: Architecture,
+    layout: Layout,
+    *,
+    value_head: bool = False,
+    variants: Variants = (),
 ) -> ModelSpec:
     """Returns the spec for these settings and devices. On a GPU it tries each kernel, and takes those that work."""
     plain = ModelSpec(
@@ -46,6 +53,7 @@ def make_spec(
         quantise=config.quantise,
         keep_attention=config.keep_attention is not False,
         offload_activations=bool(config.offload_activations),
+        variants=variants,
     )
     return _with_kernels(plain, config)
 
@@ -88,9 +96,21 @@ def _works(spec: ModelSpec, kernel: str, instead: str) -> bool:
     return not failure
 
 
+def kernels_in_use(spec: ModelSpec) -> list[str]:
+    """Keys of `CHECKS`, those of the update first."""
+    used = {
+        "tree": spec.attention == "triton",
+        "cudnn": spec.attention == "cudnn",
+        "delta": spec.delta_kernel,
+        "cache": spec.cache_kernel,
+        "product": spec.product_kernel,
+    }
+    return [kernel for kernel, is_used in used.items() if is_used]
+
+
 def check_hosts_agree(spec: ModelSpec) -> None:
     """Hosts with different programs would wait for each other for ever. All must call this together."""
-    kernels = gather([spec.attention, spec.cache_kernel, spec.product_kernel])
+    kernels = gather(kernels_in_use(spec))
     if others := [host for host, own in enumerate(kernels) if own != kernels[0]]:
         raise UserError(
             f"Hosts 0 and {others[0]} can use different kernels, and a warning in the log of one says why. "
@@ -109,8 +129,8 @@ def _cudnn_obstacle(spec: ModelSpec) -> str:
 def _triton_obstacle(spec: ModelSpec) -> str:
     if spec.architecture.head_dim > _WIDEST_HEAD and spec.layout.on_gpu:
         return f"the kernels take heads of at most {_WIDEST_HEAD} channels."
-    if spec.layout.on_gpu and not 80 <= spec.capability <= 90:  # for a later card, LLVM would end the process
-        return "the kernels need a GPU of compute capability 8.0 to 9.0, such as an A100 or an H100."
+    if spec.layout.on_gpu and spec.capability < 80:
+        return "the kernels need a GPU of compute capability 8.0 or later, such as an A100 or an H100."
     if spec.layout.on_gpu and _gpu_at_hand(spec) is None:  # a plan, or a compilation for another machine
         return ""
     if sys.version_info < _OLDEST_PYTHON:
@@ -127,14 +147,45 @@ def _gpu_at_hand(spec: ModelSpec) -> jax.Device | None:
     return next((device for device in mine if device.platform != "cpu"), None)
 
 
-def _failure(spec: ModelSpec, kernel: str) -> str:
+def as_kernels_see_it(spec: ModelSpec) -> ModelSpec | None:
+    """Returns the spec on one GPU of this host, if there is one.
+
+    A plan tries many settings. Those that no kernel sees are reset, so that they cause no further check.
+    """
     if (device := _gpu_at_hand(spec)) is None:
+        return None
+    return dataclasses.replace(
+        spec,
+        layout=alone(device, spec.layout.mesh.axis_names),
+        recompute=True,
+        keep_attention=True,
+        offload_activations=False,
+        lora_rank=0,
+        lora_alpha=0,
+        lora_targets=(),
+        quantise="none",
+    )
+
+
+def _failure(spec: ModelSpec, kernel: str) -> str:
+    """Says why the kernel cannot be used on the GPU at hand, if that is so."""
+    if (seen := as_kernels_see_it(spec)) is None:
         return ""
-    alone = Layout(Mesh(np.full((1,) * spec.layout.mesh.devices.ndim, device), spec.layout.mesh.axis_names))
-    # A plan tries many settings. Those that the kernel does not see must not cause another check.
-    unseen: dict[str, Any] = {"recompute": True, "keep_attention": True, "lora_targets": (), "lora_alpha": 0}
-    seen = dataclasses.replace(spec, layout=alone, lora_rank=0, quantise="none", offload_activations=False, **unseen)
-    return next(filter(None, (_checked(seen, kernel, *case) for case in check_arguments(spec, kernel))), "")
+    cases = tuple(check_arguments(spec, kernel))
+    if spec.capability > _HOPPER and kernel != "cudnn":
+        return _checked_apart(seen, kernel, cases)
+    return next(_failures(seen, kernel, cases), "")
+
+
+def _failures(spec: ModelSpec, kernel: str, cases: tuple[tuple, ...]) -> Iterator[str]:
+    return filter(None, (_checked(spec, kernel, *case) for case in cases))
+
+
+@functools.cache
+def _checked_apart(spec: ModelSpec, kernel: str, cases: tuple[tuple, ...]) -> str:
+    """On a card that it does not know, LLVM ends the process."""
+    failures, ending = run_apart(_failures, spec, kernel, cases, seconds=_CHECK_SECONDS)
+    return next(iter(failures), ending and f"the {kernel} kernel did not compile for this GPU ({ending}).")
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from mtgrpo_jax.model.sharding import Layout
 
 # By dotted path in the decoder, such as "layers.mlp.up_proj.weight". Layers are stacked along a first axis.
 Weights = dict[str, jax.Array]
+Variants = tuple[tuple[str, int], ...]  # kernels, each with the number of its tiling
 
 NO_MATRICES = ("norm.weight", ".sinks", ".A_log", ".dt_bias", "conv1d.weight")  # the endings of their names
 KEPT_IN_FLOAT32 = ("linear_attn.A_log", "linear_attn.norm.weight")  # as in Qwen3.5's published checkpoints
@@ -33,7 +34,7 @@ class ModelSpec:
     product_kernel: bool = False  # for experts, and for the sampler's projections
     delta_kernel: bool = False  # for Qwen3.5's recurrent layers, in training and in the sampler
     offload_activations: bool = False  # each layer's input waits in host memory for the backward pass
-    variants: tuple[tuple[str, int], ...] = ()  # the kernels for which another tiling than the first was faster
+    variants: Variants = ()  # the kernels for which another tiling than the first was faster
 
     def variant(self, kernel: str) -> int:
         """Which of this kernel's tilings to use."""

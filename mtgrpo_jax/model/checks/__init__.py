@@ -18,6 +18,8 @@ CHECKS: dict[str, Callable[..., float]] = {
     "cache": cache_error,
     "product": product_error,
 }
+# For each kernel, the parts that are tuned apart. A trial gives a function to time, and its arguments.
+TRIALS: dict[str, dict[str, Callable[[ModelSpec], tuple[Callable, tuple]]]] = {}
 
 
 def check_arguments(spec: ModelSpec, kernel: str) -> list[tuple]:

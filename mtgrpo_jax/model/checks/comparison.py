@@ -30,8 +30,13 @@ def relative_error(
         jit_with_cublas(functools.partial(_results, spec, gradients, f))(*x)
         for f, x in ((kernel, narrow), (plain, wide))
     )
-    pairs = zip(jax.device_get(got), jax.device_get(wanted), strict=True)
-    return float(np.max([np.linalg.norm(a.astype(np.float32) - b) / np.linalg.norm(b) for a, b in pairs]))
+    return largest_gap(got, wanted)
+
+
+def largest_gap(got: Any, wanted: Any) -> float:
+    """The largest relative error of any array in `got`. It is NaN if one of them has a NaN."""
+    got, wanted = ([np.asarray(x).astype(np.float32) for x in jax.tree.leaves(each)] for each in (got, wanted))
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(got, wanted, strict=True)]))
 
 
 def _results(spec: ModelSpec, gradients: bool, function: Callable[..., Array], *inputs: Any) -> list[Array]:

@@ -16,9 +16,11 @@ from mtgrpo_jax.model.array_types import Array
 
 INTERPRETER = 0  # in place of a compute capability: the interpreter is fastest with a few large tiles
 
-_PTX_VERSION = 83  # XLA's own ptxas assembles the kernel, and may be older than Triton's. This is CUDA 12.3's.
-_SHARED_KIB = {80: 163, 90: 227}
-_LEAST_SHARED_KIB = 99  # of the cards between those two
+# XLA's own ptxas assembles a kernel, and may be older than Triton's. So each card gets an early version of PTX that
+# knows it: 8.3 is CUDA 12.3's. A later card than these gets Triton's own.
+_PTX_VERSIONS = {80: 83, 86: 83, 87: 83, 89: 83, 90: 83, 100: 87, 103: 88, 120: 87, 121: 88}
+_SHARED_KIB = {80: 163, 90: 227, 100: 227, 103: 227}
+_LEAST_SHARED_KIB = 99  # of the other cards
 _INTERPRETING = threading.Lock()  # the interpreter keeps its state in globals
 
 
@@ -65,7 +67,7 @@ def launch(
             compute_capability=capability,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
-            backend_options={"ptx_version": _PTX_VERSION, "enable_fp_fusion": True},
+            backend_options={"ptx_version": _PTX_VERSIONS.get(capability), "enable_fp_fusion": True},
             **constants,
         )
 

@@ -38,8 +38,8 @@ def chosen(monkeypatch, caplog):
         (80, {}, ("triton", True, True), ""),
         (90, {"attention": "cudnn"}, ("cudnn", True, True), ""),
         (90, {"kernels": False}, ("cudnn", False, False), ""),
-        (75, {}, ("blockwise", False, False), "compute capability 8.0 to 9.0"),
-        (100, {}, ("cudnn", False, False), "compute capability 8.0 to 9.0"),
+        (75, {}, ("blockwise", False, False), "compute capability 8.0 or later"),
+        (100, {}, ("triton", True, True), ""),
         (90, {"architecture": dataclasses.replace(QWEN3, head_dim=512)}, ("blockwise", False, False), "at most 256"),
     ],
 )
