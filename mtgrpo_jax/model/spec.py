@@ -33,6 +33,7 @@ class ModelSpec:
     cache_kernel: bool = False  # for the sampler's attention
     product_kernel: bool = False  # for experts, and for the sampler's projections
     delta_kernel: bool = False  # for Qwen3.5's recurrent layers, in training and in the sampler
+    chain_kernel: bool = False  # cuDNN, for the large trees that are one chain
     offload_activations: bool = False  # each layer's input waits in host memory for the backward pass
     variants: Variants = ()  # the kernels for which another tiling than the first was faster
 
