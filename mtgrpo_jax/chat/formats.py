@@ -6,12 +6,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mtgrpo_jax.chat import harmony, xml_calls
-from mtgrpo_jax.chat.replies import CALL, END_CALL, PYTHON_TAG, ParsedToolCall, Reply, lines, read_json, split_thinking
+from mtgrpo_jax.chat.replies import (
+    CALL,
+    END_CALL,
+    END_THINK,
+    PYTHON_TAG,
+    ParsedToolCall,
+    Reply,
+    lines,
+    read_json,
+    split_thinking,
+)
 from mtgrpo_jax.chat.tokens import Tokens
 from mtgrpo_jax.episode import Message
 
 Tool = dict[str, Any]
 PROBE = ParsedToolCall("probe", {"text": "MARKofTHEreply"})  # a template shows its format by how it writes this call
+
+_JSON_CALL = re.compile(r'"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:')
+_UNOPENED_CALL = re.compile(rf"(?:\}}|</function>)\s*{END_CALL}")
 
 
 class CallFormat:
@@ -44,7 +57,25 @@ class CallFormat:
 
     def read_turn(self, text: str, stop: str = "") -> Reply:
         thinking, body = split_thinking(text)
-        return Reply(thinking, body, *self.read(body))
+        content, calls = self.read(body)
+        # A call in the thinking is only a draft, unless the turn ends with nothing else to show.
+        ends_in_thinking = not (body and END_THINK in text)
+        if ends_in_thinking and not calls and self.read(thinking)[1]:
+            calls = [ParsedToolCall(problem=f"A call inside the thinking is not run. Write it after {END_THINK}.")]
+        return Reply(thinking, body, content, calls)
+
+    def schemas(self) -> dict[str, Any]:
+        """Each tool's parameters, by its name."""
+        functions = [tool.get("function", tool) for tool in self.tools]
+        return {function.get("name"): function.get("parameters") for function in functions}
+
+    def holds_json_call(self, text: str) -> bool:
+        """Whether the text holds a call to one of the tools as JSON, wherever that stands."""
+        return any(name in self.schemas() for name in _JSON_CALL.findall(text))
+
+    def with_parallel_calls(self, message: Message) -> Message:
+        """A message that has several calls, in a form that the template takes."""
+        return message
 
     def write_turn(self, message: Message) -> tuple[str, str]:
         """What a model samples to say a message, and which of `stops` it ends with, if any."""
@@ -91,7 +122,10 @@ class TaggedCalls(CallFormat):
                 call = ParsedToolCall(problem=f"{END_CALL} must follow the JSON object.")
             calls.append(call)
             position = end + len(END_CALL) if end >= 0 else len(body)
-        return (content + body[position:]).strip(), calls
+        content = (content + body[position:]).strip()
+        if _UNOPENED_CALL.search(content) or (not calls and self.holds_json_call(content)):
+            calls.append(ParsedToolCall(problem=f"A call must start with {CALL} and end with {END_CALL}."))
+        return content, calls
 
     def write(self, content: str, calls: list[ParsedToolCall]) -> str:
         return lines(content, *(f"{CALL}\n{_call_json(call, 'arguments')}\n{END_CALL}" for call in calls))
@@ -110,9 +144,10 @@ class XmlCalls(CallFormat):
         self._trims_answers = " Padded " not in written({"role": "assistant", "content": " Padded "})
 
     def read(self, body: str) -> tuple[str, list[ParsedToolCall]]:
-        functions = [tool.get("function", tool) for tool in self.tools]
-        schemas = {function.get("name"): function.get("parameters") for function in functions}
-        return xml_calls.read(body, schemas, python_words=self._python_words)
+        content, calls = xml_calls.read(body, self.schemas(), python_words=self._python_words)
+        if not calls and self.holds_json_call(content):
+            calls.append(ParsedToolCall(problem=f"A call must start with {CALL} and <function=NAME>, not with JSON."))
+        return content, calls
 
     def write(self, content: str, calls: list[ParsedToolCall]) -> str:
         written = lines(*(xml_calls.write(call, python_words=self._python_words) for call in calls))
@@ -126,14 +161,23 @@ class BareCalls(CallFormat):
         # Without these keys, JSON is an answer like any other.
         meant = body.startswith("{") and '"name"' in body and ('"parameters"' in body or '"arguments"' in body)
         if not meant and not body.startswith(PYTHON_TAG):
-            return body, []
+            return body, self._calls_among_text(body)
         rest = body.removeprefix(PYTHON_TAG)
         calls: list[ParsedToolCall] = []
         while not calls or rest.startswith("{"):
             call, end = _read_call(rest, 0, ("parameters", "arguments"))
             calls.append(call)
             rest = re.sub(r"^[\s;]+", "", rest[end:]) if call.name else ""
-        return rest, calls
+        return rest, calls + self._calls_among_text(rest)
+
+    def _calls_among_text(self, text: str) -> list[ParsedToolCall]:
+        problem = "A call must be the whole message, with no text before it."
+        return [ParsedToolCall(problem=problem)] if self.holds_json_call(text) else []
+
+    def with_parallel_calls(self, message: Message) -> Message:
+        """Llama's template refuses several calls, so they become the text that the model writes for them."""
+        text, _ = self.write_turn({"content": "", "tool_calls": message["tool_calls"]})
+        return {"role": "assistant", "content": text}
 
     def write(self, content: str, calls: list[ParsedToolCall]) -> str:
         return "; ".join(_call_json(call, "parameters") for call in calls) or content.strip()

@@ -69,6 +69,12 @@ def is_learnt(run: list[Message]) -> bool:
     return bool(weights[0])
 
 
+def reply_positions(messages: list[Message], turns: int) -> list[int]:
+    """Where the messages of a sequence's turns stand. Its prompt may hold replies too, so they are the last ones."""
+    replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    return replies[max(len(replies) - turns, 0) :]
+
+
 def lines(*texts: str | None) -> str:
     return "\n".join(filter(None, texts))
 

@@ -72,6 +72,10 @@ class Template:
         """The conversation and the header of the next assistant message."""
         # The templates of Llama 3.2 and gpt-oss read the clock, and the latter has no setting for the date.
         dated = _CLOCK.sub(lambda found: json.dumps(self._today.strftime(found[2])), self.source)
+        messages = [
+            self._history_format.with_parallel_calls(message) if len(message.get("tool_calls") or ()) > 1 else message
+            for message in messages
+        ]
         arguments = self.format.template_arguments(messages, tools)
         arguments |= self.format.thinking_switch(self._thinking if thinking is None else thinking)
         try:
@@ -109,6 +113,14 @@ class Template:
         form = found(tools)
         form.follow(lambda reply: self.render([_QUESTION, reply], PROBE_TOOLS).rpartition("?")[2])
         return form
+
+    @functools.cached_property
+    def _history_format(self) -> CallFormat:
+        """The format of calls in a history. A run without tools may have a template whose calls we cannot read."""
+        try:
+            return self.call_form()
+        except UserError:
+            return self.format
 
     @functools.cached_property
     def markers(self) -> Markers:

@@ -25,7 +25,7 @@ from mtgrpo_jax.errors import UserError
 
 Schema = dict[str, Any]
 
-_START = re.compile(rf"{CALL}|^(?=<function=)", re.MULTILINE)
+_START = re.compile(rf"{CALL}|^(?=<function=)|(?=<function=[^<>\s]+>\s*(?:<parameter=|</function>))", re.MULTILINE)
 _FUNCTION = re.compile(r"\s*<function=([^<>\s]+)>")
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?")
 # Nothing is escaped in a value, so the end tag counts only where another of the format's tags follows it.
@@ -33,6 +33,8 @@ _END_PARAMETER = re.compile(rf"\n?</parameter>(?=\s*(?:<parameter=|</function>|{
 _END_FUNCTION = re.compile(rf"\s*</function>\s*{END_CALL}")
 _NEXT_OPENING = re.compile(rf"^(?:<parameter=([^<>\n]+)>|{CALL}\s*<function=)", re.MULTILINE)
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_UNTYPED = ["string", "object", "array"]
+_TEXT_KEYWORDS = {"pattern", "format", "minLength", "maxLength", "contentMediaType"}
 _TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -138,10 +140,10 @@ def _referred(reference: str, root: Schema) -> Any:
 
 
 def _typed(text: str, options: list[Schema], python_words: bool) -> Any:
-    """The text as the first type that it fits. It stays text where the schema names no type."""
+    """The text as the first type that it fits. Where the schema names none, only a JSON object or list is not text."""
     if any(text in _choices(option) for option in options):
         return text
-    types = {name for option in options for name in _type_names(option)} or {"string"}
+    types = {name for option in options for name in _type_names(option)} or set(_UNTYPED)
     word = text.strip().lower()
     if "null" in types and (word == "null" or (text == "None" and (python_words or "string" not in types))):
         return None
@@ -167,7 +169,9 @@ def _typed(text: str, options: list[Schema], python_words: bool) -> Any:
 
 def _type_names(schema: Schema) -> list[str]:
     named = [name for name in _items(schema.get("type")) if name in _TYPES.values()]
-    return named + [_TYPES.get(type(choice), "string") for choice in _choices(schema)] or ["string"]
+    named += [_TYPES.get(type(choice), "string") for choice in _choices(schema)]
+    is_text = schema.get("type") == "str" or bool(schema.keys() & _TEXT_KEYWORDS)
+    return named or (["string"] if is_text else _UNTYPED)
 
 
 def _choices(schema: Schema) -> list[Any]:

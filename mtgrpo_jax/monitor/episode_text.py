@@ -67,7 +67,12 @@ def shown_episodes(package: str, phase: str, episodes: Sequence[Episode]) -> lis
 
 def _with_turns(episode: Episode) -> dict[str, Any]:
     turns = [
-        {"tokens": turn.end - turn.start, "reward": turn.reward, "calls": list(map(dataclasses.asdict, turn.calls))}
+        {
+            "sequence": turn.sequence,
+            "tokens": turn.end - turn.start,
+            "reward": turn.reward,
+            "calls": list(map(dataclasses.asdict, turn.calls)),
+        }
         for turn in episode.turns
     ]
     fields = {name: getattr(episode, name) for name in _FIELDS}

@@ -11,6 +11,8 @@ import weave
 from weave.trace import init_message, urls
 from weave.wandb_interface.context import get_wandb_auth_context
 
+from mtgrpo_jax.chat.replies import reply_positions
+from mtgrpo_jax.episode import Message
 from mtgrpo_jax.monitor import Monitor
 from mtgrpo_jax.monitor.episode_text import each_text
 
@@ -76,24 +78,34 @@ class Client(Monitor):
 
     def _trace(self, episode: dict[str, Any], where: dict[str, Any]) -> None:
         start, finish = self._client.create_call, self._client.finish_call
-        messages, turns = list(map(_chat_message, episode["messages"])), episode["turns"]
-        # The prompt may hold replies too, so the turns are the last ones.
-        replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-        replies = replies[max(len(replies) - len(turns), 0) :]
-        inputs = {"task_id": episode["task_id"], "messages": messages[: replies[0]] if replies else messages}
+        exchanges = _exchanges(episode)
+        prompt = exchanges[0][0] if exchanges else list(map(_chat_message, episode["messages"]))
+        inputs = {"task_id": episode["task_id"], "messages": prompt}
         about = where | {name: episode[name] for name in ("group", "index", "policy_version")}
         root = start("episode", inputs, attributes=about, display_name=f"episode {episode['task_id']}"[:100])
-        seen = 0
-        for n, (turn, at) in enumerate(zip(turns, replies, strict=False), 1):
-            parent = start("turn", {"messages": messages[seen:at]}, display_name=f"turn {n}")
+        for n, (read, reply, turn) in enumerate(exchanges, 1):
+            name = f"turn {n}, branch {turn['sequence']}" if turn["sequence"] else f"turn {n}"
+            parent = start("turn", {"messages": read}, display_name=name)
             for call in turn["calls"]:
                 inputs = {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)}
                 made = start("tool_call", inputs, display_name=call["name"][:100] or "malformed call")
                 finish(made, call["result"], None if call["ok"] else RuntimeError(call["result"]))
-            finish(parent, {"message": messages[at], "tokens": turn["tokens"], "reward": turn["reward"]})
-            seen = at + 1
+            finish(parent, {"message": reply, "tokens": turn["tokens"], "reward": turn["reward"]})
         fault = RuntimeError(episode["fault"]) if episode["fault"] else None
         finish(root, {name: episode[name] for name in _OUTCOME}, fault)
+
+
+def _exchanges(episode: dict[str, Any]) -> list[tuple[list[Message], Message, dict[str, Any]]]:
+    """For each turn: the messages that were new to its sequence, its own message, and the turn."""
+    by_place = {}
+    for number, sequence in enumerate([episode, *episode["branches"]]):
+        messages = list(map(_chat_message, sequence["messages"]))
+        places = [place for place, turn in enumerate(episode["turns"]) if turn["sequence"] == number]
+        seen = 0
+        for place, at in zip(places, reply_positions(messages, len(places)), strict=False):
+            by_place[place] = (messages[seen:at], messages[at], episode["turns"][place])
+            seen = at + 1
+    return [by_place[place] for place in sorted(by_place)]
 
 
 def _chat_message(message: dict[str, Any]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ _SAYS_IT_POSTS = re.compile(
 
 _Key = tuple[str, str]  # a server's name and a tool's
 
+_NEEDS_TASKS = "runs only as an MCP task, which this client does not start"
 _NOISE = ("title", "$schema", "$comment")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependentRequired", "$defs", "definitions")
 _DATA = ("default", "const", "enum", "examples")
@@ -88,7 +89,8 @@ def catalog(
         exclude = _chosen("exclude", config.exclude, list(found), problems)
         allow = _chosen("allow", config.allow, list(found), problems)
         read_only = _chosen("read_only", config.read_only, list(found), problems)
-    switched_off = _switched_off(list(found), filters or {})
+    unusable = {key: _NEEDS_TASKS for key, tool in found.items() if _needs_tasks(tool)}
+    unusable |= _switched_off(list(found), filters or {})
     risks = {key: _risk(tool, is_users=key[0] in users_servers) for key, tool in found.items()}
     withheld: dict[_Key, str] = {}
     needs_allow: set[_Key] = set()
@@ -102,8 +104,8 @@ def catalog(
             withheld[key] = "is in tools.exclude"
         elif include and key not in include:
             withheld[key] = "is not in tools.include"
-        elif key in switched_off:
-            withheld[key] = switched_off[key]
+        elif key in unusable:
+            withheld[key] = unusable[key]
             if {tool.name, full_name} & {*config.include, *config.allow}:
                 logger.warning("The settings name %s, but it is withheld, as it %s.", full_name, withheld[key])
         elif risks[key] and key not in allow:
@@ -174,6 +176,10 @@ def _chosen(setting: str, patterns: Sequence[str], keys: list[_Key], problems: P
         else:
             chosen.update(matches)
     return chosen
+
+
+def _needs_tasks(tool: Any) -> bool:
+    return getattr(tool.execution, "task_support", None) == "required"
 
 
 def _hint(tool: Any, name: str) -> bool:

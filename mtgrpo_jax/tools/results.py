@@ -61,7 +61,9 @@ def _block_text(block: Any) -> str:
     if block.type == "resource_link":
         return f"[link: {block.uri}]"
     if block.type == "resource":
-        return getattr(block.resource, "text", f"[file not shown: {block.resource.uri}]")
+        if (text := getattr(block.resource, "text", None)) is None:
+            return f"[file not shown: {block.resource.uri}]"
+        return text if text.strip() else f"[empty file: {block.resource.uri}]"
     return f"[{block.type} not shown]"
 
 

@@ -2,8 +2,10 @@ import json
 import random
 
 import pytest
+from chat_families import tokenizer_of
 
-from mtgrpo_jax.chat.formats import BareCalls, CallFormat, TaggedCalls
+from mtgrpo_jax.chat.chat import Chat
+from mtgrpo_jax.chat.formats import BareCalls, CallFormat, TaggedCalls, XmlCalls
 from mtgrpo_jax.chat.replies import MAX_NESTING, ParsedToolCall
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
@@ -93,7 +95,45 @@ def test_an_unfinished_call_is_malformed(text, form):
     assert request.problem and not request.name
 
 
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+BARE = '{"name": "f", "arguments": {"x": 1}}'
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "problem"),
+    [
+        (TaggedCalls, f"<think>So. {CALL}", "inside the thinking"),
+        (TaggedCalls, f"Well. <think>So. {CALL} Then", "inside the thinking"),
+        (TaggedCalls, f"<think>So. {CALL}</think>\n", "inside the thinking"),
+        (TaggedCalls, CALL.removeprefix("<tool_call>"), "must start with <tool_call>"),
+        (TaggedCalls, CALL + CALL.removeprefix("<tool_call>"), "must start with <tool_call>"),
+        (TaggedCalls, f"```json\n{BARE}\n```", "must start with <tool_call>"),
+        (XmlCalls, BARE, "not with JSON"),
+        (BareCalls, f"I will look. {BARE}", "the whole message"),
+        (BareCalls, f"{BARE} and then {BARE}", "the whole message"),
+    ],
+)
+def test_a_misplaced_call_is_malformed_and_not_lost(form, text, problem):
+    assert problem in form(TOOLS).read_turn(text).calls[-1].problem
+
+
+@pytest.mark.parametrize("form", [TaggedCalls, XmlCalls, BareCalls])
+def test_json_that_names_no_tool_is_an_answer(form):
+    assert form(TOOLS).read_turn('It is {"name": "g", "arguments": {}}').calls == []
+
+
+@pytest.mark.parametrize("tools", [TOOLS, []])
+def test_llamas_parallel_calls_are_rendered_as_the_model_wrote_them(tools):
+    tokenizer, text = tokenizer_of("llama3_1"), BareCalls().write("", [F, ParsedToolCall("f", {"x": "<|eot_id|>"})])
+    results = [{"role": "tool", "content": result} for result in "ab"]
+    history = [{"role": "user", "content": "Q"}, BareCalls().read_turn(text).message(), *results]
+    ids = Chat(tokenizer, tools, thinking=False, expects_tools=True).prompt(history)
+    assert f"assistant<|end_header_id|>\n\n{text}<|eot_id|>" in tokenizer.decode(ids)
+    assert ids.count(tokenizer.eos_token_id) == 5  # the system message, the history, and none from the argument
+
+
 def test_without_tools_nothing_is_a_call():
+    assert CallFormat().read_turn(f"<think>{CALL}").calls == []
     assert CallFormat().read_turn(CALL).content == CALL
 
 

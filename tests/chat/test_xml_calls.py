@@ -120,6 +120,10 @@ def test_sft_teaches_what_the_template_writes_and_a_rollout_reads_it_back(name, 
         ({"$ref": "#/$defs/Missing"}, "1", "1"),
         ({"description": "Has no type."}, "1", "1"),
         (True, "1", "1"),
+        *((schema, "[1, 2]", [1, 2]) for schema in (True, {}, {"items": INTEGER}, {"anyOf": [{}, NULL]})),
+        ({"description": "Has no type."}, '{"a": 1}', {"a": 1}),
+        ({"description": "Has no type."}, "[1, 2) or more", "[1, 2) or more"),
+        ({"maxLength": 9}, "[1]", "[1]"),
     ],
 )
 def test_the_schema_types_a_value(schema, text, value):
@@ -144,6 +148,7 @@ def test_the_line_ends_between_tags_are_optional():
         ('<tool_call>\n{"name": "run", "arguments": {}}\n</tool_call>', "<function=NAME> must follow"),
         (call().replace("run", ""), "<function=NAME> must follow"),
         (call(x="1").removeprefix("<tool_call>"), "must start with <tool_call>"),
+        ("So: " + call(x="1").removeprefix("<tool_call>\n"), "must start with <tool_call>"),
         (call(x="1").replace("</parameter>", ""), "x must end with </parameter>"),
         (call(y="a", x="1").replace("</parameter>", "", 1), "y must end with </parameter>"),
         (call(y="a").replace("</function>", "so</function>"), "y must end with </parameter>"),
@@ -178,7 +183,8 @@ def test_a_turn_starts_inside_the_thinking_only_when_that_is_on(name):
     on, off = (chat_with({}, name, thinking) for thinking in (True, False))
     assert tokenizer_of(name).decode(on.prompt([ASK])).endswith("assistant\n<think>\n")
     assert tokenizer_of(name).decode(off.prompt([ASK])).endswith("assistant\n<think>\n\n</think>\n\n")
-    assert (on.parse(call()).calls, off.parse(call()).calls) == ([], [ParsedToolCall("run")])
+    (unclosed,) = on.parse(call()).calls
+    assert "after </think>" in unclosed.problem and off.parse(call()).calls == [ParsedToolCall("run")]
     reply = on.parse(f"Perhaps {call(x='a')}\n</think>\n\n{call(x='b')}")
     assert (reply.thinking, reply.calls) == (f"Perhaps {call(x='a')}", [ParsedToolCall("run", {"x": "b"})])
 

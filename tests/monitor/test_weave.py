@@ -8,6 +8,7 @@ import json
 from monitor.made_up import episode
 from monitor.stand_in import KEY
 
+from mtgrpo_jax.episode import Branch, Turn
 from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.run.progress import Progress
 
@@ -69,3 +70,20 @@ def test_episodes_and_evaluations_arrive_as_traces_also_from_a_running_event_loo
     login = "Basic " + base64.b64encode(f"api:{KEY}".encode()).decode()
     assert {request.headers["Authorization"] for request in server.requests} == {login}
     assert not [path for folder in ("home", "current") for path in (workdir.parent / folder).iterdir()]
+
+
+def test_a_trace_follows_an_episodes_branches(workdir, server, monkeypatch):
+    monkeypatch.setenv("WEAVE_PROJECT", "team/traces")
+    branched = episode(0)
+    side = [{"role": "user", "content": "A title?"}, {"role": "assistant", "content": "Weather."}]
+    branched.branches = [Branch(side)]
+    branched.turns.insert(1, Turn(3, 5, content="Weather.", sequence=1))
+    with contextlib.closing(Records(workdir, Progress({}), mask=str)) as records:
+        records.write("grpo", 1, STEP, [branched])
+    (trace,) = [call for call in server.calls() if not call.get("parent_id")]
+    assert [(turn["display_name"], turn["output"]["message"]["content"]) for turn in trace["children"]] == [
+        ("turn 1", ""),
+        ("turn 2, branch 1", "Weather."),
+        ("turn 3", "Answer 0."),
+    ]
+    assert trace["children"][1]["inputs"]["messages"] == side[:1]

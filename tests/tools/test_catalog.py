@@ -49,6 +49,13 @@ def test_a_name_that_is_unknown_or_too_broad_is_refused(settings, words):
         offered(**settings)
 
 
+def test_a_tool_that_runs_only_as_a_task_is_not_offered(caplog):
+    kinds = ["forbidden", "optional", "required"]
+    listed = {"a": [Tool(name=kind, input_schema={}, execution={"taskSupport": kind}) for kind in kinds]}
+    assert offered(listed) == offered(listed, allow=("required",)) == kinds[:2]
+    assert "only as an MCP task" in caplog.text
+
+
 def test_tools_that_post_are_told_from_those_that_read_posts():
     names = "slack_post_message chat_postMessage conversations_add_message slack_reply_to_thread send-email"
     names += " find_and_send"

@@ -69,6 +69,7 @@ async def test_structured_content_reaches_the_model_unless_the_text_is_a_copy(fo
             (["A file"], {"content": "A file"}, "A file"),
             (["Done."], {}, "Done."),
             ([image], {"content": [image]}, "[image not shown]"),
+            ([{"type": "resource", "resource": {"uri": "a://b/c", "text": ""}}], {}, "[empty file: a://b/c]"),
         ]:
             result = {"structuredContent": structured}
             if content is not None:
