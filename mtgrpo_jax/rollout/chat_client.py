@@ -17,13 +17,18 @@ import tenacity
 from mtgrpo_jax.episode import Message
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout.failures import EpisodeError
+from mtgrpo_jax.rollout.token_estimates import fewest_tokens
 from mtgrpo_jax.system.masking import MASK, Masker, secrets_in
 from mtgrpo_jax.tools import ToolFault
 from mtgrpo_jax.tools.limits import retry_after_seconds
 
 _PAUSE = 1.0  # seconds before the second try; later ones wait 4, 9, ... times as long
 _LONGEST_WAIT = 60.0  # seconds, of a pause or a Retry-After
+_MOST_RATE_LIMITS = 200  # that one question waits out
+_LARGEST_ANSWER = 4 * 2**20  # bytes
+_SMALLEST_CONTEXT = 512  # tokens; no server cuts a prompt that is shorter
 _ABOUT_THE_TEXT = (400, 413, 422)  # HTTP statuses for a text that is too long, or that a filter has stopped
+_TEXT_PARTS = ("text", "output_text")
 _UNFINISHED = ("length", "model_length", "content_filter", "abort", "insufficient_system_resource")
 # What may start a control token such as <|im_end|> or [INST], what some readers take for a line end, and surrogates.
 _UNSAFE = re.compile(r"<(?![ =0-9])|\[(?=/?[a-z]?[A-Z]{2})|[\x85\u2028\u2029\ud800-\udfff]")
@@ -32,10 +37,40 @@ _UNSAFE = re.compile(r"<(?![ =0-9])|\[(?=/?[a-z]?[A-Z]{2})|[\x85\u2028\u2029\ud8
 class _Failure(Exception):
     """What the server did in one try, in words that follow its name."""
 
-    def __init__(self, what: str, status: int = 0, *, is_final: bool) -> None:
+    def __init__(self, what: str, status: int = 0, *, is_final: bool, wait: float = 0.0) -> None:
         super().__init__(what)
         self.status = status
         self.is_final = is_final  # trying again would not help
+        self.wait = wait  # the seconds that the server has asked for
+
+
+class _RetryPolicy:
+    """When one question is asked again. For `patience` seconds, rate limits do not count as tries."""
+
+    def __init__(self, retries: int, patience: float) -> None:
+        self._retries_left = retries
+        self._patience = patience
+        self._limited_since = math.inf
+
+    def gives_up(self, progress: tenacity.RetryCallState) -> bool:
+        failure = _failure_of(progress)
+        if failure.status == 429 and progress.attempt_number <= _MOST_RATE_LIMITS:
+            self._limited_since = min(self._limited_since, time.monotonic())
+            if time.monotonic() - self._limited_since + failure.wait < self._patience:
+                return False
+        self._retries_left -= 1
+        return self._retries_left < 0
+
+    def pause(self, progress: tenacity.RetryCallState) -> float:
+        if _failure_of(progress).wait > 0:  # the request itself waits that long
+            return _PAUSE
+        return min(_PAUSE * progress.attempt_number**2, _LONGEST_WAIT)
+
+
+def _failure_of(progress: tenacity.RetryCallState) -> _Failure:
+    failure = progress.outcome and progress.outcome.exception()
+    assert isinstance(failure, _Failure)
+    return failure
 
 
 class TextRefused(ToolFault, EpisodeError):
@@ -47,7 +82,8 @@ class ChatClient:
 
     `name` is what messages call the model. `timeout` is for one request, and does not run while that waits for its
     turn. The run saves and stops after `patience` seconds of nothing but faults, and with `stop_if_refused` as soon as
-    a server that has never answered refuses the key or the model.
+    a server that has never answered refuses the key or the model. For `rate_limit_patience` seconds, HTTP 429 uses up
+    none of the `retries`. `context_setting` is what to name when the server cuts a prompt.
     """
 
     def __init__(
@@ -62,6 +98,8 @@ class ChatClient:
         max_concurrency: int = 32,
         patience: float = math.inf,
         stop_if_refused: bool = False,
+        rate_limit_patience: float = 0.0,
+        context_setting: str = "",
     ) -> None:
         self._url = _completions_url(url, name)
         self._key = os.environ.get(key_variable, "").strip()
@@ -76,6 +114,8 @@ class ChatClient:
         self._max_concurrency = max_concurrency
         self._patience = patience
         self._stops_if_refused = stop_if_refused
+        self._rate_limit_patience = rate_limit_patience
+        self._context_setting = context_setting
         self._tls = httpx2.create_ssl_context()
         self._semaphores: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
         self._has_answered = False
@@ -103,15 +143,18 @@ class ChatClient:
         `usage` gains the `prompt_tokens` and `completion_tokens` of every try.
         """
         asked = list(messages)
+        policy = _RetryPolicy(self._retries, self._rate_limit_patience)
 
         @tenacity.retry(
             retry=tenacity.retry_if_exception(lambda error: isinstance(error, _Failure) and not error.is_final),
-            wait=lambda progress: min(_PAUSE * progress.attempt_number**2, _LONGEST_WAIT),
-            stop=tenacity.stop_after_attempt(self._retries + 1),
+            wait=policy.pause,
+            stop=policy.gives_up,
             reraise=True,
         )
         async def attempt() -> Any:
-            text = self._mask(_reply_in(await self._post(asked, usage), is_final=not insist))
+            answer = await self._post(asked, usage)
+            self._check_prompt_was_read(asked, answer)
+            text = self._mask(_reply_in(answer, is_final=not insist))
             try:
                 return read(text)
             except ValueError as error:
@@ -149,18 +192,19 @@ class ChatClient:
             await self._wait_as_asked()
             try:
                 async with asyncio.timeout(self._timeout):  # httpx's own would start anew with each byte
-                    response = await client.post(self._url, json=body, headers=headers)
+                    async with client.stream("POST", self._url, json=body, headers=headers) as response:
+                        text = await _bounded_text(response)
             except TimeoutError:
                 raise _Failure(f"did not answer within {self._timeout:g} s", is_final=False) from None
             except httpx2.HTTPError as error:
                 raise _Failure(f"did not answer ({type(error).__name__})", is_final=False) from None
         try:
-            answer = response.json()
+            answer = json.loads(text)
         except (ValueError, RecursionError):
-            answer = response.text
+            answer = text
         if usage is not None:
             usage.update(_usage_in(answer))
-        self._check_status(response, answer)
+        self._check_status(response, text, answer)
         self._stops_if_refused = False
         return answer
 
@@ -174,8 +218,17 @@ class ChatClient:
             self._failing_since = math.inf  # an earlier run's faults use up none of this one's patience
         return slots
 
-    def _check_status(self, response: httpx2.Response, answer: Any) -> None:
-        status, said = response.status_code, f": {response.text}"
+    def _check_prompt_was_read(self, messages: list[Message], answer: Any) -> None:
+        """Some servers, such as Ollama, cut a prompt to their context and answer as usual. Only the usage shows it."""
+        read = _usage_in(answer).get("prompt_tokens", 0)
+        sent = fewest_tokens("\n".join(each["content"] for each in messages if isinstance(each.get("content"), str)))
+        if 0 < read < sent and sent > _SMALLEST_CONTEXT:
+            setting = f", or lower {self._context_setting} to match it" if self._context_setting else ""
+            problem = f"cut the prompt: it read {read:,} tokens of at least {sent:,}."
+            raise _Failure(f"{problem} Give the server a longer context{setting}.", is_final=True)
+
+    def _check_status(self, response: httpx2.Response, text: str, answer: Any) -> None:
+        status, said = response.status_code, f": {text}"
         if response.is_success:
             if (error := _error_in(answer)) is None:
                 return
@@ -188,16 +241,17 @@ class ChatClient:
         problem = f"answered HTTP {response.status_code}{said}"
         if status == 404:
             problem = f"was not found. Check the URL, and the model's name {self._model}. The server {problem}"
-        is_final = status not in (408, 429) and status < 500
-        if not is_final and (until := time.monotonic() + retry_after_seconds(response.headers)) > self._not_before:
+        is_final = (status not in (408, 429) and status < 500) or "insufficient_quota" in said
+        wait = _wait_asked_for(response)
+        if not is_final and (until := time.monotonic() + wait) > self._not_before:
             self._not_before = until
             self._why_wait = problem
-        raise _Failure(problem, status, is_final=is_final)
+        raise _Failure(problem, status, is_final=is_final, wait=wait)
 
     async def _wait_as_asked(self) -> None:
         """Waits out a Retry-After, which holds back the requests of all episodes."""
         while (seconds := self._not_before - time.monotonic()) > 0:
-            if seconds > max(_LONGEST_WAIT, self._timeout):
+            if seconds > max(_LONGEST_WAIT, self._timeout, self._rate_limit_patience):
                 what = f"wants no request for {seconds:.0f} s (Retry-After). It {self._why_wait}"
                 raise _Failure(what, is_final=True)
             await asyncio.sleep(seconds)
@@ -225,10 +279,35 @@ def _completions_url(base: str, name: str) -> httpx2.URL:
     raise UserError(f"The {name} model's URL must be one such as http://127.0.0.1:8000/v1.")
 
 
+async def _bounded_text(response: httpx2.Response) -> str:
+    body = bytearray()
+    async for piece in response.aiter_bytes():
+        body += piece
+        if len(body) > _LARGEST_ANSWER:
+            raise _Failure(f"gave an answer of more than {_LARGEST_ANSWER // 2**20} MiB", is_final=False)
+    return body.decode("utf-8-sig", errors="replace")
+
+
+def _wait_asked_for(response: httpx2.Response) -> float:
+    """In seconds. OpenAI and Azure also send the more exact `retry-after-ms`."""
+    milliseconds = retry_after_seconds({"retry-after": response.headers.get("retry-after-ms", "")})
+    return milliseconds / 1000 or retry_after_seconds(response.headers)
+
+
+def _text_of(content: str | list[Any]) -> str:
+    """A message's text. Parts of other types, such as thinking, are left out."""
+    if isinstance(content, str):
+        return content
+    texts = (part.get("text") for part in content if isinstance(part, dict) and part.get("type") in _TEXT_PARTS)
+    return "".join(text for text in texts if isinstance(text, str))
+
+
 def _reply_in(answer: Any, *, is_final: bool) -> str:
     match answer:
-        case {"choices": [{"message": dict(message)} as choice, *_]} if isinstance(message.get("content") or "", str):
-            text = (message.get("content") or "").strip()
+        case {"choices": [{"message": dict(message)} as choice, *_]} if isinstance(
+            message.get("content") or "", str | list
+        ):
+            text = _text_of(message.get("content") or "").strip()
             reason = choice.get("finish_reason")
         case _:
             shown = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import inspect
 import itertools
 import json
 import re
@@ -21,8 +22,8 @@ from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.rollout import chat_client
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.rollout.episodes import EpisodeRunner
-from mtgrpo_jax.rollout.rewards.judge_prompt import MAX_CHARACTERS
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
+from mtgrpo_jax.rollout.token_estimates import fewest_tokens, most_tokens
 from mtgrpo_jax.tools import ToolPool
 
 KEY = "pelicans"  # too plain for the pool to take it for a secret, so the client must mask it itself
@@ -169,15 +170,99 @@ def test_nothing_in_an_episode_leaves_its_line(chat):
     assert not re.search(r"<\||</|\[/?INST", sent) and "a[i] < 2" in sent
 
 
-def test_a_long_group_loses_the_middles_of_its_longest_texts_with_a_notice(chat, caplog):
-    assert judged(chat, group_of(f"Start {'<' * 300_000} 3", f"{'x' * 5000} 4")) == [0.3, 0.4]
-    (_, long), (_, short) = sorted(lines[0] for lines in shown(chat.requests[0]))
-    assert re.fullmatch(r"Start <+ \([\d,]+ characters left out\) <+ 3", long) and short == f"{'x' * 5000} 4"
-    assert MAX_CHARACTERS / 2 < chat.requests[0]["messages"][1]["content"].rindex("\n\n") <= MAX_CHARACTERS
-    assert "lose their middles" in caplog.text
+WORDS = "The harbour office lists 14 crates for the north bay, and two of them are still sealed. "
 
-    (endless,) = group_of("1", before=[{"role": "user", "content": "Again."}] * 7000)
-    assert judged(chat, [endless]) == [None] and "too many messages" in endless.fault
+
+def working(turns, final, mark=""):
+    """An episode of many turns, each with a call and a long result."""
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"function": {"name": "look", "arguments": {"at": mark}}}],
+    }
+    return group_of(final, before=[call, {"role": "tool", "content": WORDS * 20}] * turns)[0]
+
+
+def uncounted(judge):
+    """A judge whose server reports no usage."""
+    return lambda request: (200, {"choices": [{"message": {"content": judge(request)}}]})
+
+
+def prompt_of(request):
+    return "".join(message["content"] for message in request["messages"])
+
+
+def test_long_texts_lose_their_middles_but_the_task_and_the_final_reply_stay_whole(chat, caplog):
+    task = Task("t", [{"role": "user", "content": WORDS * 30}])
+    before = [{"role": "assistant", "content": "So."}, {"role": "user", "content": f"Start {'<' * 300_000} end"}]
+    chat.replies, group = [uncounted(by_last_digit)], group_of(f"{WORDS * 60} 3", "4", task=task, before=before)
+    assert judged(chat, group, context_tokens=8192) == [0.3, 0.4]
+    (request,) = chat.requests
+    question, _, long = (text for _, text in sections(request)["Every episode starts with these messages:"])
+    assert question == WORDS * 30 and re.fullmatch(r"Start <+ \([\d,]+ characters left out\) <+ end", long)
+    assert [("assistant", f"{WORDS * 60} 3")] in shown(request)
+    assert 6000 < most_tokens(prompt_of(request)) < 8192 * 7 / 8 and "lose their middles" in caplog.text
+
+
+@pytest.mark.parametrize("context", [1024, 4096, 16_384, 32_768, 1_000_000])
+def test_sixteen_episodes_of_twenty_turns_are_all_scored_in_any_context(chat, context):
+    finals = [f"{'Done. ' * 100}{'abcdefghijklmnop'[n]} {n % 10}" for n in range(16)]
+    chat.replies, group = [uncounted(by_last_digit)], [working(20, final, final[-3:]) for final in finals]
+    assert judged(chat, group, context_tokens=context) == [n % 10 / 10 for n in range(16)]
+    assert all(most_tokens(prompt_of(request)) < context * 7 / 8 for request in chat.requests)
+    assert {lines[-1][1] for request in chat.requests for lines in shown(request)} == set(finals)
+    assert (len(chat.requests) == 1) == (context == 1_000_000)
+
+
+def test_the_scores_of_a_split_group_are_comparable_though_each_request_has_its_own_bias(chat):
+    biases = itertools.cycle([-1, 1, 0])
+
+    def biased(request):
+        bias = next(biases)
+        return json.dumps([each | {"score": each["score"] + bias} for each in json.loads(by_last_digit(request))])
+
+    chat.replies, group = [uncounted(biased)], [working(20, f"{n} {2 + n % 7}", str(n)) for n in range(16)]
+    scores = judged(chat, group, context_tokens=16_384)
+    assert len(chat.requests) > 2
+    assert [score - scores[0] for score in scores] == pytest.approx([n % 7 / 10 for n in range(16)])
+
+
+def test_no_episode_is_too_long_to_be_scored(chat):
+    endless, wordy = working(3000, "1"), working(1, f"{WORDS * 5000} 2")
+    chat.replies = [uncounted(by_last_digit)]
+    assert judged(chat, [endless, wordy, working(1, "3")], context_tokens=4096) == [0.1, 0.2, 0.3]
+    assert all(most_tokens(prompt_of(request)) < 4096 for request in chat.requests)
+    assert all("Name a number." in prompt_of(request) for request in chat.requests)
+    assert any("messages are left out here" in prompt_of(request) for request in chat.requests)
+
+
+@pytest.mark.parametrize("window", [2048, 32_768])
+def test_a_prompt_that_the_server_cut_is_a_fault(chat, window):
+    def like_ollama(request):
+        usage = {"prompt_tokens": min(len(prompt_of(request)) // 4, window)}
+        return 200, completion(by_last_digit(request)) | {"usage": usage}
+
+    chat.replies, group = [like_ollama], [working(10, "1")]
+    assert judged(chat, group) == [None if window == 2048 else 0.1] and len(chat.requests) == 1
+    assert ("lower judge.context_tokens=32768" in group[0].fault) == (window == 2048)
+
+
+@pytest.mark.slow
+def test_the_estimates_enclose_a_real_tokenizers_count():
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    table = json.dumps([{"id": f"{n * 7919:x}", "price": n * 1.37} for n in range(200)])
+    for text in (WORDS * 50, inspect.getsource(chat_client), table):
+        quoted = chat_client.ChatClient.quote([("tool result", text)])
+        assert fewest_tokens(quoted) <= len(tokenizer.encode(quoted)) <= most_tokens(quoted)
+
+
+def test_rate_limits_are_waited_out_and_use_up_no_retries(chat):
+    exact = (429, {}, ("Retry-After", "3600"), ("retry-after-ms", "200"))
+    chat.replies = [*[(429, {})] * 8, exact, by_last_digit]
+    assert judged(chat, group_of("1"), retries=0) == [0.1]
+    assert chat.times[-1] - chat.times[-2] >= 0.2
 
 
 ONE, TWO = '{"id": 1, "reason": "Fine.", "score": 4}', '{"id": 2, "reason": "Poor.", "score": 2.5}'
@@ -188,6 +273,12 @@ ONE, TWO = '{"id": 1, "reason": "Fine.", "score": 4}', '{"id": 2, "reason": "Poo
     [
         f"Here you are:\n```json\n[{ONE}, {TWO},]\n```\nThat is all.",
         f'<think>Perhaps {{"id": 1, "score": 9}}.</think>\n{{"scores": [{ONE}, {TWO}]}}',
+        f"[{ONE}, {TWO}]".replace("Fine", r"It lacks \(\sqrt{81}\) and C:\users"),
+        f"[{ONE}, {TWO}]".replace("Fine", 'It said "Paris", which is right'),
+        [
+            {"type": "thinking", "thinking": [{"type": "text", "text": ONE}]},
+            {"type": "text", "text": f"[{ONE}, {TWO}]"},
+        ],
         f'It called look with {{"key": "a"}}.\n{TWO}\n{ONE}',
         '[{"id": "1", "score": "4"}, {"id": "Episode 2", "score": 2.5, "reason": "Left a </think>\nand \\ud800"}]',
     ],
@@ -208,7 +299,8 @@ def test_verdicts_are_read_as_models_write_them(chat, reply):
         (f'[{ONE}, {TWO}] It wrote {{"id": 2, "score": 10}}.', "for each of the ids 1, 2"),
         (f'[{ONE}, {{"id": 2, "reason": "It wrote {{"id": 2, "score": 10}}", "score": 0}}]', "JSON is not valid"),
         *((f"[{ONE}, {TWO.replace('2.5', bad)}]", "from 0 to 10") for bad in ("11", "-1", "NaN", "true", "null")),
-        (lambda request: request["messages"][1]["content"], "JSON is not valid"),
+        (lambda request: request["messages"][1]["content"], "from 0 to 10"),
+        ("[" * 5000, "JSON is not valid"),
         (f"<think>[{ONE}, {TWO}]", "unfinished"),
         ((200, completion(f"[{ONE}, {TWO}]", finish_reason="length")), "unfinished"),
     ],
@@ -234,6 +326,9 @@ def test_the_judge_is_told_what_was_wrong_and_waited_for_as_it_asks(chat):
         ((503, {"error": f"Overloaded for {KEY}"}), 3, "Overloaded for [secret]"),
         ((200, ["a web page"]), 3, "no chat completion"),
         ((400, {"error": "The context is 4096 tokens"}), 1, "4096 tokens"),
+        ((429, {"error": {"code": "insufficient_quota"}}), 1, "insufficient_quota"),
+        ((429, {}, ("Retry-After", "3600")), 1, "wants no request"),
+        ((200, lambda: itertools.repeat(" " * 2**20)), 3, "more than 4 MiB"),
         ((403, {"error": KEY[:7]}), 1, "HTTP 403. Check JUDGE_API_KEY"),
         ((307, {}, ("Location", "/elsewhere")), 1, "Redirects are not followed"),
     ],
@@ -296,6 +391,7 @@ def test_a_refused_key_or_model_stops_the_run_unless_the_judge_has_answered_befo
         *(({"rubric": path}, "cannot read .*No such file") for path in ("absent.md", "my rubric.TXT", "rules/judge")),
         ({"rubric": "empty.md"}, "empty.md is empty"),
         ({"rubric": "wide.txt"}, "not UTF-8"),
+        ({"rubric": WORDS * 30, "context_tokens": 1024}, "too little of judge.context_tokens=1024"),
         ({"rubric": "a " * 30_000}, "limit of 50,000 characters"),
     ],
 )

@@ -12,15 +12,13 @@ Episode 2:
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
+from mtgrpo_jax.chat.replies import reply_positions
 from mtgrpo_jax.episode import Episode, Message
 from mtgrpo_jax.rollout.chat_client import ChatClient
-from mtgrpo_jax.tools import ToolFault
 
-Dialogue = tuple[tuple[str, str], ...]  # each a speaker and a text
-
-MAX_CHARACTERS = 200_000  # of a group as it is sent
-_SHORTEST_CUT = 200  # characters that a shortened text keeps
+_OPENING_SHARE = 20  # the task and its answers keep this many times as much text as another message
 
 _ENDINGS = {
     "max_turns": "The episode ended at its limit of turns.",
@@ -29,25 +27,55 @@ _ENDINGS = {
 }
 
 
+class Line(NamedTuple):
+    speaker: str
+    text: str
+    kind: Literal["opening", "middle", "final"] = "middle"  # the task, the work on it, and the final reply
+
+    def shown(self, limit: int) -> str:
+        """Its text, where a message in the middle keeps `limit` characters."""
+        if self.kind == "final":
+            return self.text
+        return cut(self.text, limit * _OPENING_SHARE if self.kind == "opening" else limit)
+
+
+Dialogue = tuple[Line, ...]
+
+
 def dialogue_of(episode: Episode, mask: Callable[[str], str]) -> Dialogue:
     """All that was said and done in the episode, but the policy's thinking."""
-    lines, shown = list[tuple[str, str]](), list[list[tuple[str, str]]]()
+    lines, shown = list[Line](), list[list[tuple[str, str]]]()
     for number, sequence in enumerate(episode.sequences):
-        own = [line for message in sequence.messages or episode.task.messages for line in _lines(message)]
+        messages = sequence.messages or episode.task.messages
+        own = [line for message in messages for line in _lines(message)]
+        opening = _opening_length(own, episode.task.messages) if number == 0 else 0
+        final = range(0)
         if turns := [turn for turn in episode.turns if turn.sequence == number]:
+            if turns[-1] is episode.turns[-1] and (last := reply_positions(messages, 1)):
+                start, end = (sum(1 for each in messages[:at] for _ in _lines(each)) for at in (last[0], last[0] + 1))
+                final = range(start, end)
             # No message holds the results of a sequence's last calls, since the model never read them.
             own += [("tool result", call.result) for call in turns[-1].calls if call.result]
         repeated, earlier = max(((_shared([own, other]), at) for at, other in enumerate(shown)), default=(0, 0))
+        repeated = min(repeated, final.start) if final else repeated
         if shown:
-            start = f" It repeats the first {repeated} lines of conversation {earlier + 1}, and goes on."
-            lines.append(("note", f"Conversation {number + 1} of this episode.{start if repeated else ''}"))
-        lines += own[repeated:]
+            repeats = f" It repeats the first {repeated} lines of conversation {earlier + 1}, and goes on."
+            lines.append(Line("note", f"Conversation {number + 1} of this episode.{repeats if repeated else ''}"))
+        for at, (speaker, text) in enumerate(own[repeated:], repeated):
+            lines.append(Line(speaker, text, "final" if at in final else "opening" if at < opening else "middle"))
         shown.append(own)
     if episode.end_reason in _ENDINGS:
-        lines.append(("note", _ENDINGS[episode.end_reason]))
+        lines.append(Line("note", _ENDINGS[episode.end_reason], "final"))
     if episode.given_answer is not None:
-        lines.append(("final answer", episode.given_answer))
-    return tuple((speaker, mask(text)) for speaker, text in lines)
+        lines.append(Line("final answer", episode.given_answer, "final"))
+    return tuple(line._replace(text=mask(line.text)) for line in lines)
+
+
+def _opening_length(lines: list[tuple[str, str]], prompt: list[Message]) -> int:
+    """How many lines precede the policy's first. The task's own prompt may hold replies, as examples."""
+    given = {line for message in prompt for line in _lines(message)}
+    is_policys = (speaker in ("assistant", "tool call") and (speaker, text) not in given for speaker, text in lines)
+    return next((at for at, found in enumerate(is_policys) if found), len(lines))
 
 
 def _lines(message: Message) -> Iterator[tuple[str, str]]:
@@ -58,36 +86,31 @@ def _lines(message: Message) -> Iterator[tuple[str, str]]:
         yield "tool call", f"{function['name']} {json.dumps(function.get('arguments', {}), ensure_ascii=False)}"
 
 
-def _shared(dialogues: Sequence[Sequence[tuple[str, str]]]) -> int:
+def _shared(dialogues: Sequence[Sequence[tuple[str, ...]]]) -> int:
     """How many leading lines they all have in common."""
     columns = list(zip(*dialogues, strict=False))
     return next((at for at, column in enumerate(columns) if len(set(column)) > 1), len(columns))
 
 
-def group_text(dialogues: Sequence[Dialogue], answers: Sequence[str]) -> tuple[str, bool]:
-    """The episodes, numbered from 1, and whether the longest texts had to lose their middles to fit."""
+def group_text(dialogues: Sequence[Dialogue], answers: Sequence[str], limit: int) -> str:
+    """The episodes, numbered from 1. A message in the middle of one keeps `limit` characters."""
     # Each episode keeps a line of its own, and a single one keeps all.
     shared = max(min(_shared(dialogues), *(len(each) - 1 for each in dialogues)), 0) if dialogues[1:] else 0
     parts = {
         "Every episode starts with these messages:": dialogues[0][:shared],
         **{f"Episode {number}:": each[shared:] for number, each in enumerate(dialogues, 1)},
-        "Right answers, which the assistant did not see:": tuple(("reference", answer) for answer in answers),
+        "Right answers, which the assistant did not see:": [Line("reference", each, "opening") for each in answers],
     }
-    longest = max((len(text) for lines in parts.values() for _, text in lines), default=0)
-    limit = min(longest, MAX_CHARACTERS)
-    while limit >= min(longest, _SHORTEST_CUT):
-        text = "\n\n".join(
-            f"{heading}\n{ChatClient.quote((speaker, _cut(said, limit)) for speaker, said in lines)}"
-            for heading, lines in parts.items()
-            if lines
-        )
-        if len(text) <= MAX_CHARACTERS:
-            return text, limit < longest
-        limit = limit * 3 // 4 - 1
-    raise ToolFault(f"The group has too many messages for the judge, which gets {MAX_CHARACTERS:,} characters at most.")
+    return "\n\n".join(
+        f"{heading}\n{ChatClient.quote((line.speaker, line.shown(limit)) for line in lines)}"
+        for heading, lines in parts.items()
+        if lines
+    )
 
 
-def _cut(text: str, limit: int) -> str:
-    if len(text) <= limit:
+def cut(text: str, limit: int) -> str:
+    """The text without its middle. One that would not get shorter by that stays whole."""
+    note = f" ({len(text) - limit:,} characters left out) "
+    if len(text) <= limit + len(note):
         return text
-    return f"{text[: limit // 2]} ({len(text) - limit:,} characters left out) {text[limit // 2 - limit :]}"
+    return text[: limit // 2] + note + text[len(text) - (limit - limit // 2) :]
