@@ -1,6 +1,7 @@
 """What the model reads after a call."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,8 @@ FAULT_KEY = "mtgrpo/fault"  # true on a result: it is a fault; false on a tool: 
 DONE_KEY = "mtgrpo/done"  # true on a result: it ends the episode; true on a tool: its results may
 STOP_KEY = "mtgrpo/stop"  # true on the result of a function tool that raised RunStopped
 STATE_KEY = "mtgrpo/state"  # on a call: the episode's state; on its result: the state from now on
+
+_NOT_SHOWN = re.compile(r"^\[\w+ not shown[:\]]", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,16 @@ def _block_text(block: Any) -> str:
         if (text := getattr(block.resource, "text", None)) is None:
             return f"[file not shown: {block.resource.uri}]"
         return text if text.strip() else f"[empty file: {block.resource.uri}]"
-    return f"[{block.type} not shown]"
+    return not_shown(block.type)
+
+
+def not_shown(kind: str) -> str:
+    """The note that stands for a part of a result that is not text, such as an image."""
+    return f"[{kind} not shown]"
+
+
+def has_unseen_part(result: str) -> bool:
+    return " not shown" in result and bool(_NOT_SHOWN.search(result))
 
 
 def cut(text: str, limit: int) -> str:

@@ -73,7 +73,7 @@ async def test_structured_content_reaches_the_model_unless_the_text_is_a_copy(fo
         ]:
             result = {"structuredContent": structured}
             if content is not None:
-                result["content"] = [each if each is image else {"type": "text", "text": each} for each in content]
+                result["content"] = [{"type": "text", "text": each} if type(each) is str else each for each in content]
             reply = json.dumps({"result": result})[::-1]
             assert (await tools.call("echo", {"text": "", "fault": "reply", "reply": reply})).text == expected
 
