@@ -108,7 +108,8 @@ def test_a_callback_ends_the_run_and_the_same_trainer_goes_on_with_its_environme
         ({"callbacks": ["stop"]}, "A callback must be a function"),
         ({"agent": 7}, "The agent must be a function"),
         ({"tasks": []}, "has no rows"),
-        ({"tasks": ["a"], "rewards": [lambda completions, prompts: 1]}, r"must take \(episode\)"),
+        ({"tasks": ["a"], "rewards": [lambda reply, answer: 1]}, r"must take \(episode\)"),
+        ({"tasks": ["a"], "rewards": [lambda completions, unit: [1]]}, "needs the column unit"),
         ({"settings": {"train": {"step": 1}}}, "Did you mean train.steps"),
     ],
 )

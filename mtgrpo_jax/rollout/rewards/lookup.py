@@ -11,6 +11,7 @@ from mtgrpo_jax.rollout.environment import Environment, load_named
 from mtgrpo_jax.rollout.rewards import BUILT_IN
 from mtgrpo_jax.rollout.rewards.judge import NAME as JUDGE
 from mtgrpo_jax.rollout.rewards.judge import Judge
+from mtgrpo_jax.rollout.rewards.trl import has_trl_signature
 from mtgrpo_jax.rollout.user_calls import wrap_user_errors
 
 Functions = Mapping[str, Callable[..., Any]]
@@ -23,6 +24,7 @@ class Reward:
     name: str
     function: Callable[..., Any]
     weight: float = 1.0
+    is_trl: bool = False  # it has TRL's signature
 
 
 class Rewards(NamedTuple):
@@ -52,7 +54,8 @@ def find_rewards(config: EnvConfig, environment: Environment, given: Functions, 
                 if spec in beside:
                     raise UserError(f"env.rewards and env.group_rewards both name {spec}. Keep one of them.")
                 function = _find(setting, spec, known, judge)
-                rewards[spec] = Reward(name if short_names.count(name) == 1 else spec, function, weight)
+                shown_name = name if short_names.count(name) == 1 else spec
+                rewards[spec] = Reward(shown_name, function, weight, is_trl=has_trl_signature(function))
         return rewards
 
     with Problems() as problems:
@@ -92,6 +95,12 @@ def _find(setting: str, spec: str, known: Functions, judge: JudgeConfig) -> Call
     function = known[spec] if spec in known else load_named(spec, setting)
     if not callable(function) or isinstance(function, type):
         raise UserError(f"{setting}: {spec} is not a function.")
+    if has_trl_signature(function):
+        if setting == "env.turn_rewards":
+            raise UserError(
+                f"{setting}: {spec} has TRL's signature, which scores whole episodes. Name it in env.rewards."
+            )
+        return function
     arguments, signature = _ARGUMENTS.get(setting, ("episode",)), inspect.signature(function)
     try:
         fits = "episode" not in signature.bind(*arguments).arguments or not is_for_groups

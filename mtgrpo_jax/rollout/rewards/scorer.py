@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from mtgrpo_jax.config import EnvConfig, JudgeConfig
 from mtgrpo_jax.episode import Episode, Task, Turn
 from mtgrpo_jax.errors import Problems, UserError
 from mtgrpo_jax.rollout.environment import Environment, overrides, with_default_rewards
 from mtgrpo_jax.rollout.failures import EpisodeError
-from mtgrpo_jax.rollout.rewards import BUILT_IN, well_formed
+from mtgrpo_jax.rollout.rewards import BUILT_IN, trl, well_formed
 from mtgrpo_jax.rollout.rewards.judge import Judge
 from mtgrpo_jax.rollout.rewards.lookup import Reward, find_rewards
 from mtgrpo_jax.rollout.user_calls import UserCodeError, call, source_of
@@ -30,7 +33,7 @@ class Scorer:
     """`given` are further rewards that the settings may name. `mixed` says that the tasks come from several sources.
 
     With several sources or a group reward, a built-in reward passes over the tasks that lack what it needs. Otherwise
-    such a task is a mistake in the file, and `check` refuses it.
+    such a task is a mistake in the file, and `check` refuses it. `has_tools` says that the run offers tools.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Scorer:
         judge: JudgeConfig | None = None,
         *,
         mixed: bool = False,
+        has_tools: bool = False,
     ) -> None:
         config = with_default_rewards(config, environment)
         self.rewards = find_rewards(config, environment, given or {}, judge or JudgeConfig())
@@ -50,6 +54,9 @@ class Scorer:
         self._sole_reward = _sole_reward(self._outcome)
         self._environment = environment
         self._timeout = config.reward_timeout
+        self._has_tools = has_tools
+        trl_rewards = [reward for reward in (*self._outcome, *self._group, *chosen) if reward.is_trl]
+        self._needed_columns = {} if mixed else {each.name: trl.required_columns(each.function) for each in trl_rewards}
         self._may_pass_over = mixed or bool(config.group_rewards)
         used = [reward.function for reward in (*self._outcome, *chosen)]
         self._built_ins = {name: built_in for name, built_in in BUILT_IN.items() if built_in.reward in used}
@@ -58,7 +65,13 @@ class Scorer:
         self._noticed: set[tuple[str, str]] = set()  # each a reward, and a source in which it passed over a task
 
     def check(self, task: Task) -> str | None:
-        """Why the chosen built-in rewards cannot score this task, if so."""
+        """Why the chosen rewards cannot score this task, if that is known beforehand."""
+        for name, columns in self._needed_columns.items():
+            if missing := trl.missing_columns(columns, task):
+                return (
+                    f"The reward {name} needs the column {missing[0]}, and the task has none. "
+                    "Add it, if only as null, or give that parameter a default."
+                )
         for name, built_in in self._built_ins.items():
             if not (reason := built_in.objection(task)):
                 continue
@@ -160,6 +173,8 @@ class Scorer:
     async def _value(self, reward: Reward, episode: Episode, *turn: Turn) -> float | None:
         if reward.function in _OURS:
             return None if self._passes_over(reward, episode.task) else float(reward.function(episode))
+        if reward.is_trl:
+            return (await self._trl_values(reward, [episode]))[0]
         return self._number(reward, episode.task, await self._ask(reward, episode.task, episode, *turn))
 
     async def _group_values(
@@ -167,22 +182,24 @@ class Scorer:
     ) -> Sequence[float | None]:
         if isinstance(reward.function, Judge):  # it has time-outs of its own, which leave out its queue
             return await reward.function(episodes, mask)
+        if reward.is_trl:
+            return await self._trl_values(reward, episodes)
         task, handed = episodes[0].task, list(episodes)
         values = await self._ask(reward, task, handed)
         if len(handed) != len(episodes) or not all(map(operator.is_, handed, episodes)):
             raise _wrong(reward, task, "it changed the list of episodes, whose order its values must have")
-        values = [None] * len(episodes) if values is None else values
-        values = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(values, list | tuple):
-            raise _wrong(reward, task, f"it returned {values!r:.80}, which is not a list of numbers")
-        if len(values) != len(episodes):
-            raise _wrong(reward, task, f"it returned {len(values)} values for {len(episodes)} episodes")
-        return [self._number(reward, task, value) for value in values]
+        return [self._number(reward, task, value) for value in _one_for_each(episodes, reward, values)]
 
-    async def _ask(self, reward: Reward, task: Task, *arguments: Any) -> Any:
+    async def _trl_values(self, reward: Reward, episodes: Sequence[Episode]) -> list[float | None]:
+        task, columns = episodes[0].task, trl.arguments_for(reward.function, episodes, has_tools=self._has_tools)
+        values = _one_for_each(episodes, reward, await self._ask(reward, task, **columns))
+        return [self._number(reward, task, None if _is_nan(value) else value) for value in values]
+
+    async def _ask(self, reward: Reward, task: Task, /, *arguments: Any, **columns: Any) -> Any:
+        function = functools.partial(reward.function, **columns) if columns else reward.function
         try:
             async with asyncio.timeout(self._timeout):
-                return await call(reward.function, *arguments, what=_failed(reward, task))
+                return await call(function, *arguments, what=_failed(reward, task))
         except TimeoutError:
             late = f"The reward {reward.name} ran past env.reward_timeout={self._timeout:g} s."
             raise EpisodeError(late) from None
@@ -228,6 +245,21 @@ def _failed(reward: Reward, task: Task) -> str:
 def _wrong(reward: Reward, task: Task, problem: str) -> UserCodeError:
     file, line = source_of(reward.function)
     return UserCodeError(_failed(reward, task), f"{file}:{line}: {problem}.")
+
+
+def _one_for_each(episodes: Sequence[Episode], reward: Reward, values: Any) -> Sequence[Any]:
+    """Checks that a reward has returned a list with a value for each episode."""
+    values = [None] * len(episodes) if values is None else values
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple):
+        raise _wrong(reward, episodes[0].task, f"it returned {values!r:.80}, which is not a list of numbers")
+    if len(values) != len(episodes):
+        raise _wrong(reward, episodes[0].task, f"it returned {len(values)} values for {len(episodes)} episodes")
+    return values
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float | np.floating) and math.isnan(value)
 
 
 def _is_finite(value: Any) -> bool:
