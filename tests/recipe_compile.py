@@ -14,7 +14,7 @@ from published_models import MODELS
 from benchmarks.estimate.programs import Programs, gpus
 from mtgrpo_jax.config.recipes import find_config, load_config
 from mtgrpo_jax.model.architecture import Architecture
-from mtgrpo_jax.plan.activations import largest_shape
+from mtgrpo_jax.plan.activations import largest_shape, offloaded_bytes
 from mtgrpo_jax.plan.machine import named_machine
 from mtgrpo_jax.plan.plan import Plan
 
@@ -59,6 +59,11 @@ def main(recipe, *flags):
     report = {
         "planned_gib": plan.total / GIB,
         "compiled_gib": (max(peaks.values()) + sampler) / GIB,
+        "planned_on_host_gib": offloaded_bytes(plan.spec, shape) / GIB,
+        "compiled_on_host_gib": accumulate.memory_analysis().host_temp_size_in_bytes / GIB,
+        "tokens": shape.nodes,
+        "recompute": config.model.recompute,
+        "products_run_again_by_xla": len(re.findall(r"\.remat\d* = .*custom-call", accumulate.as_text())),
         "limit_gib": plan.jax_limit / GIB,
         "peaks_gib": {name: held / GIB for name, held in peaks.items()},
         "vllm_fits": plan.vllm_fits,

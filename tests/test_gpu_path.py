@@ -175,3 +175,24 @@ def test_a_recipe_compiles_for_its_gpus_and_fits_as_planned_and_documented(recip
 def test_qwen3_14b_in_four_bits_trains_2048_tokens_in_20_gib():
     flags = "--config.train.micro_batch_tokens=2048", "--config.rollout.max_episode_tokens=2048"
     assert compiled_recipe("qwen3_14b_math", *flags)["compiled_gib"] < 20
+
+
+LONG = "--config.plan.gpu=h100-80", "--config.model.lora_rank=16", "--config.rollout.max_episode_tokens=131072"
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("model", "engine", "gpus"),
+    [
+        pytest.param("Qwen/Qwen3-8B", "vllm", 2, marks=pytest.mark.slow),
+        pytest.param("Qwen/Qwen3-8B", "jax", 1, marks=pytest.mark.soak),
+        pytest.param("Qwen/Qwen3.5-4B", "vllm", 2, marks=pytest.mark.soak),
+    ],
+)
+def test_one_h100_trains_128k_tokens_with_lora_by_offloading(model, engine, gpus):
+    flags = f"--config.model.name={model}", f"--config.rollout.engine={engine}", f"--config.plan.gpus={gpus}"
+    report = compiled_recipe("qwen3_0_6b", *LONG, *flags)
+    assert report["tokens"] == 131072
+    assert report["compiled_on_host_gib"] == pytest.approx(report["planned_on_host_gib"], rel=0.05)
+    assert report["compiled_on_host_gib"] > 20
+    assert report["products_run_again_by_xla"] == 0

@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
 
     from mtgrpo_jax.distributed.hosts import HostGroup
-    from mtgrpo_jax.plan.advice import describe
+    from mtgrpo_jax.plan.advice import describe, instead_of_offloading
     from mtgrpo_jax.plan.machine import named_gpus, named_machine
     from mtgrpo_jax.run.stage_runner import Scope
     from mtgrpo_jax.run.stages import STAGES, new_runner
@@ -31,4 +31,5 @@ def run(args: argparse.Namespace) -> None:
         runner.examine(STAGES, Scope.MODEL)
     if runner.problems.errors:
         raise UserError("\n".join(map(str, runner.problems.errors)))
-    print(describe(runner.values["plan"]))
+    plan = runner.values["plan"]
+    print(describe(plan), *instead_of_offloading(plan), sep="\n")

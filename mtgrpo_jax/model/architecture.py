@@ -6,7 +6,7 @@ from typing import Any
 
 from mtgrpo_jax.config import DELTA_NET_PROJECTIONS
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model.rope import rope_frequencies, rope_settings
+from mtgrpo_jax.model.rope_scaling import rope_frequencies, rope_settings
 
 SUPPORTED = ("qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "llama", "gpt_oss")
 RECURRENT = "recurrent_layers"  # the stack of DeltaNet layers; the attention layers' is "layers"

@@ -5,6 +5,8 @@ A decoder is built without memory: its parameters are shapes with shardings unti
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -23,6 +25,7 @@ from mtgrpo_jax.model.rotary import Heads, normalise_and_rotate, rotate
 from mtgrpo_jax.model.spec import KEPT_IN_FLOAT32, ModelSpec, Weights
 
 _LAYER_INPUT = "layer input"
+_MOST_MLP_NODES = 32768  # at once, on a device
 
 
 class Attend(Protocol):
@@ -79,7 +82,8 @@ class Layer(nnx.Module):
     """Holds the weights of all layers of one kind, stacked. `Decoder` scans over them, so one of each is compiled."""
 
     def __init__(self, spec: ModelSpec, *, recurrent: bool = False) -> None:
-        arch, self.recurrent = spec.architecture, recurrent
+        self.spec, self.recurrent = spec, recurrent
+        arch = spec.architecture
         count = arch.recurrent_layers if recurrent else arch.attention_layers
         spec = dataclasses.replace(spec, architecture=dataclasses.replace(arch, layers=count))  # sizes the stacks
         self.input_layernorm = RmsNorm(spec, arch.hidden)
@@ -99,8 +103,31 @@ class Layer(nnx.Module):
             mixed, cache = mixer(self.input_layernorm(x), rotation, attend, dropout, number)
             x += mixed
         with jax.named_scope("mlp"):
-            x += self.mlp(self.post_attention_layernorm(x), dropout=dropout, layer=number)
-        return x, cache
+            return self._through_mlp(x, dropout, number), cache
+
+    def _through_mlp(self, x: Hidden, dropout: Dropout | None, number: Any) -> Hidden:
+        """A long tree goes through in pieces, since the MLP's wide results are most of what a layer holds."""
+
+        def through(x: Hidden, dropout: Dropout | None) -> Hidden:
+            return x + self.mlp(self.post_attention_layernorm(x), dropout=dropout, layer=number)
+
+        trees, nodes, channels = x.shape
+        if (count := mlp_pieces(self.spec, nodes)) == 1:
+            return through(x, dropout)
+
+        # This adds no work: recomputing a layer needs no result of its MLP, which now runs again here instead.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def one_piece(numbered: tuple[Array, Hidden]) -> Hidden:
+            return through(numbered[1], dropout.fold(numbered[0]) if dropout else None)
+
+        pieces = self.spec.layout.constrain(x.reshape(trees, count, -1, channels).swapaxes(0, 1), None, "trees")
+        return jax.lax.map(one_piece, (jnp.arange(count), pieces)).swapaxes(0, 1).reshape(x.shape)
+
+
+def mlp_pieces(spec: ModelSpec, nodes: int) -> int:
+    """Returns in how many equal pieces so many nodes pass an MLP. Without recomputation its results stay anyway."""
+    least = math.ceil(nodes / _MOST_MLP_NODES) if spec.recompute else 1
+    return next(count for count in itertools.count(least) if nodes % count == 0)
 
 
 class TokenTable(nnx.Module):

@@ -4,10 +4,15 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+from mtgrpo_jax.config import changed
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.sharding import dividing_fsdp
 from mtgrpo_jax.plan.activations import largest_shape
-from mtgrpo_jax.plan.plan import BUDGETS, MARGIN, Plan, unset, value_of
+from mtgrpo_jax.plan.choices import BUDGET, KEEP, MARGIN, OFFLOAD, RECOMPUTE, ROWS, unset, value_of
+from mtgrpo_jax.plan.machine import PINNED_VARIABLE
+from mtgrpo_jax.plan.plan import BUDGETS, Plan
+from mtgrpo_jax.plan.remedies import savings, splits_that_fit, ways_to_keep_the_length
+from mtgrpo_jax.plan.samplers import SamplerBytes
 from mtgrpo_jax.plan.trainer import GIB
 
 logger = logging.getLogger(__name__)
@@ -21,7 +26,14 @@ def describe(plan: Plan) -> str:
         listed = ", ".join(f"{name} {size / GIB:.2f}" for name, size in parts.items())
         summary = f"Memory plan: about {plan.total / GIB:.2f} GiB for each device ({listed})."
         return "\n".join([summary, *choices(plan)])
-    return "\n".join([*_table(plan), *choices(plan), *_verdict(plan), *(remedies(plan) if plan.spare < 0 else ())])
+    return "\n".join([*_table(plan), *choices(plan), *_verdict(plan), *_way_forward(plan)])
+
+
+def instead_of_offloading(plan: Plan) -> Iterator[str]:
+    """Names the meshes that need no offloading, where the plan has chosen it."""
+    has_chosen_it = plan.fits and plan.spec.offload_activations and OFFLOAD in unset(plan.given)
+    if has_chosen_it and (meshes := [mesh for mesh in splits_that_fit(plan, offload=False) if mesh]):
+        yield f"It also fits without offloading, with {' or with '.join(meshes)}."
 
 
 def announce(plan: Plan) -> None:
@@ -37,9 +49,11 @@ def choices(plan: Plan) -> Iterator[str]:
     """What became of the mesh, and of those unset settings that matter to this run."""
     yield from _mesh(plan)
     matters = {
-        "train.micro_batch_tokens": plan.trains,
-        "rollout.max_rows": plan.config.embeds_sampler,
-        "model.keep_attention": plan.trains and plan.spec.recompute and plan.spec.attention == "triton",
+        BUDGET: plan.trains,
+        ROWS: plan.config.embeds_sampler,
+        KEEP: plan.trains and plan.spec.recompute and plan.spec.attention == "triton",
+        RECOMPUTE: plan.trains and plan.jax_limit,
+        OFFLOAD: plan.spec.offload_activations,
     }
     if names := [name for name in unset(plan.given) if matters[name]]:
         why = f"to keep {MARGIN:.0%} of JAX's share free where it can" if plan.jax_limit else "for these devices"
@@ -49,14 +63,15 @@ def choices(plan: Plan) -> Iterator[str]:
 def _undivided(plan: Plan) -> bool:
     """Only an fsdp that the user has set can fail to divide the model."""
     mesh = plan.spec.layout.mesh.shape
-    return dividing_fsdp(plan.spec.architecture, mesh["fsdp"], mesh["tensor"]) != mesh["fsdp"]
+    return dividing_fsdp(plan.spec.architecture, mesh["fsdp"], mesh["tensor"], mesh["context"]) != mesh["fsdp"]
 
 
 def _mesh(plan: Plan) -> Iterator[str]:
     arch, mesh, given, idle = plan.spec.architecture, plan.spec.layout.mesh.shape, plan.given.mesh, plan.machine.idle
     devices = plan.division.trainers + (idle or 0) * plan.machine.hosts
     if devices > 1:
-        yield f"Mesh: {', '.join(f'{axis} {size}' for axis, size in mesh.items())}."
+        axes = (f"{axis} {size}" for axis, size in mesh.items() if axis != "context" or size > 1)
+        yield f"Mesh: {', '.join(axes)}."
     sizes = f"the model's width of {arch.hidden:,}"
     sizes = f"both {sizes} and its {arch.experts} experts" if arch.experts else sizes
     if _undivided(plan):
@@ -111,21 +126,30 @@ def _table(plan: Plan) -> Iterator[str]:
     if plan.teacher.weights:
         yield _row("teacher", sum(plan.teacher), plan.config.teacher.name)
     if plan.embedded:
-        *_, tokens, states = plan.embedded
-        yield _row("sampler", plan.embedded.total - states, f"with a cache of {tokens:,} tokens")
+        states = plan.embedded.states
+        yield _row("sampler", plan.embedded.total - states, f"with a cache of {_capacity(plan, plan.embedded)}")
         if states:
             yield _row("states", states, f"for {plan.config.rollout.rows} episodes at once")
     yield _row("total", plan.total, _of(plan.jax_limit, division.jax_share))
     if plan.offloaded:
-        yield _row("offloaded", plan.offloaded, "in host memory")
+        on_host = plan.offloaded * division.trainers / machine.hosts / GIB
+        note = f"of {plan.host_limit / GIB:.1f} in host memory, which makes {on_host:.1f} on each host"
+        yield _row("offloaded", plan.offloaded, note)
     if not (vllm := plan.vllm):
         return
     count = plan.config.vllm.replicas * plan.config.vllm.tensor_parallel * machine.hosts
     yield f"vLLM sampler, on {count} {'shared with the trainer' if division.shared else 'of its own'}:"
     yield _row("weights", vllm.weights)
     yield _row("working", vllm.working)
-    yield _row("cache", vllm.cache, f"for {vllm.cache_tokens:,} tokens")
+    yield _row("cache", vllm.cache, f"for {_capacity(plan, vllm)}")
     yield _row("total", vllm.total, _of(plan.vllm_limit, division.vllm_share))
+
+
+def _capacity(plan: Plan, sampler: SamplerBytes) -> str:
+    """Episodes that share a prompt need it only once, so more may fit."""
+    length = plan.config.rollout.max_episode_tokens
+    episodes = sampler.cache_tokens // length
+    return f"{sampler.cache_tokens:,} tokens, or {episodes:,} whole episode{'s' * (episodes != 1)} of {length:,}"
 
 
 def _row(name: str, size: int, note: str = "") -> str:
@@ -143,19 +167,41 @@ def _verdict(plan: Plan) -> Iterator[str]:
         yield "It does not fit: vLLM needs a larger vllm.memory_share, or more GPUs and vllm.tensor_parallel."
     if plan.spare < 0:
         yield f"It does not fit: the trainer lacks {-plan.spare / GIB:.1f} GiB."
+    if not plan.host_fits:
+        is_xlas_limit = plan.host_limit == plan.machine.pinned_bytes
+        remedy = f"If the host has the memory, raise {PINNED_VARIABLE}." if is_xlas_limit else "Offload less."
+        lacking = (plan.offloaded - plan.host_limit) / GIB
+        yield f"It does not fit: each GPU lacks {lacking:.1f} GiB in host memory. {remedy}"
     if plan.refused:
         yield f"A run is refused: what is counted and not estimated takes {plan.counted / GIB:.1f} GiB alone."
-    if not plan.trains:
-        return
+
+
+def _way_forward(plan: Plan) -> Iterator[str]:
+    """Shorter episodes are advised only if no mesh and no offloading holds them whole on this machine."""
+    ways = [] if plan.trainer_fits else ways_to_keep_the_length(plan)
+    if ways:
+        yield f"It fits at this length with {' or with '.join(ways)}."
+    elif not plan.trainer_fits and (meshes := splits_that_fit(plan, doubled=True)):
+        mesh = f" and {meshes[0]}" if meshes[0] else ""
+        yield f"It fits at this length with {2 * plan.machine.devices} GPUs on each host{mesh}."
+    if plan.trains and not ways:
+        yield _largest_budget(plan)
+    if plan.spare < 0:
+        yield from remedies(plan, may_shorten=not ways)
+
+
+def _largest_budget(plan: Plan) -> str:
     if not (budget := plan.largest_budget()):
-        yield f"No train.micro_batch_tokens of {BUDGETS[0]} or more fits."
-    else:
-        shorter = ", with rollout.max_episode_tokens no larger" * (budget < plan.config.rollout.max_episode_tokens)
-        yield f"The largest train.micro_batch_tokens that fits is {budget}{shorter}."
+        return f"No train.micro_batch_tokens of {BUDGETS[0]} or more fits."
+    length, text = plan.config.rollout.max_episode_tokens, "The largest train.micro_batch_tokens that fits is"
+    if budget < length:
+        return f"{text} {budget}, with rollout.max_episode_tokens no larger."
+    without = plan.variant(changed(plan.given, {OFFLOAD: False}), plan.machine).largest_budget()
+    return f"{text} {without}, or {budget} with offloading." if length <= without < budget else f"{text} {budget}."
 
 
-def remedies(plan: Plan) -> Iterator[str]:
-    if found := plan.remedies():
+def remedies(plan: Plan, *, may_shorten: bool = True) -> Iterator[str]:
+    if found := savings(plan, may_shorten=may_shorten):
         yield "Each of these would make room on a training device:"
     for words, gain in found:
         yield f"{gain / GIB:9.2f} GiB  {words}"

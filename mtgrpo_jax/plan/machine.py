@@ -1,6 +1,7 @@
 """The machine that a plan is for, and the meshes that its devices can form."""
 
 import contextlib
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,8 @@ from mtgrpo_jax.sampling.vllm.gpus import JAX_DEFAULT, USABLE, Division, Sidecar
 from mtgrpo_jax.sampling.vllm.hardware import visible_gpus
 
 _CARD_GIB = {"a100-40": 39.4, "a100-80": 79.1, "h100-80": 79.1, "h200-141": 139.7}  # as CUDA reports them
+PINNED_VARIABLE, _PINNED_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64  # XLA's limit on what one GPU offloads
+_HOST_SHARE = 0.75  # of a host's memory may hold what its GPUs offload; tools, vLLM and checkpoints need the rest
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Machine:
     jax_share: float | None  # if the user has chosen one
     idle: int | None = None  # of the trainer's devices on each host, left out of its mesh; None until a plan chooses
     surplus: int = 0  # bytes that JAX has here beyond the host with the least, which all hosts plan for
+    host_bytes: int = 0  # a host's memory; 0 if it is not known
+    pinned_bytes: int = _PINNED_GIB * GIB
 
     def divide(self, config: Config) -> Division:
         """The trainers are those of all hosts, without the idle ones."""
@@ -38,6 +43,12 @@ class Machine:
 
     def jax_limit(self, config: Config) -> int:
         return int(self.card_bytes * self.divide(config).jax_share) - self.surplus
+
+    def host_limit(self, config: Config) -> int:
+        """Returns the bytes that each training device may keep in its host's memory."""
+        if not self.host_bytes:
+            return self.pinned_bytes
+        return min(self.pinned_bytes, int(_HOST_SHARE * self.host_bytes * self.hosts / self.divide(config).trainers))
 
     def layout(self, config: Config, architecture: Architecture) -> Layout:
         """For shapes only: one device that is at hand stands for all the trainer's."""
@@ -74,7 +85,15 @@ class _GpuLayout(Layout):
 def named_machine(config: Config) -> Machine:
     plan = config.plan
     sidecar = config.uses_vllm and not config.vllm.urls
-    return Machine(plan.gpu, int(_CARD_GIB[plan.gpu] * GIB), plan.gpus, plan.hosts, sidecar, jax_fraction()[1])
+    machine = Machine(plan.gpu, int(_CARD_GIB[plan.gpu] * GIB), plan.gpus, plan.hosts, sidecar, jax_fraction()[1])
+    return replace(machine, pinned_bytes=_pinned_bytes())
+
+
+def _pinned_bytes() -> int:
+    gib = os.environ.get(PINNED_VARIABLE, str(_PINNED_GIB))
+    if not (gib.isdecimal() and int(gib)):
+        raise UserError(f"{PINNED_VARIABLE} must be a whole number of GiB above 0, and not {gib!r}.")
+    return int(gib) * GIB
 
 
 def named_gpus(config: Config) -> SidecarGpus | None:
@@ -89,13 +108,24 @@ def found_machine(sidecar: SidecarGpus | None) -> Machine:
     """This run's, once its GPUs have been divided and JAX has started."""
     device, share = jax.local_devices()[0], jax_fraction()[1]
     card_bytes = int((device.memory_stats() or {}).get("bytes_limit", 0) / (share or JAX_DEFAULT))
+    machine = Machine(
+        kind=device.device_kind,
+        card_bytes=card_bytes,
+        devices=jax.local_device_count(),
+        hosts=jax.process_count(),
+        sidecar=False,
+        jax_share=share,
+        host_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        pinned_bytes=_pinned_bytes(),
+    )
     if not (sidecar and sidecar.names):
-        return Machine(device.device_kind, card_bytes, jax.local_device_count(), jax.process_count(), False, share)
+        return machine
     chosen = None if share == round(USABLE - sidecar.memory_share, 4) else share  # else dividing has set it
-    return Machine(device.device_kind, card_bytes, len(visible_gpus()), jax.process_count(), True, chosen)
+    return replace(machine, devices=len(visible_gpus()), sidecar=True, jax_share=chosen)
 
 
 def agreed_machine(machine: Machine, config: Config) -> Machine:
-    """Gives all hosts the same limit, so that their plans choose the same. They must call it together."""
+    """Gives all hosts the same limits, so that their plans choose the same. They must call it together."""
     limit = machine.jax_limit(config)
-    return replace(machine, surplus=limit - min(gather(limit)))
+    limits, host_bytes, pinned_bytes = zip(*gather([limit, machine.host_bytes, machine.pinned_bytes]), strict=True)
+    return replace(machine, surplus=limit - min(limits), host_bytes=min(host_bytes), pinned_bytes=min(pinned_bytes))

@@ -10,7 +10,7 @@ from mtgrpo_jax.learn import pairs
 from mtgrpo_jax.learn.step import state_shapes
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.spec import ModelSpec
-from mtgrpo_jax.plan.activations import activation_bytes, forward_bytes, largest_shape
+from mtgrpo_jax.plan.activations import activation_bytes, forward_bytes, largest_shape, offloaded_bytes
 
 GIB = 2**30
 
@@ -33,8 +33,9 @@ def shard_bytes(shapes: Any) -> int:
 
 
 def trainer_bytes(config: Config, spec: ModelSpec) -> tuple[TrainerBytes, int]:
-    """What a device holds, and what it offloads to its host. The latter comes back into room that gradients leave."""
+    """What a device holds, and what it offloads to its host. Moments come back into room that gradients leave."""
     state, algo = state_shapes(spec, config.optim), config.algo
+    shape = largest_shape(config, spec)
     trained, moments = shard_bytes(state.trained), shard_bytes(state.optimiser)
     reference = trained if algo.reference == "average" else in_compute_type(spec, trained)
     if not (algo.kl_coef and config.train.runs):
@@ -45,9 +46,9 @@ def trainer_bytes(config: Config, spec: ModelSpec) -> tuple[TrainerBytes, int]:
         gradients=2 * trained * at_once,  # the sum so far, and the micro-batch's own
         optimiser=0 if config.optim.offload else moments,
         reference=0 if algo.offload_reference else reference,
-        activations=activation_bytes(spec, largest_shape(config, spec)),
+        activations=activation_bytes(spec, shape),
     )
-    return held, moments - held.optimiser + reference - held.reference
+    return held, moments - held.optimiser + reference - held.reference + offloaded_bytes(spec, shape)
 
 
 def teacher_bytes(config: Config, spec: ModelSpec, trainer: TrainerBytes) -> TeacherBytes:

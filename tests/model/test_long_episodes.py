@@ -1,4 +1,4 @@
-"""`model.yarn_factor` against transformers, and `model.offload_activations` against the plain gradient."""
+"""`model.yarn_factor` against transformers, and offloading and the MLP in pieces against the plain gradient."""
 
 import json
 import shutil
@@ -128,7 +128,7 @@ def lowered_and_gradient(folder, settings, devices):
     ("family", "settings", "devices"),
     [
         ("qwen3", {"model.dtype": "bfloat16"}, 1),
-        pytest.param("qwen3_5", {"model.recompute": False, "mesh.tensor": 2}, 4, marks=pytest.mark.slow),
+        pytest.param("qwen3_5", {"model.recompute": False, "mesh.tensor": 2}, 4, marks=pytest.mark.soak),
     ],
 )
 def test_offloading_changes_no_gradient(tiny_model, family, settings, devices):
@@ -137,3 +137,14 @@ def test_offloading_changes_no_gradient(tiny_model, family, settings, devices):
     program, offloaded = lowered_and_gradient(tiny_model(family), offloading, devices)
     assert "<host>" in program and "<host>" not in plain_program
     assert relative_error(offloaded, plain) < 1e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "rank", "devices"), [("qwen3", 0, 2), ("qwen3_moe", 4, 1)])
+def test_the_mlp_in_pieces_changes_no_gradient(tiny_model, monkeypatch, family, rank, devices):
+    whole_program, whole = lowered_and_gradient(tiny_model(family), {"model.lora_rank": rank}, devices)
+    monkeypatch.setattr("mtgrpo_jax.model.decoder._MOST_MLP_NODES", 48)
+    another_spec = {"model.lora_rank": rank, "model.offload_activations": True}  # or JAX would reuse the program
+    program, in_pieces = lowered_and_gradient(tiny_model(family), another_spec, devices)
+    assert program.count("scan[") > whole_program.count("scan[")
+    assert relative_error(in_pieces, whole) < 1e-5

@@ -86,6 +86,7 @@ def test_qwen3_5_caches_only_its_attention_layers_and_counts_its_states(printed)
 def test_what_does_not_fit_says_so_and_each_remedy_saves_what_it_claims(printed):
     model, small = "Qwen/Qwen2.5-7B-Instruct", ("plan.gpu=a100-40", "model.recompute=false")
     small += ("train.micro_batch_tokens=8192", "model.keep_attention=false")  # unset, they would take the new room
+    small += ("model.offload_activations=false",)
     text = printed("qwen2_5_7b_search", model, *small)
     assert "It does not fit: the trainer lacks" in text
     remedies = re.findall(r"^ +([\d.]+) GiB  (.*)$", text, re.MULTILINE)

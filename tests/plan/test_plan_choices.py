@@ -1,4 +1,4 @@
-"""What the memory plan chooses where the user has not: the budget, the rows, the kept attention and the mesh."""
+"""What the memory plan chooses where the user has not: the budget, the rows, what layers keep, and the mesh."""
 
 import json
 import re
@@ -21,12 +21,13 @@ from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.attention import backend
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.plan.advice import describe
+from mtgrpo_jax.plan.choices import BUDGET, KEEP, OFFLOAD, RECOMPUTE, ROWS, TRIED, settle, unset, value_of
 from mtgrpo_jax.plan.machine import Machine, named_machine
-from mtgrpo_jax.plan.plan import TRIED, Plan, settle, settled_config, unset, value_of
+from mtgrpo_jax.plan.plan import Plan, settled_config
+from mtgrpo_jax.plan.remedies import savings
 from mtgrpo_jax.run.worker import HostWorker
 
 GIB = 2**30
-BUDGET, ROWS, KEEP = TRIED
 EIGHT_B = {"model.name": "Qwen/Qwen3-8B", "rollout.engine": "vllm", "plan.gpus": 8}
 ALL_WEIGHTS = EIGHT_B | {"model.lora_rank": 0}
 SFT_ALONE = {"train.steps": 0, "eval.enabled": False, "sft.steps": 1}
@@ -48,8 +49,6 @@ def values(config):
 @pytest.mark.parametrize(
     ("limit", "given", "wanted"),
     [
-        (0, {}, (4096, 64, True)),  # a CPU
-        (0, {BUDGET: 100, ROWS: 3, KEEP: False}, (100, 3, False)),
         (10**6, {}, (32768, 512, True)),
         (44_000, {}, (32768, 512, False)),  # 39,600 hold 32,768 + 5,120, and not 3,000 more
         (37_200, {}, (32768, 64, False)),  # 33,480 hold 32,768 + 640
@@ -62,28 +61,53 @@ def values(config):
     ],
 )
 def test_each_unset_value_is_the_largest_that_leaves_a_tenth_free(limit, given, wanted):
-    def total(config):
+    def load(config):
         budget, rows, keep = values(config)
-        return max(budget, 4096) + 10 * rows + 3000 * keep
+        return (max(budget, 4096) + 10 * rows + 3000 * keep) / limit
 
-    assert values(settle(resolve(given), total, limit, trains=True)) == wanted
+    assert values(settle(resolve(given), load, trains=True)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("limit", "given", "is_mixture", "wanted"),
+    [
+        (150_000, {}, False, (32768, False, False)),
+        (80_000, {}, False, (16384, False, False)),  # 72,000 hold four times 16,384
+        (60_000, {}, False, (32768, True, False)),  # smaller trees would lose about what they gain
+        (80_000, {}, True, (32768, True, False)),
+        (80_000, {BUDGET: 32768}, False, (32768, True, False)),
+        (50_000, {BUDGET: 8192}, False, (8192, False, False)),
+        (150_000, {RECOMPUTE: True}, False, (32768, True, False)),
+        (20_000, {}, False, (16384, True, False)),  # smaller trees come before offloading
+        (100_000, {BUDGET: 131072}, False, (131072, True, True)),
+        (100_000, {BUDGET: 131072, OFFLOAD: False}, False, (131072, True, False)),
+    ],
+)
+def test_layers_keep_as_much_as_is_faster_and_offload_only_if_they_must(limit, given, is_mixture, wanted):
+    def load(config):
+        model = config.model
+        return config.train.budget * (1 + 3 * (not model.recompute) - 0.5 * model.offload_activations) / limit
+
+    config = settle(resolve(given), load, trains=True, is_mixture=is_mixture)
+    assert (config.train.budget, config.model.recompute, config.model.offload_activations) == wanted
 
 
 @pytest.mark.parametrize("recipe", GPU_RECIPES)
-def test_a_gpu_recipe_leaves_the_choice_to_the_plan_which_takes_the_largest_budget(recipe):
+def test_a_gpu_recipe_leaves_the_choice_to_the_plan_which_takes_the_largest_budget_that_it_can(recipe):
     config = load_config(find_config(recipe))
-    assert unset(config) == list(TRIED)
+    assert unset(config) == [*TRIED, RECOMPUTE, OFFLOAD]
     plan = planned(config)
     assert not unset(plan.config)
     assert plan.total <= 0.9 * plan.jax_limit
     for larger in (budget for budget in TRIED[BUDGET] if budget > plan.config.train.micro_batch_tokens):
-        assert planned(changed(config, {BUDGET: larger, ROWS: 64, KEEP: False})).total > 0.9 * plan.jax_limit
+        assert planned(changed(plan.config, {BUDGET: larger, KEEP: False})).total > 0.9 * plan.jax_limit
+    assert not plan.spec.offload_activations
 
 
 def test_default_settings_for_an_h100_keep_the_sharing_of_the_agent_batch():
     plan = planned({"model.name": "Qwen/Qwen3-0.6B"})
     assert values(plan.config) == (32768, 512, True)
-    assert f"{BUDGET}=32768, {ROWS}=512" in describe(plan)
+    assert f"{BUDGET}=32768, {ROWS}=512, {RECOMPUTE}=false." in describe(plan)
     episodes = [episode for group in agent_episodes(0) for episode in group]
     rows = backend(plan.spec).rows
     batches = pack(episodes, budget=plan.config.train.budget, trees=plan.spec.layout.trees, rows=rows)
@@ -93,7 +117,7 @@ def test_default_settings_for_an_h100_keep_the_sharing_of_the_agent_batch():
 def test_a_benchmark_gets_the_cpus_values_on_a_cpu():
     config = resolve({"mesh.fsdp": 2})
     settled = settled_config(config, architecture("Qwen/Qwen3-0.6B"), jax.devices()[:2])
-    assert settled == changed(config, {BUDGET: 4096, ROWS: 64, KEEP: True})
+    assert settled == changed(config, {BUDGET: 4096, ROWS: 64, KEEP: True, RECOMPUTE: True, OFFLOAD: False})
 
 
 @pytest.mark.parametrize(
@@ -120,7 +144,7 @@ def test_a_cpu_decodes_only_as_many_rows_as_it_has_room_for_their_states(model, 
 )
 def test_fsdp_takes_as_many_devices_as_divide_the_model(model, devices, mesh, wanted):
     layout = make_layout(MeshConfig(**mesh), architecture(model), jax.devices()[:1] * devices)
-    assert tuple(layout.mesh.shape.values()) == wanted
+    assert tuple(layout.mesh.shape[axis] for axis in ("data", "fsdp", "tensor")) == wanted
 
 
 @pytest.mark.parametrize(
@@ -129,7 +153,7 @@ def test_fsdp_takes_as_many_devices_as_divide_the_model(model, devices, mesh, wa
 def test_weights_that_must_be_split_leave_gpus_idle_and_vllm_can_take_those(gpus, hosts, fsdp, idle):
     settings = ALL_WEIGHTS | {"plan.gpus": gpus, "plan.hosts": hosts, "algo.kl_coef": 0.01}
     plan = planned(settings)
-    assert (dict(plan.spec.layout.mesh.shape), plan.machine.idle) == ({"data": 1, "fsdp": fsdp, "tensor": 1}, idle)
+    assert (plan.spec.layout.mesh.shape["fsdp"], plan.spec.layout.mesh.size, plan.machine.idle) == (fsdp, fsdp, idle)
     assert plan.fits
     assert plan.trainer.weights == pytest.approx(4 * MODELS["Qwen/Qwen3-8B"][1] / fsdp, rel=0.001)
     advice = re.findall(rf"leaves {idle} on each host idle. To sample there, set vllm.replicas=(\d)", describe(plan))
@@ -155,7 +179,7 @@ def test_an_fsdp_that_is_set_is_kept_and_named_if_it_splits_nothing():
     plan = planned(ALL_WEIGHTS | {"mesh.fsdp": 7})
     assert plan.refused
     assert "mesh.fsdp=7 does not divide the model's width of 4,096" in describe(plan)
-    gain = dict(plan.remedies())["mesh.data=1 mesh.fsdp=-1"]
+    gain = dict(savings(plan))["mesh.data=1 mesh.fsdp=-1"]
     assert gain == plan.total - planned(changed(plan.config, {"mesh.fsdp": -1})).total > 100 * GIB
     assert "does not divide" not in describe(planned(ALL_WEIGHTS | {"mesh.fsdp": 4, "vllm.replicas": 4}))
 
@@ -278,5 +302,5 @@ def test_hosts_with_unequal_memory_choose_for_the_smallest_and_each_gives_the_me
     said = two_hosts(UNEQUAL_HOSTS, tmp_path)
     first, second = (int(re.search(rf"Chosen.*{BUDGET}=(\d+)", text)[1]) for text in said)
     assert first == second < 32768
-    assert "{'data': 1, 'fsdp': 2, 'tensor': 1}" in said[0]
+    assert "{'data': 1, 'fsdp': 2, 'context': 1, 'tensor': 1}" in said[0]
     assert len(metrics(tmp_path, "sft")) == 1

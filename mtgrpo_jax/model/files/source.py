@@ -8,7 +8,7 @@ from typing import Any
 
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.model import rope
+from mtgrpo_jax.model import rope_scaling
 from mtgrpo_jax.model.architecture import Architecture, decoder_config
 from mtgrpo_jax.model.files import hub, quantised_files
 from mtgrpo_jax.model.files.fingerprint import fingerprint
@@ -62,18 +62,18 @@ class ModelSource:
 
     @property
     def rope_config(self) -> dict[str, Any]:
-        return rope.rope_settings(self.text_config)
+        return rope_scaling.rope_settings(self.text_config)
 
     @property
     def positions(self) -> float:
         """How many tokens it can read."""
-        return rope.most_positions(decoder_config(self.hf_config))
+        return rope_scaling.most_positions(decoder_config(self.hf_config))
 
     def check_positions(self, tokens: int) -> None:
         """Refuses longer episodes than the model was made for. It would give no error, but worse text."""
         if tokens <= (most := self.positions):
             return
-        factor = rope.yarn_factor_for(decoder_config(self.hf_config), tokens)
+        factor = rope_scaling.yarn_factor_for(decoder_config(self.hf_config), tokens)
         stretch = f", or stretch them with model.yarn_factor={factor}" if factor else ""
         raise UserError(
             f"rollout.max_episode_tokens={tokens} is more than this model's {most} positions. "
@@ -82,7 +82,7 @@ class ModelSource:
 
     def stretched(self, factor: float) -> "ModelSource":
         """Returns the model with `model.yarn_factor` in its config, from which vLLM and the export take it too."""
-        if factor == 1 or not (overrides := rope.yarn_settings(decoder_config(self.hf_config), factor)):
+        if factor == 1 or not (overrides := rope_scaling.yarn_settings(decoder_config(self.hf_config), factor)):
             return self
         text = self.text_config | overrides
         if "rope_parameters" not in self.text_config or self.text_config.get("rope_scaling"):

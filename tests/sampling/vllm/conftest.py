@@ -181,7 +181,7 @@ def rig(models, loop, tmp_path):
 
         def make(family, settings=(), **options):
             learner = make_learner(models[family], SETTINGS | dict(settings))
-            source = find_model(str(models[family]))
+            source = find_model(str(models[family])).stretched(learner.config.model.yarn_factor)
             engine = VllmEngine(
                 learner.config, source, tmp_path, loop, gpus=SidecarGpus(), policy=policy(learner), **options
             )
