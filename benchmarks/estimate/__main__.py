@@ -5,6 +5,7 @@ Launches, FLOPs and bytes are counted. The times are estimates from them, and ma
 
 import argparse
 import collections
+import dataclasses
 import functools
 import json
 import math
@@ -17,11 +18,13 @@ from benchmarks.estimate import hlo
 from benchmarks.estimate.costs import Cost, costs, scope
 from benchmarks.estimate.programs import Programs, gpus
 from benchmarks.estimate.work import Workload
-from mtgrpo_jax.config import Config, resolve
+from mtgrpo_jax.config import Config, changed, resolve
 from mtgrpo_jax.config.recipes import parse_overrides
 from mtgrpo_jax.learn.trees import Buckets
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.logprobs import chunk_size
+from mtgrpo_jax.plan.machine import named_machine
+from mtgrpo_jax.plan.plan import Plan
 from mtgrpo_jax.sampling.embedded import bursts
 
 RESULTS = Path(__file__).parent.with_name("estimates.json")
@@ -34,8 +37,12 @@ CACHE_TOKENS = 131072
 
 
 def train(model: dict[str, Any], config: Config) -> list[Cost]:
-    """The gradient of one tree."""
-    programs = Programs(config, Architecture.from_hf(model), gpus("h100", 1))
+    """The gradient of one tree. The plan chooses the unset settings, for an H100 that only trains."""
+    architecture = Architecture.from_hf(model)
+    alone = changed(config, {"train.micro_batch_tokens": TREE_NODES, "train.steps": 0, "eval.enabled": False})
+    chosen = Plan(alone, architecture, named_machine(alone)).config.model
+    print(f"\nThe plan chooses model.recompute={str(chosen.recompute).lower()}.")
+    programs = Programs(dataclasses.replace(config, model=chosen), architecture, gpus("h100", 1))
     shape = Buckets(TREE_NODES, 0, bool(programs.spec.architecture.recurrent)).roomiest(TREE_NODES, repeats=1)
     chunks = math.ceil(SAMPLED_SHARE * TREE_NODES / chunk_size(programs.spec, TREE_NODES))
     program = hlo.parse(programs.accumulate(shape).compile().as_text() or "")
