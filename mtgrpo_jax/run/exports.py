@@ -16,6 +16,7 @@ from mtgrpo_jax.config.saved import read_config
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.files import export
+from mtgrpo_jax.model.files.adapter_overrides import OVERRIDES
 from mtgrpo_jax.model.files.hf_names import Tensors
 from mtgrpo_jax.model.files.load import load_adapter
 from mtgrpo_jax.model.files.locate import checkpoint_folders
@@ -66,6 +67,8 @@ def write_model(
     if spec.lora_rank:
         export.write_adapter(folder / "adapter", spec, trained, base_name=source.name)
         export.write_json(folder / "adapter" / "generation_config.json", generation)
+        if config and config.model.yarn_factor != 1 and source.hf_overrides:
+            export.write_json(folder / "adapter" / OVERRIDES, source.hf_overrides)
     if jax.process_index() == 0:
         for place in (folder, *folder.glob("adapter")):
             _copy_tokenizer(source, place)

@@ -162,7 +162,7 @@ class Run:
 
         note_advantages(episodes, samples)
         metrics |= batch_metrics(batch, step - 1, config.algo) | self.session.pool.metrics()
-        metrics |= {"learning_rate": rate} | watch.read()
+        metrics |= worker.engine.metrics() | {"learning_rate": rate} | watch.read()
         self.progress.grpo_step = step
         self.progress.cursor = batch.cursor
         self.end_step("grpo", step, metrics | self._speed.read(metrics, episodes), episodes)
@@ -178,7 +178,8 @@ class Run:
         watch = Stopwatch()
         metrics = self.sync()
         episodes = self.session.wait_for(evaluate(self.config, self.session.runner, self.data.eval_tasks, step))
-        metrics |= held_out_metrics(episodes) | self.session.pool.metrics() | watch.read()
+        metrics |= held_out_metrics(episodes) | self.session.pool.metrics()
+        metrics |= self.worker.engine.metrics() | watch.read()
         results.note_scoring(self.session.provenance, self.workdir, step, earlier)
         if self.config.eval.export_best:
             results.keep_if_best(self.session, self.workdir, {"step": step} | metrics, earlier)

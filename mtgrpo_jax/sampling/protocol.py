@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from mtgrpo_jax.episode import Metrics
@@ -17,6 +17,11 @@ class EpisodeKey(NamedTuple):
     group: int
     number: int  # the episode's index in its group
     branch: int = 0  # 0 is the episode's first sequence
+
+    @property
+    def group_key(self) -> "EpisodeKey":
+        """The same for all sequences of a group's episodes."""
+        return self._replace(number=0, branch=0)
 
     def entropy(self, position: int = 0) -> int:
         """63 bits that are the same in every process, and unrelated between neighbouring keys."""
@@ -45,6 +50,8 @@ class Generation:
     ids: list[int]  # with the stop token, if one was sampled
     logprobs: list[float]
     version: int  # of the oldest weights that sampled any of the ids
+    # The tokens that a server computed as prompts for this generation, if it says so.
+    prefilled: int | None = field(default=None, compare=False)
 
 
 class Sampler(Protocol):
@@ -65,6 +72,9 @@ class Engine(Protocol):
 
     def load(self, weights: dict[str, Any], version: int) -> Metrics:
         """Makes the sampler use these weights from now on."""
+
+    def metrics(self) -> Metrics:
+        """Returns the tokens that the sampler has computed since the last call, and those that it computed again."""
 
     def work(self, wait: float = 0.0) -> bool:
         """Does a little sampling on the calling thread and returns True, or else waits for up to `wait` seconds."""

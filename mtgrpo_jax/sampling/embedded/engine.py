@@ -5,6 +5,7 @@ from mtgrpo_jax.episode import Metrics
 from mtgrpo_jax.model.decoder import snapshot
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.sampling.embedded.sampler import EmbeddedSampler
+from mtgrpo_jax.sampling.token_counts import TokenMeter
 
 
 class EmbeddedEngine:
@@ -13,6 +14,7 @@ class EmbeddedEngine:
         self.sampler = EmbeddedSampler(spec, config)
         self.work = self.sampler.work
         self.wake = self.sampler.wake
+        self._meter = TokenMeter()
         # An update donates the trained weights, so a sampler that runs meanwhile needs its own.
         self._copies = config.max_staleness or spec.dtype != "float32"
 
@@ -22,3 +24,6 @@ class EmbeddedEngine:
             weights = weights | snapshot(self._spec, self._spec.split(weights)[0], self._spec.dtype)
         self.sampler.set_weights(weights, version)
         return {}
+
+    def metrics(self) -> Metrics:
+        return self._meter.read(computed=self.sampler.computed_tokens, recomputed=self.sampler.recomputed_tokens)

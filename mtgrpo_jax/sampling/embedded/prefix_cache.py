@@ -33,6 +33,7 @@ class PrefixCache:
     def __init__(self, size: int) -> None:
         self.size = size
         self.tokens = np.zeros(size, np.int32)
+        self.recomputed_tokens = 0
         self.clear()
 
     def clear(self) -> None:
@@ -41,6 +42,7 @@ class PrefixCache:
         self._holders = np.zeros(self.size, np.int32)
         self._free = np.arange(self.size, dtype=np.int32)
         self._paths: dict[Hashable, np.ndarray] = {}
+        self._known: dict[Hashable, int] = {}
 
     @property
     def available(self) -> int:
@@ -52,11 +54,17 @@ class PrefixCache:
     def path(self, key: Hashable) -> np.ndarray:
         return self._paths.get(key, _NO_PATH)
 
+    def note_known(self, key: Hashable, length: int) -> None:
+        """Says that an episode's first tokens have been computed before. New slots for them count as recomputed."""
+        self._known[key] = length
+
     def release(self, key: Hashable, keep: int = 0) -> None:
         path = self._paths.pop(key, _NO_PATH)
         self._holders[path[keep:]] -= 1
         if keep:
             self._paths[key] = path[:keep]
+        else:
+            self._known.pop(key, None)
 
     def extend(self, key: Hashable, ids: Sequence[int], limit: int) -> Run:
         """Moves an episode's path along `ids`: over all that is cached, then over at most `limit` new slots."""
@@ -68,6 +76,7 @@ class PrefixCache:
         slots = self.take(min(limit, len(rest)))
         whole = self._paths[key] = np.concatenate([path, slots])
         if len(slots):
+            self.recomputed_tokens += max(0, min(len(whole), self._known.get(key, 0)) - len(path))
             self.fill(slots, np.concatenate([path[-1:] if len(path) else [_ROOT], slots[:-1]]), rest[:limit])
         return Run(whole, len(path))
 

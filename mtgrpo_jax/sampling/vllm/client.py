@@ -50,6 +50,7 @@ class Sampled:
     logprobs: list[float]
     aborted: bool
     labels: set[str]  # of the weights that sampled
+    cached: int | None = None  # tokens of the prompt that it did not compute, if it says so
 
 
 def checked_url(url: str, setting: str = "vllm.urls") -> str:
@@ -133,12 +134,15 @@ class Client:
             "seed": seed,
         }
         body = {"model": model, "token_ids": ids, "sampling_params": parameters, "cache_salt": salt}
-        choice = (await self._json("POST", _GENERATE, body))["choices"][0]
+        answer = await self._json("POST", _GENERATE, body)
+        choice = answer["choices"][0]
+        details = (answer.get("usage") or {}).get("prompt_tokens_details") or {}
         return Sampled(
             choice["token_ids"],
             [entry["logprob"] for entry in choice["logprobs"]["content"]],
             choice["finish_reason"] == "abort",
             {span["version"] for span in choice["weight_versions"] or ()},
+            details.get("cached_tokens"),
         )
 
     async def prompt_logprobs(self, model: str, ids: list[int]) -> list[float]:

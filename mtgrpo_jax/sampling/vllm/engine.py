@@ -22,6 +22,7 @@ from mtgrpo_jax.episode import Metrics
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.model.spec import Weights
+from mtgrpo_jax.sampling.token_counts import TokenMeter
 from mtgrpo_jax.sampling.vllm.client import checked_url
 from mtgrpo_jax.sampling.vllm.forwarder import Forwarder, RemoteReplica, address_towards
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
@@ -66,6 +67,7 @@ class VllmEngine:
     ) -> None:
         self._loop, self._policy, self._check_signals = loop, policy, check_signals
         self._woken = threading.Event()
+        self._meter = TokenMeter()
         self._replicas: list[Replica] = []
         self._forwarder: Forwarder | None = None
         serving = plan_serving(config, gpus, source.architecture)
@@ -93,6 +95,11 @@ class VllmEngine:
             )
         restarts = sum(gather(sum(replica.restarts for replica in self._replicas)))
         return {"sync/gap": gap, "sync/gap_limit": self._check.limit, "sync/restarts": restarts}
+
+    def metrics(self) -> Metrics:
+        """There are none from a user's server that does not report its cached tokens."""
+        computed, recomputed = self.sampler.computed_tokens, self.sampler.recomputed_tokens
+        return self._meter.read(computed=computed, recomputed=recomputed) if computed else {}
 
     def work(self, wait: float = 0.0) -> bool:
         if self._woken.wait(wait):

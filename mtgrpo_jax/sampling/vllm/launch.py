@@ -114,6 +114,7 @@ def server_command(
         f"--logprobs-mode={'raw' if serving.folded_temperature else 'processed'}_logprobs",
         "--generation-config=vllm",
         "--enable-scale-out",
+        "--enable-prompt-tokens-details",
         "--skip-tokenizer-init",
         "--disable-uvicorn-access-log",
     ]

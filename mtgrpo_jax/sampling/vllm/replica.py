@@ -72,6 +72,7 @@ class Replica:
         new: list[int] = []
         logprobs: list[float] = []
         version = 0
+        prefills: list[int] = []
         while len(new) < sampling.max_tokens and not (new and new[-1] in sampling.stop_ids):
             while not self._ready.is_set():
                 await self._ready.wait()
@@ -80,9 +81,11 @@ class Replica:
             version = version if new else self._snapshot.version
             rest = dataclasses.replace(sampling, max_tokens=sampling.max_tokens - len(new))
             if part := await self._attempt(Prompt(key, ids + new, rest)):
+                if part.cached is not None:  # an interrupted part's last id was sampled, but not computed
+                    prefills.append(len(ids) + len(new) - bool(new) - part.cached)
                 new += part.ids
                 logprobs += part.logprobs
-        return Generation(new, logprobs, version)
+        return Generation(new, logprobs, version, prefilled=sum(prefills) if prefills else None)
 
     async def update(self, snapshot: Snapshot, probes: Sequence[Prompt]) -> list[Sampled]:
         """Loads new weights, and samples the probes from them ahead of all that waits."""

@@ -7,7 +7,7 @@ from generating import RESULT, drive, make_sampler, three_turns, twelve_episodes
 from tiny_models import perturb, torch_logprobs, torch_model
 
 from mtgrpo_jax import Episode, Task, Turn
-from mtgrpo_jax.sampling.embedded import bursts
+from mtgrpo_jax.sampling.embedded import admission, bursts
 from mtgrpo_jax.sampling.embedded import sampler as embedded
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
 
@@ -34,6 +34,7 @@ def test_it_agrees_with_transformers_and_the_trainer_and_computes_a_shared_promp
 
     before, (late,) = sampler.computed_tokens, drive(sampler, [three_turns(sampler, 7, 0)])
     assert sampler.computed_tokens - before == len(late.token_ids) - 300  # the state at the fork is still there
+    assert sampler.recomputed_tokens == 0
     np.testing.assert_allclose(late.logprobs, learner.logprobs([late], 0.7), atol=1e-4)
 
 
@@ -49,11 +50,13 @@ def test_it_samples_the_same_wherever_it_runs(tiny_model, played, monkeypatch, s
     *_, wanted = played
     monkeypatch.setattr(embedded, "state_count", lambda rows: rows + 1)
     sampler, _ = make_sampler(tiny_model("qwen3_5"), settings, devices)
+    monkeypatch.setattr(admission, "LONGEST_PATIENCE", 0)  # as if all tools were slow
     episodes = twelve_episodes(sampler, order=-1)
     assert [episode.token_ids for episode in episodes] == [episode.token_ids for episode in wanted]
     np.testing.assert_allclose(logprobs(episodes), logprobs(wanted), atol=1e-4)
     if devices == 1:
         assert sampler.computed_tokens > 303 + sum(len(episode.token_ids) - 301 for episode in episodes)
+        assert sampler.recomputed_tokens > 0
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", pytest.param("qwen3_5_moe", marks=pytest.mark.slow)])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mtgrpo_jax.config import RolloutConfig
-from mtgrpo_jax.sampling.embedded import burst_programs, bursts, decoding
+from mtgrpo_jax.sampling.embedded import admission, burst_programs, bursts, decoding
 from mtgrpo_jax.sampling.embedded import sampler as embedded
 from mtgrpo_jax.sampling.embedded.request import Request
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling
@@ -55,14 +55,16 @@ class Devices:
 
 @pytest.mark.parametrize("seed", range(26, 34))
 def test_each_token_starts_from_the_state_of_the_ids_before_it(monkeypatch, seed):
-    rng = random.Random(seed)
+    rng, now = random.Random(seed), 0.0
     rows, slots = rng.choice([1, 3, 6]), rng.choice([LONGEST, 100, 400])
     devices = Devices(rng, rows + rng.choice([1, 8]))
     for module, name, value in [
         (bursts, "PREFILL_TOKENS", rng.choice([3, 50])),
         (bursts, "_PREFILL_RUNS", rng.choice([2, 8])),
         (bursts, "_NARROWEST", 64),
+        (admission, "LONGEST_PATIENCE", admission.SHORTEST_PATIENCE),
         (bursts, "STEPS", 3),
+        (admission, "time", types.SimpleNamespace(monotonic=lambda: now)),
         (burst_programs, "prefill", devices.prefill),
         (burst_programs, "decode", devices.decode),
         (decoding, "sampling_spec", lambda spec: spec),
@@ -86,7 +88,8 @@ def test_each_token_starts_from_the_state_of_the_ids_before_it(monkeypatch, seed
         sampler._inbox.put(requests[key])
 
     for _ in range(250):
-        for key in (EpisodeKey(0, "grpo", 1, 0, rng.randrange(10)) for _ in range(rng.randrange(4))):
+        now += 0.1
+        for key in (EpisodeKey(0, "grpo", 1, 0, *divmod(rng.randrange(10), 2)) for _ in range(rng.randrange(4))):
             if key not in requests or requests[key].result.done():
                 ask(key)
             elif rng.random() < 0.1:
@@ -103,6 +106,9 @@ def test_each_token_starts_from_the_state_of_the_ids_before_it(monkeypatch, seed
             if request.result.done():
                 devices.check(sampler._index.path(request.key).tolist(), tuple(request.ids))
                 answered += 1
-    assert not all(sampler.work() for _ in range(500))
+    for _ in range(500):
+        now += 0.1
+        sampler.work()
+    assert not sampler.work()
     assert all(request.result.done() for request in requests.values())
     assert answered > 10

@@ -53,6 +53,27 @@ def test_a_released_episode_makes_room():
     assert [replica_of(sampler, group, 0) for group in (2, 3)] == [1, 0]
 
 
+def test_what_a_server_prefills_beyond_the_new_tokens_counts_as_recomputed():
+    async def generate(key, ids, sampling):
+        return Generation([7, 8, 9], [0.0] * 3, 0, prefilled=len(ids) - cached)
+
+    sampler, prompt = VllmSampler([generate], groups=1, group_size=2), list(range(1000))
+    turns = [
+        (KEY, prompt, 0, 0),
+        (KEY, [*prompt, 7, 8, 9, 5], 992, 10),  # it keeps whole blocks only
+        (KEY._replace(branch=1), [*prompt[:600], 5, 5], 0, 600),
+        (KEY._replace(group=3), prompt, 992, 0),
+    ]
+    for key, ids, cached, recomputed in turns:
+        before = sampler.computed_tokens, sampler.recomputed_tokens
+        asyncio.run(sampler.generate(key, ids, SAMPLING))
+        assert sampler.computed_tokens - before[0] == len(ids) - cached + 2
+        assert sampler.recomputed_tokens - before[1] == recomputed
+    for key, *_ in turns:
+        sampler.release(key)
+    assert not sampler._prefixes._groups
+
+
 @contextlib.asynccontextmanager
 async def forwarded(generate):
     server = Forwarder([generate, generate], CIPHER)

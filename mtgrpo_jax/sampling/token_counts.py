@@ -1,0 +1,71 @@
+"""Counts the tokens that a sampler computes, and those among them that it had computed before."""
+
+import dataclasses
+
+import numpy as np
+
+from mtgrpo_jax.episode import Metrics
+from mtgrpo_jax.sampling.protocol import EpisodeKey
+
+
+@dataclasses.dataclass
+class _Group:
+    ids: dict[EpisodeKey, list[int]] = dataclasses.field(default_factory=dict)  # of ended sequences too
+    open: set[EpisodeKey] = dataclasses.field(default_factory=set)
+
+
+class ComputedPrefixes:
+    """The ids that a sampler has computed for each sequence, whether or not its cache still holds them.
+
+    A group is remembered until its last sequence ends.
+    """
+
+    def __init__(self) -> None:
+        self._groups: dict[EpisodeKey, _Group] = {}
+
+    def open(self, key: EpisodeKey) -> None:
+        self._groups.setdefault(key.group_key, _Group()).open.add(key)
+
+    def known(self, key: EpisodeKey, ids: list[int]) -> int:
+        """Returns the length of the longest prefix of `ids` that was computed for this sequence or its group."""
+        group = self._groups[key.group_key]
+        if (own := group.ids.get(key)) and ids[: len(own)] == own:
+            return len(own)
+        return max((_common_length(ids, other) for other in group.ids.values()), default=0)
+
+    def note(self, key: EpisodeKey, ids: list[int]) -> None:
+        if group := self._groups.get(key.group_key):
+            group.ids[key] = ids
+
+    def release(self, key: EpisodeKey) -> None:
+        if group := self._groups.get(key.group_key):
+            group.open.discard(key)
+            if not group.open:
+                del self._groups[key.group_key]
+
+
+def _common_length(first: list[int], second: list[int], block: int = 512) -> int:
+    """Compares blocks as lists, which is far faster than making arrays of the whole."""
+    length = min(len(first), len(second))
+    for start in range(0, length, block):
+        part = slice(start, min(start + block, length))
+        if first[part] != second[part]:
+            return start + int(np.argmax(np.not_equal(first[part], second[part])))
+    return length
+
+
+class TokenMeter:
+    """Turns a sampler's running totals into the metrics of the time since the last reading."""
+
+    def __init__(self) -> None:
+        self._computed = 0
+        self._recomputed = 0
+
+    def read(self, *, computed: int, recomputed: int) -> Metrics:
+        metrics: Metrics = {
+            "sampler/computed_tokens": computed - self._computed,
+            "sampler/recomputed_tokens": recomputed - self._recomputed,
+        }
+        self._computed = computed
+        self._recomputed = recomputed
+        return metrics
