@@ -21,7 +21,7 @@ from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher
 from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import Layout, make_layout
-from mtgrpo_jax.model.spec import ModelSpec, Weights
+from mtgrpo_jax.model.spec import ModelSpec, Variants, Weights
 from mtgrpo_jax.run.checkpoints import CheckpointStore
 from mtgrpo_jax.run.exports import write_model
 from mtgrpo_jax.run.init_from import find_start, start_weights
@@ -48,7 +48,10 @@ class TeacherModel(NamedTuple):
 
 
 class HostWorker:
-    """`sidecar` makes the engine, unless that is the embedded one. `devices` are those of the mesh, by default all."""
+    """`sidecar` makes the engine, unless that is the embedded one. `devices` are those of the mesh, by default all.
+
+    `variants` are the tuned tilings.
+    """
 
     def __init__(
         self,
@@ -61,11 +64,13 @@ class HostWorker:
         trains: bool = True,
         devices: Sequence[Any] | None = None,
         teacher: TeacherSource | None = None,
+        variants: Variants = (),
     ) -> None:
         self._source = source
         self._hosts = hosts
         layout = make_layout(config.mesh, source.architecture, devices)
-        spec = make_spec(config.model, source.architecture, layout, value_head=config.algo.advantage == "gae")
+        value_head = config.algo.advantage == "gae"
+        spec = make_spec(config.model, source.architecture, layout, value_head=value_head, variants=variants)
         self._checkpoints = CheckpointStore(workdir, config.checkpoint.keep)
         starts_from_other_run = config.model.init_from and not self._checkpoints.exist()
         start = find_start(config, spec.lora_targets) if starts_from_other_run else None
