@@ -19,6 +19,7 @@ from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import make_layout
+from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.sampling.embedded import burst_programs, bursts, decoding
 from mtgrpo_jax.sampling.embedded.prefix_cache import PrefixCache
 from mtgrpo_jax.sampling.embedded.recurrence import Moves, state_shapes
@@ -76,13 +77,25 @@ class Programs:
         cache = cache._replace(states=state_shapes(spec, states) if states else None)
         sampling = Sampling(16, 1.0, top_p, frozenset())
         requests = [Request(EpisodeKey(0, "", 0, 0, n), [0] * bursts.PREFILL_TOKENS, sampling) for n in range(rows)]
-        new: Any = bursts.plan_prefill(requests, index)
+        new: Any = bursts.plan_prefill(spec, requests, index)
         if states:  # a prefill's scratch memory grows with its runs
             new = new._replace(moves=Moves(*np.zeros((2, len(new.counts)), np.int32)))
         prefill = burst_programs.prefill.lower(spec, weights, cache, self._placed(new))
-        burst = self._placed(bursts.plan_burst(requests, index, rows))
+        burst = self._placed(_first_burst(spec, requests, index))
         return cache, prefill, burst_programs.decode.lower(spec, weights, cache, burst)
+
+    def burst_reads(self, slots: int, prompts: Sequence[list[int]]) -> Any:
+        """How the sampler plans to read the cache, in the first burst after these prompts."""
+        index, sampling = PrefixCache(slots), Sampling(bursts.STEPS, 1.0, 1.0, frozenset())
+        requests = [Request(EpisodeKey(0, "", 0, 0, n), ids, sampling) for n, ids in enumerate(prompts)]
+        return _first_burst(self.spec, requests, index).paths
 
     def _placed(self, tree: Any, *axes: str | None) -> Any:
         sharding = self.spec.layout.sharding
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(x.shape, axes)), tree)
+
+
+def _first_burst(spec: ModelSpec, requests: list[Request], index: PrefixCache) -> burst_programs.Burst:
+    while bursts.plan_prefill(spec, requests, index):
+        pass
+    return bursts.plan_burst(spec, requests, index, len(requests)).burst

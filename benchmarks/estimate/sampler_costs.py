@@ -3,21 +3,52 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from benchmarks.estimate.hlo import Instruction
-from benchmarks.estimate.work import (
-    L2_BYTES,
-    PRODUCT_FLOPS,
-    Work,
-    Workload,
-)
+from benchmarks.estimate.work import L2_BYTES, MEMORY_BYTES, PRODUCT_FLOPS, TREE_KERNEL_FLOPS, Work, Workload
+from mtgrpo_jax.model.kernels import cache_attention
+from mtgrpo_jax.model.spans import NO_WINDOW, Span, tile_tokens, window_sizes
 from mtgrpo_jax.model.spec import ModelSpec
+
+_RUNNING_PROGRAMS = 2 * 132  # of the attention kernel, at once
 
 
 def _cache_attention(call: Instruction, moved: float, spec: ModelSpec, workload: Workload) -> Work:
-    """Each row reads its whole context, and what rows share comes from the L2 cache."""
-    token_bytes = 2 * spec.architecture.kv_heads * spec.architecture.head_dim * spec.dtype.itemsize
-    seconds = workload.context_tokens * token_bytes / L2_BYTES
-    return Work("attention", 0, workload.distinct_tokens * token_bytes, seconds)
+    """By the planner's spans. A slot comes from memory once, and from the L2 cache for each span that reads it."""
+    arch, works = spec.architecture, []
+    group, head_bytes = arch.heads // arch.kv_heads, 2 * arch.head_dim * spec.dtype.itemsize
+    tiling = cache_attention.tiling(
+        spec.capability, tile_tokens(spec) * group, arch.head_dim, spec.dtype, spec.variant("cache")
+    )
+    for span in _spans_by_layer(spec, workload):
+        lengths, narrow = span.stop - span.start, cache_attention.narrow_rows(group)
+        rows = np.where(span.tokens * group <= narrow, narrow, tiling.rows)
+        flops = 4 * arch.kv_heads * arch.head_dim * np.sum(rows * -(-lengths // tiling.step) * tiling.step)
+        ranges = set(zip(span.offset + span.start, span.offset + span.stop, strict=True))
+        distinct = len(np.unique(np.concatenate([workload.spans.slots[start:stop] for start, stop in ranges])))
+        queries_and_parts = span.tokens.sum() * (arch.heads * arch.head_dim * spec.dtype.itemsize + _part_bytes(spec))
+        seconds = max(
+            flops / TREE_KERNEL_FLOPS,
+            (lengths.sum() * arch.kv_heads * head_bytes + queries_and_parts) / L2_BYTES,
+            lengths.max() * head_bytes / (MEMORY_BYTES / _RUNNING_PROGRAMS),  # the layer waits for its longest span
+        )
+        works.append((flops, distinct * arch.kv_heads * head_bytes + queries_and_parts, seconds))
+    return Work("attention", *np.mean(works, axis=0).tolist())
+
+
+def _merge(call: Instruction, moved: float, spec: ModelSpec, workload: Workload) -> Work:
+    parts = np.mean([span.tokens.sum() for span in _spans_by_layer(spec, workload)])
+    return Work("attention", 0, float(parts) * _part_bytes(spec) + call.bytes, 0)
+
+
+def _spans_by_layer(spec: ModelSpec, workload: Workload) -> list[Span]:
+    plans = [window_sizes(spec).index(window) for window in spec.architecture.windows or [NO_WINDOW]]
+    return [Span(*workload.spans.table[plan, : workload.spans.used[plan]].astype(int).T) for plan in plans]
+
+
+def _part_bytes(spec: ModelSpec) -> int:
+    return spec.architecture.heads * (spec.architecture.head_dim + 1) * 4
 
 
 def _product(call: Instruction, moved: float, spec: ModelSpec, workload: Workload) -> Work:
@@ -31,4 +62,8 @@ def _product(call: Instruction, moved: float, spec: ModelSpec, workload: Workloa
     return Work("products", flops, read + call.bytes, flops / PRODUCT_FLOPS["bf16"])
 
 
-KERNELS: dict[str, Callable[..., Work]] = {"cache_forward": _cache_attention, "grouped_forward": _product}
+KERNELS: dict[str, Callable[..., Work]] = {
+    "cache_forward": _cache_attention,
+    "cache_merge": _merge,
+    "grouped_forward": _product,
+}

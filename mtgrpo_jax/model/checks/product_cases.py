@@ -44,7 +44,8 @@ def _all_cases(spec: ModelSpec) -> Iterator[ProductCase]:
             is_split = like.sharding.shard_shape(like.shape)[-2] < like.shape[-2]
             out = jnp.float32 if is_split or module.endswith((".router", ".gate")) else None
             for rows in _SAMPLER_TOKENS:
-                cases = _in_sampler(spec, Product(spec.capability, storage, rows), "dense", rows, outputs, rank)
+                product = Product(spec.capability, storage, rows, variant=spec.variant("product"))
+                cases = _in_sampler(spec, product, "dense", rows, outputs, rank)
                 yield next(cases)._replace(out=out)
                 yield from cases
             continue

@@ -1,7 +1,9 @@
-"""The check of the product kernel."""
+"""The check of the product kernel, and a trial to time it by."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,6 +16,9 @@ from mtgrpo_jax.model.spec import ModelSpec
 
 if TYPE_CHECKING:
     from mtgrpo_jax.model.checks.product_cases import ProductCase
+
+_TRIAL_ROWS = 256
+_TRIAL_BYTES = 2**28  # of matrices, so that they do not stay in the card's L2 cache
 
 
 def product_error(spec: ModelSpec, case: "ProductCase") -> float:
@@ -66,3 +71,27 @@ def _stack(spec: ModelSpec, storage: str, groups: int, inputs: int, outputs: int
         codes = parts["codes"].reshape(2, groups, -1, 16, outputs)
         parts = {"codes": codes, "scales": 125 + codes[..., 0, :] % 4}
     return parts, quantised.unpack(storage, parts["codes"][1], parts["scales"][1], jnp.float32)
+
+
+def _trial(spec: ModelSpec) -> tuple[Callable, tuple]:
+    """Attention's output projection in a decoding step, for several layers. Its tile depends most on the variant."""
+    from mtgrpo_jax.model.kernels import grouped_product
+
+    arch = spec.architecture
+    inputs = arch.heads * arch.head_dim
+    layers = min(64, -(-_TRIAL_BYTES // (inputs * arch.hidden * spec.dtype.itemsize)))
+    form = grouped_product.Product(spec.capability, "none", _TRIAL_ROWS, variant=spec.variant("product"))
+
+    def project(x: Array, matrices: Array) -> Array:
+        def one_layer(layer: Array) -> Array:
+            return grouped_product.project(form, x, {"weight": matrices}, layer, None, 0)
+
+        return jax.lax.map(one_layer, jnp.arange(layers))
+
+    keys = jax.random.split(jax.random.key(0))
+    x = jax.random.normal(keys[0], (_TRIAL_ROWS, inputs), spec.dtype)
+    matrices = jax.random.normal(keys[1], (layers, inputs, arch.hidden), spec.dtype)
+    return project, jax.device_put((x, matrices), spec.layout.replicated)
+
+
+TRIALS: dict[str, Callable[[ModelSpec], tuple[Callable, tuple]]] = {"product": _trial}

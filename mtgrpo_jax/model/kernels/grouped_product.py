@@ -23,7 +23,7 @@ Parts = Mapping[str, Array]  # of a projection, as `model.linear.Projection` nam
 
 _FUSED_RANK = 64  # a larger adapter does not fit a program's registers beside its tile
 _FUSED_PACKED_ROWS = 32  # nor does any adapter beside a large tile that is being unpacked
-_PROGRAMS = 128  # about one for each core of a card
+_PROGRAMS = (128, 256, 64)  # the fewest to aim for, by variant; the first is about one for each core of a card
 
 
 class Product(NamedTuple):
@@ -33,6 +33,7 @@ class Product(NamedTuple):
     storage: str  # "none", or how the matrices are packed
     group_rows: int  # in an average group
     tile: tuple[int, int] | None = None  # rows and columns; unset takes `tile_shape`'s
+    variant: int = 0  # of the tiling
 
     def fuses(self, rank: int) -> bool:
         """Whether one launch computes an adapter of this rank along with the product."""
@@ -163,9 +164,9 @@ def tile_shape(product: Product, dtype: Any, total_rows: int, width: int, transp
         return -(-total_rows // min(rows, product.group_rows)) * -(-width // columns)
 
     # A few tokens wait for the matrix to be read, which goes fastest when all cores read a part.
-    while programs() < _PROGRAMS and columns > fewest_columns:
+    while programs() < _PROGRAMS[product.variant] and columns > fewest_columns:
         columns //= 2
-    while programs() < _PROGRAMS and rows > 32:
+    while programs() < _PROGRAMS[product.variant] and rows > 32:
         rows //= 2
     return rows, max(columns, fewest_columns if packed else 16)
 

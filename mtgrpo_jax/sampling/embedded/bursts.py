@@ -5,11 +5,12 @@ random keys for a whole burst. Every size of an argument is compiled, so there a
 A row that stops idles until the burst ends, and rows that sample the same tokens each keep their own copy of them.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from mtgrpo_jax.model.spans import SHORTEST_SHARED, Spans, decoding_spans, prefill_spans, prefix_order
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.sampling.embedded import burst_programs, decoding
 from mtgrpo_jax.sampling.embedded.burst_programs import Burst, Prefill
@@ -29,6 +30,12 @@ _FEWEST_STOPS = 16
 _NARROWEST = 4096
 
 
+class BurstPlan(NamedTuple):
+    burst: Burst
+    requests: list[Request]  # in the order of the burst's rows
+    paths: list[np.ndarray]  # of each, with the slots for its new tokens
+
+
 class Bursts:
     """The `Stepper` for a GPU. All prefills come first, so that a burst has as many rows as there can be."""
 
@@ -40,17 +47,17 @@ class Bursts:
 
     def advance(self, weights: Weights, requests: list[Request]) -> int:
         has_new_prompts = any(request.missing(self._index) for request in requests)
-        if new := plan_prefill(requests, self._index):
+        if new := plan_prefill(self._spec, requests, self._index):
             self._cache = burst_programs.prefill(self._spec, weights, self._cache, new)
             return int(new.counts.sum())
         if has_new_prompts:  # they were all in the cache, which leaves room to admit more requests before the burst
             return 0
-        burst = plan_burst(requests, self._index, self._rows)
-        self._cache, *drawn = burst_programs.decode(self._spec, weights, self._cache, burst)
-        return read_burst(requests, self._index, burst, *jax.device_get(drawn))
+        plan = plan_burst(self._spec, requests, self._index, self._rows)
+        self._cache, *drawn = burst_programs.decode(self._spec, weights, self._cache, plan.burst)
+        return read_burst(plan, self._index, *jax.device_get(drawn))
 
 
-def plan_prefill(requests: list[Request], index: PrefixCache) -> Prefill | None:
+def plan_prefill(spec: ModelSpec, requests: list[Request], index: PrefixCache) -> Prefill | None:
     """Gives slots to as many uncomputed tokens as one pass takes. Returns None if no request has such tokens."""
     moves = None
     if isinstance(index, StateCache):
@@ -63,12 +70,17 @@ def plan_prefill(requests: list[Request], index: PrefixCache) -> Prefill | None:
     slots = np.concatenate([run.path[run.start :] for run in runs])
     positions = np.concatenate([np.arange(run.start, len(run.path)) for run in runs])
     size = _bucket(len(slots), _FEWEST_TOKENS, 2)
+    paths, counts = [run.path for run in runs], [run.size for run in runs]
+    if spec.cache_kernel:
+        reads = _with_room(prefill_spans(spec, paths, counts, size), _PREFILL_RUNS * _NARROWEST)
+    else:
+        reads = _path_table(paths, _PREFILL_RUNS)
     return Prefill(
         tokens=_padded(index.tokens[slots], size, 0),
         positions=_padded(positions, size, 0),
         slots=_padded(slots, size, index.size),
-        paths=_paths([run.path for run in runs], _PREFILL_RUNS, max(len(run.path) for run in runs)),
-        counts=_padded([run.size for run in runs], _PREFILL_RUNS, 0),
+        paths=reads,
+        counts=_padded(counts, _PREFILL_RUNS, 0),
         moves=moves,
     )
 
@@ -91,19 +103,29 @@ def _moves(pairs: list[Move], size: int, index: StateCache) -> Moves:
     return Moves(sources=table[:, 0], targets=table[:, 1])
 
 
-def plan_burst(requests: list[Request], index: PrefixCache, most_rows: int) -> Burst:
+def plan_burst(spec: ModelSpec, requests: list[Request], index: PrefixCache, most_rows: int) -> BurstPlan:
     """Plans the next `STEPS` tokens of each request and takes slots for them. `read_burst` returns unused ones."""
     rows = min(_bucket(len(requests), _FEWEST_ROWS, 4), most_rows)
-    lengths = _padded([len(request.ids) for request in requests], rows, 1)
+    requests = sorted(requests, key=lambda request: prefix_order(index.path(request.key)))
+    known = [index.path(request.key) for request in requests]
+    lengths = list(map(len, known))
     most = _padded([min(STEPS, request.left) for request in requests], rows, 0)
-    paths = _paths([index.path(request.key) for request in requests], rows, int((lengths + most).max()))
+    slots: Any = np.zeros((1 + STEPS, rows), np.int32)
+    slots[0, : len(known)] = [path[-1] for path in known]
     row, step = np.nonzero(np.arange(STEPS) < most[:, None])
-    paths[row, lengths[row] + step] = index.take(len(row))
+    slots[1 + step, row] = index.take(len(row))
+    paths = [np.concatenate([path, slots[1 : 1 + most[number], number]]) for number, path in enumerate(known)]
+    if spec.cache_kernel:
+        # The spans list each slot once, but for short prefixes, which the branches below them repeat.
+        reads = _with_room(decoding_spans(spec, paths, lengths, rows), index.size + 2 * rows * SHORTEST_SHARED)
+    else:
+        reads = _path_table(paths, rows)
     moves = _moves(index.decoding_moves(requests), rows, index) if isinstance(index, StateCache) else None
     top_p = _padded([request.sampling.top_p for request in requests], rows, 1, np.float32)
-    return Burst(
-        paths=paths,
-        lengths=lengths,
+    burst = Burst(
+        paths=reads,
+        slots=slots,
+        lengths=_padded(lengths, rows, 1),
         most=most,
         stop_ids=_stop_ids(requests, rows),
         temperature=_padded([request.sampling.temperature for request in requests], rows, 1, np.float32),
@@ -111,6 +133,7 @@ def plan_burst(requests: list[Request], index: PrefixCache, most_rows: int) -> B
         keys=_random_keys(requests, rows),
         moves=moves,
     )
+    return BurstPlan(burst=burst, requests=requests, paths=paths)
 
 
 def _stop_ids(requests: list[Request], rows: int) -> Any:
@@ -128,25 +151,30 @@ def _random_keys(requests: list[Request], rows: int) -> Any:
     return entropy.view(np.uint32).reshape(rows, STEPS, 2).swapaxes(0, 1)
 
 
-def read_burst(requests: list[Request], index: PrefixCache, burst: Burst, ids: np.ndarray, logprobs: np.ndarray) -> int:
+def read_burst(plan: BurstPlan, index: PrefixCache, ids: np.ndarray, logprobs: np.ndarray) -> int:
     """Adds what was sampled to the requests and the index, and returns the number of tokens."""
-    paths, lengths, most = map(np.asarray, (burst.paths, burst.lengths, burst.most))
+    burst, requests, paths = plan
+    slots, most = np.asarray(burst.slots), np.asarray(burst.most)
     step, row = np.nonzero(ids >= 0)
-    index.fill(paths[row, lengths[row] + step], paths[row, lengths[row] + step - 1], ids[step, row])
+    index.fill(slots[1 + step, row], slots[step, row], ids[step, row])
     step, row = np.nonzero((ids < 0) & (np.arange(len(ids))[:, None] < most))
-    index.give_back(paths[row, lengths[row] + step])
+    index.give_back(slots[1 + step, row])
     counts = np.count_nonzero(ids >= 0, axis=0).tolist()
     for number, request in enumerate(requests):
         request.ids += ids[: counts[number], number].tolist()
         request.logprobs += logprobs[: counts[number], number].tolist()
-        index.lengthen(request.key, paths[number, : len(request.ids)].copy())
+        index.lengthen(request.key, paths[number][: len(request.ids)])
     if isinstance(index, StateCache) and burst.moves:
         index.assign(burst.moves.targets[: len(requests)].tolist(), (index.path(each.key)[-1] for each in requests))
     return sum(counts)
 
 
-def _paths(paths: list[np.ndarray], rows: int, longest: int) -> Any:
-    table = np.zeros((rows, _bucket(longest, _NARROWEST, 4)), np.int32)
+def _with_room(spans: Spans, fewest_slots: int) -> Any:
+    return spans._replace(slots=_padded(np.asarray(spans.slots), _bucket(len(spans.slots), fewest_slots, 4), 0))
+
+
+def _path_table(paths: list[np.ndarray], rows: int) -> Any:
+    table = np.zeros((rows, _bucket(max(map(len, paths)), _NARROWEST, 4)), np.int32)
     for row, path in enumerate(paths):
         table[row, : len(path)] = path
     return table

@@ -14,6 +14,7 @@ from mtgrpo_jax.model.delta_net import Recurrence
 from mtgrpo_jax.model.kernels.blockwise import attend_blocks
 from mtgrpo_jax.model.kernels.products import jit_with_cublas, product
 from mtgrpo_jax.model.spec import ModelSpec, Weights
+from mtgrpo_jax.sampling.embedded.nucleus import nucleus
 from mtgrpo_jax.sampling.embedded.recurrence import States, state_shapes
 from mtgrpo_jax.sampling.embedded.tiles import TILE, NewTokens
 
@@ -71,18 +72,20 @@ def forward(
 ) -> tuple[Cache, Array]:
     """Returns the cache with the `new` tokens, and their final states. `read` is one layer's attention over it."""
     tokens, positions, slots = new
+    # Padding is dropped. With a number of its own for each, no two writes meet, and a GPU needs no atomic ones.
+    slots = jnp.where(slots < len(cache.hidden), slots, len(cache.hidden) + jnp.arange(len(slots)))
 
     def attend(q: Heads, k: Heads, v: Heads, stored: Array, layer: Array, sinks: Any = None) -> tuple[Heads, Array]:
         # Written before it is read, so the new tokens see each other through the cache too.
-        stored = stored.at[layer, slots].set(jnp.concatenate([k[0], v[0]], axis=-1), mode="drop")
+        stored = stored.at[layer, slots].set(jnp.concatenate([k[0], v[0]], axis=-1), mode="drop", unique_indices=True)
         return read(q[0], stored, layer, sinks=sinks)[None], stored
 
     before = (cache.keys_values, cache.states) if recurrence else cache.keys_values
     hidden, after = bind(spec, weights)(tokens[None], positions[None], attend, cache=before, recurrence=recurrence)
     hidden = spec.layout.constrain(hidden[0])
     stored, states = after if recurrence else (after, None)
-    cache = cache._replace(keys_values=stored, hidden=cache.hidden.at[slots].set(hidden, mode="drop"), states=states)
-    return sharded(spec, cache), hidden
+    all_hidden = cache.hidden.at[slots].set(hidden, mode="drop", unique_indices=True)
+    return sharded(spec, cache._replace(keys_values=stored, hidden=all_hidden, states=states)), hidden
 
 
 @functools.partial(jit_with_cublas, static_argnames="spec", donate_argnames="cache")
@@ -121,7 +124,7 @@ def draw(spec: ModelSpec, weights: Weights, hidden: Float[Array, "distributions 
     greedy = draws.temperature == 0
     logits = product("nc,vc->nv", hidden, bind(spec, weights).head().astype(spec.dtype), jnp.float32)
     logits /= jnp.where(greedy, 1, draws.temperature)[:, None]
-    allowed = logits if draws.top_p is None else _nucleus(logits, draws.top_p)
+    allowed = logits if draws.top_p is None else nucleus(logits, draws.top_p)
     blocks = jnp.pad(allowed, ((0, 0), (0, -logits.shape[1] % VOCAB_BLOCK)), constant_values=-jnp.inf)
     blocks = blocks.reshape(len(logits), -1, VOCAB_BLOCK)
     masses = jax.nn.logsumexp(blocks, axis=-1)
@@ -136,11 +139,3 @@ def draw(spec: ModelSpec, weights: Weights, hidden: Float[Array, "distributions 
         return block * VOCAB_BLOCK + offset, blocks[row, block, offset] - log_total[row]
 
     return jax.vmap(one)(draws.distribution, draws.keys)
-
-
-def _nucleus(logits: Array, top_p: Array) -> Array:
-    """Keeps the most likely ids until they hold `top_p`."""
-    ordered = -jnp.sort(-logits, axis=-1)
-    probabilities = jax.nn.softmax(ordered)
-    kept = jnp.cumsum(probabilities, axis=-1) - probabilities < top_p[:, None]
-    return jnp.where(logits >= jnp.min(ordered, axis=-1, where=kept, initial=jnp.inf, keepdims=True), logits, -jnp.inf)
