@@ -16,10 +16,9 @@ import jax_triton
 import triton
 from triton.backends.compiler import GPUTarget
 
-from mtgrpo_jax.model.cache_attention import Reads
 from mtgrpo_jax.model.kernels import cache_attention, grouped_product, tree_attention
-from mtgrpo_jax.model.kernels.groups import Tiles
 from mtgrpo_jax.model.quantised import packed_shapes
+from mtgrpo_jax.model.spans import Spans
 
 TYPES = {"bfloat16": "bf16", "float32": "fp32", "int32": "i32", "int8": "i8", "uint8": "u8"}
 
@@ -58,12 +57,12 @@ def tree(capability, dim, dtype="bfloat16", window=None):
 
 
 def cache(capability, dim, dtype="bfloat16", window=None):
-    ints, stored = jnp.zeros(64, jnp.int32), jnp.zeros((28, 131072, 4, 2 * dim), dtype)
-    reads = Reads(jnp.zeros((64, 4096), jnp.int32), Tiles(ints, ints, ints), ints, None)
-    extras = (jnp.zeros(16, dtype), ints[0]) if window else (None, None)
-    for tile in (1, 16):
-        q = jnp.zeros((64 * tile, 16, dim), dtype)
-        cache_attention.cache_attention(capability, tile, q, stored, ints[0], reads, *extras)
+    ints, stored = functools.partial(jnp.zeros, dtype=jnp.int32), jnp.zeros((28, 131072, 4, 2 * dim), dtype)
+    spans, q = Spans(ints(2**18), ints((2, 4096, 6)), ints(2), ints((2, 257))), jnp.zeros((256, 16, dim), dtype)
+    windows, sinks = (ints((28, 2)), jnp.zeros(16, dtype)) if window else (None, None)
+    for variant in range(3 if dtype == "bfloat16" else 1):
+        tiling = cache_attention.tiling(capability, 128 if variant == 2 and dim <= 128 else 64, dim, dtype, variant)
+        cache_attention.cache_attention(capability, tiling, 384, windows, q, stored, ints(()), spans, ints(256), sinks)
 
 
 def stack(storage, dtype, *shape):

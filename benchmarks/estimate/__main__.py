@@ -53,8 +53,9 @@ def decode(model: dict[str, Any], rows: int, config: Config) -> list[Cost]:
     """One token for each row."""
     programs = Programs(config, Architecture.from_hf(model), gpus("h100", 1))
     _, _, burst = programs.sampler(CACHE_TOKENS, rows, config.rollout.top_p)
-    distinct = TOOL_PROMPT + rows // GROUP_SIZE * TASK + rows * (CONTEXT - TOOL_PROMPT - TASK)
-    workload = Workload(context_tokens=rows * CONTEXT, distinct_tokens=distinct)
+    own = CONTEXT - TOOL_PROMPT - TASK - bursts.STEPS  # the burst adds the rest
+    prompts = [[0] * TOOL_PROMPT + [row // GROUP_SIZE] * TASK + [row] * own for row in range(rows)]
+    workload = Workload(spans=programs.burst_reads(CACHE_TOKENS, prompts))
     return list(costs(hlo.parse(burst.compile().as_text() or ""), programs.spec, workload, times=1 / bursts.STEPS))
 
 

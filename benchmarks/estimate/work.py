@@ -1,6 +1,6 @@
 """The rates that are assumed for an H100, and the work that they are applied to."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PRODUCT_FLOPS = {"bf16": 680e12, "tf32": 330e12, "f32": 40e12}  # a second
 TREE_KERNEL_FLOPS = 400e12
@@ -13,8 +13,7 @@ class Workload(NamedTuple):
 
     visible_pairs: float = 0  # of a query and a key, in a tree
     head_chunks: int = 0  # turns of the loop over a tree's sampled tokens
-    context_tokens: int = 0  # that all decoded rows read together
-    distinct_tokens: int = 0  # of those
+    spans: Any = None  # the sampler's plan of what the decoded rows read
 
 
 class Work(NamedTuple):

@@ -200,7 +200,8 @@ def project_from_stack(
     split = any(spec.layout.mesh.shape[axis] > 1 for axis in jax.tree.leaves(inward))
 
     def local(x: Array, stacks: dict[str, Array], layer: Array) -> Array:
-        kind, scale = grouped_product.Product(spec.capability, storage, len(x)), spec.lora_rank and spec.lora_scale
+        kind = grouped_product.Product(spec.capability, storage, len(x), variant=spec.variant("product"))
+        scale = spec.lora_rank and spec.lora_scale
         y = grouped_product.project(kind, x, stacks, layer, None, scale, jnp.float32 if split else out)
         return jax.lax.psum(y, inward).astype(out or x.dtype) if split else y
 
