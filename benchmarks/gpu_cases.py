@@ -155,7 +155,9 @@ CASES = {
     "offload": Case(
         "Qwen3-0.6B, all weights, Adam's moments and the reference in host memory",
         QWEN3_0_6B,
-        _ALL_WEIGHTS | {"optim.offload": True, "algo.kl_coef": 0.01, "algo.offload_reference": True},
+        _ALL_WEIGHTS
+        | {"optim.offload": True, "model.offload_activations": True}
+        | {"algo.kl_coef": 0.01, "algo.offload_reference": True},
         ("shared_step", "offload", "optimiser"),
     ),
     "qwen3_moe": Case(

@@ -127,16 +127,16 @@ def test_a_measurement_that_hangs_is_ended_and_leaves_time_for_the_next():
     assert not psutil.pid_exists(hung["process"])
 
 
-@pytest.mark.parametrize("name", ["agent_0.6b", "row_0.6b", "row_4b", "agent_4b"])
-def test_on_an_h100_our_share_of_the_card_holds_the_default_settings(name):
-    model, batch = MEASUREMENTS[name].arguments
+@pytest.mark.parametrize("name", ["agent_0.6b", "row_0.6b", "row_4b", "agent_4b", "row_alone_4b", "agent_alone_4b"])
+def test_on_an_h100_our_share_of_the_card_holds_trees_of_16k_tokens(name):
+    model, batch, *_ = MEASUREMENTS[name].arguments
     architecture = Architecture.from_hf(workload.MODELS[model])
     episodes = [episode for group in workload.batch(batch, architecture.vocab, False) for episode in group]
     config = resolve(workload.update_settings(episodes))
     whole = named_machine(config)
     shared = Plan(config, architecture, dataclasses.replace(whole, jax_share=MEASUREMENTS[name].jax_share))
-    assert shared.fits
-    assert shared.config == Plan(config, architecture, whole).config
+    assert shared.fits and shared.config.train.budget >= 16384 and not shared.spec.offload_activations
+    assert shared.spec.recompute == (name in ("row_4b", "agent_4b"))
 
 
 @pytest.mark.slow

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 class Measurement(NamedTuple):
     function: str  # as module:name, since only the worker may import JAX. It takes `small`, and gives `Findings`
     arguments: tuple[Any, ...] = ()
-    # JAX takes its share of the card when it starts, and PyTorch gets the rest. On 80 GB these shares hold the
-    # settings that the memory plan gives a whole card.
+    # JAX takes its share of the card when it starts, and PyTorch gets the rest. With under half of 80 GB the 4B
+    # recomputes its layers, so it is also timed alone, with the share and the settings of a real run.
     jax_share: float = 0.75
 
 
@@ -20,6 +20,8 @@ MEASUREMENTS = {
     "agent_0.6b": Measurement(_UPDATE, ("0.6b", "agent"), 0.25),
     "row_0.6b": Measurement(_UPDATE, ("0.6b", "row"), 0.25),
     "row_4b": Measurement(_UPDATE, ("4b", "row"), 0.45),
+    "row_alone_4b": Measurement(_UPDATE, ("4b", "row", False)),
+    "agent_alone_4b": Measurement(_UPDATE, ("4b", "agent", False)),
     "decoding_64": Measurement(_DECODING, (64,)),
     "attention_triton": Measurement(_ATTENTION, ("triton",)),
     "attention_cudnn": Measurement(_ATTENTION, ("cudnn",)),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _KERNELS_SHOWN = 6
-_SETUP = ("attention", "lora", "budget", "computed_tokens", "keep_attention", "recomputed_layers")
+_SETUP = ("attention", "lora", "budget", "computed_tokens", "recompute", "keep_attention", "recomputed_layers")
 
 
 def lines(name: str, result: dict[str, Any]) -> Iterator[str]:

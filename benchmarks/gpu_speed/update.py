@@ -28,7 +28,7 @@ _ROUNDS, _SECONDS = 5, 10  # fewer rounds if they are long
 Side = tuple[Update, dict[str, Any]]  # and how it is set up
 
 
-def measure(model: str, batch: str, *, small: bool) -> Findings:
+def measure(model: str, batch: str, with_peers: bool = True, *, small: bool) -> Findings:
     hf_config = workload.hf_config(model, small)
     groups = workload.batch(batch, hf_config["vocab_size"], small)
     episodes = [episode for group in groups for episode in group]
@@ -39,9 +39,10 @@ def measure(model: str, batch: str, *, small: bool) -> Findings:
 
     updates, sides = dict[str, Update](), dict[str, dict[str, Any]]()
     notes, errors = list[str](), list[str]()
-    for name, make in _sides(config, spec, hf_config, groups).items():
+    makers = _sides(config, spec, hf_config, groups)
+    for name in makers if with_peers else ["ours"]:
         try:
-            update, setup = make()
+            update, setup = makers[name]()
             first = warm_up(update)
             updates[name], sides[name] = update, setup | first
         except Exception as error:
@@ -85,7 +86,13 @@ def _sides(
     advantages = [1.0] if alone else [float(turns[0]) for group in groups for turns in grpo(group, config.algo)]
 
     def ours() -> Side:
-        setup = {"attention": spec.attention, "budget": config.train.budget, "keep_attention": spec.keep_attention}
+        setup = {
+            "attention": spec.attention,
+            "budget": config.train.budget,
+            "recompute": spec.recompute,
+            "keep_attention": spec.keep_attention,
+            "tilings": dict(spec.variants),
+        }
 
         def update() -> float:
             if alone:
