@@ -163,9 +163,9 @@ def checks_report():
     kinds = {case.kind: case for (case,) in checks.check_arguments(spec, "product")}
     kinds["trained"] = kinds["frozen backward"]._replace(kind="trained backward", product=Product(90, "none", 128))
     errors = [
-        checks.tree_error(spec),
-        checks.cache_error(spec),
-        *(checks.product_error(spec, x) for x in kinds.values()),
+        checks.tree_attention.tree_error(spec),
+        checks.cache_attention.cache_error(spec),
+        *(checks.products.product_error(spec, x) for x in kinds.values()),
     ]
     return {"mismatches": sum(errors), "kernel_calls": calls}
 

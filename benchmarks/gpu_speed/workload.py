@@ -16,6 +16,7 @@ from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec, Weights
+from mtgrpo_jax.model.tuning import tuned_variants
 from mtgrpo_jax.plan.plan import settled_config
 
 MODELS = {"0.6b": QWEN3_0_6B, "4b": CASES["qwen3_4b"].model}
@@ -64,10 +65,12 @@ def update_settings(episodes: list[Episode]) -> dict[str, Any]:
 
 
 def settle(model: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[Config, ModelSpec]:
-    """The defaults on one device, with what the memory plan chooses for those that are unset."""
+    """The defaults on one device, with what the memory plan and the tuning choose."""
     architecture, devices = Architecture.from_hf(model), jax.devices()[:1]
     config = settled_config(resolve(settings), architecture, devices)
-    return config, make_spec(config.model, architecture, make_layout(config.mesh, architecture, devices))
+    layout = make_layout(config.mesh, architecture, devices)
+    variants = tuned_variants(make_spec(config.model, architecture, layout), samples=config.embeds_sampler)
+    return config, make_spec(config.model, architecture, layout, variants=variants)
 
 
 def device_weights(spec: ModelSpec) -> Weights:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import logging
-import os
 from collections.abc import Iterator
 from datetime import date
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from mtgrpo_jax.config import Config, changed
 from mtgrpo_jax.config.saved import write_config
-from mtgrpo_jax.distributed.coordination import on_each_host
+from mtgrpo_jax.distributed.coordination import gather, on_each_host
 from mtgrpo_jax.distributed.hosts import HostGroup, host_rank
 from mtgrpo_jax.model.files.locate import locate
 from mtgrpo_jax.model.files.source import ModelSource
@@ -26,10 +25,11 @@ from mtgrpo_jax.run.stage_runner import Scope, StageRunner
 from mtgrpo_jax.run.stages import STAGES, new_runner
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
 from mtgrpo_jax.system.concurrency import BackgroundLoop
+from mtgrpo_jax.system.files import cache_folder
 from mtgrpo_jax.tasks import Mix
 
 if TYPE_CHECKING:
-    from mtgrpo_jax.model.spec import ModelSpec
+    from mtgrpo_jax.model.spec import ModelSpec, Variants
     from mtgrpo_jax.plan.plan import Plan
     from mtgrpo_jax.run.session import Session
     from mtgrpo_jax.run.worker import HostWorker
@@ -151,6 +151,7 @@ def _load_worker(
     gc.collect()  # an earlier worker of this process holds its weights in a cycle
     on_each_host(lambda: check_hosts_agree(plan.spec))
     on_each_host(lambda: announce(plan))
+    variants = _agreed_variants(plan, folder)
     stack.enter_context(explained_exhaustion(plan))
     on_each_host(model.weight_files)  # one host's download may take longer than a collective waits
     if teacher:
@@ -166,16 +167,29 @@ def _load_worker(
             trains=plan.trains,
             devices=plan.machine.mesh_devices(),
             teacher=teacher,
+            variants=variants,
         )
     )
+
+
+def _agreed_variants(plan: "Plan", folder: Path) -> "Variants":
+    """The first host tunes the kernels, and all take its choice."""
+    from mtgrpo_jax.model.tuning import tuned_variants
+
+    def tune() -> "Variants":
+        if (rank := host_rank()) and rank.number:
+            return ()
+        return tuned_variants(plan.spec, samples=plan.embedded, own_file=folder / "tilings.json")
+
+    own = on_each_host(tune)
+    return tuple((name, variant) for name, variant in on_each_host(lambda: gather(own))[0])
 
 
 def _enable_compilation_cache() -> None:
     import jax
 
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtgrpo_jax" / "programs"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 

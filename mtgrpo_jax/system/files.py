@@ -15,6 +15,11 @@ from mtgrpo_jax.errors import UserError, refuse_url
 _PRIVATE_FOLDER, _PRIVATE_FILE = 0o700, 0o600
 
 
+def cache_folder() -> Path:
+    """For what can be made again, and serves all runs of this user."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtgrpo_jax"
+
+
 def make_private_folder(path: Path) -> None:
     """Makes the folder and its missing parents, for their owner alone. One that exists keeps its permissions."""
     for folder in reversed([path, *path.parents]):

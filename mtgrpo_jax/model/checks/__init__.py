@@ -7,19 +7,20 @@ inputs are small, with the model's heads, type and packing.
 import functools
 from collections.abc import Callable
 
-from mtgrpo_jax.model.checks.cache_attention import cache_error
-from mtgrpo_jax.model.checks.products import product_error
-from mtgrpo_jax.model.checks.tree_attention import tree_error
+from mtgrpo_jax.model.checks import cache_attention, products, tree_attention
 from mtgrpo_jax.model.spec import ModelSpec
 
 CHECKS: dict[str, Callable[..., float]] = {
-    "tree": tree_error,
-    "cudnn": functools.partial(tree_error, attention="cudnn"),
-    "cache": cache_error,
-    "product": product_error,
+    "tree": tree_attention.tree_error,
+    "cudnn": functools.partial(tree_attention.tree_error, attention="cudnn"),
+    "cache": cache_attention.cache_error,
+    "product": products.product_error,
 }
 # For each kernel, the parts that are tuned apart. A trial gives a function to time, and its arguments.
-TRIALS: dict[str, dict[str, Callable[[ModelSpec], tuple[Callable, tuple]]]] = {}
+TRIALS: dict[str, dict[str, Callable[[ModelSpec], tuple[Callable, tuple]]]] = {
+    "cache": cache_attention.TRIALS,
+    "product": products.TRIALS,
+}
 
 
 def check_arguments(spec: ModelSpec, kernel: str) -> list[tuple]:

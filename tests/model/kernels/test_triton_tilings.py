@@ -68,7 +68,7 @@ def test_the_check_covers_the_tilings_of_the_sampler_and_the_trainer(launched, m
     monkeypatch.setattr(comparison, "relative_error", trace)
     monkeypatch.setattr(products, "_stack", functools.cache(products._stack))
     for case in checks.check_arguments(spec, "product"):
-        checks.product_error(spec, *case)
+        products.product_error(spec, *case)
     assert len(used) >= 4 and used <= launched
 
 

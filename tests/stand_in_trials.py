@@ -1,0 +1,23 @@
+"""Trials that fail as a compiler does. The trial process imports them by name."""
+
+import os
+import resource
+import sys
+import time
+
+
+def only_dies(*arguments):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
+
+
+def dies(spec, last_words):
+    print("a compiler's own output, with no end of line", end="")
+    yield spec.architecture.head_dim, spec.layout.mesh.size
+    print(last_words, file=sys.stderr, flush=True)
+    only_dies()
+
+
+def hangs(spec):
+    time.sleep(3600)
+    yield
