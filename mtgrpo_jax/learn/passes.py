@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import jax
@@ -48,6 +48,9 @@ class Passes:
         whole, halves = (pack(sequences, budget=nodes, trees=1, **needs) for nodes in (self.budget, room))
         return halves if pairs.cost(halves, room) < pairs.cost(whole, room) else whole
 
+    def spec_for(self, batch: MicroBatch) -> ModelSpec:
+        return replace(self.spec, attention="chain") if batch.chains and self.spec.chain_kernel else self.spec
+
     def run(self, start: Callable[[int], T], batches: Sequence[MicroBatch], can_stop: bool = True) -> Yielding[list[T]]:
         """Starts each micro-batch while the one before it runs. The results stay on the devices."""
         results: list[T] = []
@@ -66,14 +69,16 @@ class Passes:
     ) -> Yielding[Predictions]:
         """A forward pass. Each result has a value for every sampled token, in the order before packing."""
         layout = self.spec.layout
-        results = yield from self.run(
-            lambda n: step.predict(self.spec, weights, layout.put(batches[n].trees, "whole_trees"), temperature),
-            batches,
-            can_stop,
-        )
+
+        def start(n: int) -> Predictions:
+            trees = layout.put(batches[n].trees, "whole_trees")
+            return step.predict(self.spec_for(batches[n]), weights, trees, temperature)
+
+        results = yield from self.run(start, batches, can_stop)
         flat = np.zeros((3, sum(np.count_nonzero(batch.places >= 0) for batch in batches)), np.float32)
-        for (_, places, _), predictions in zip(batches, results, strict=True):
-            flat[:, places[places >= 0]] = [layout.fetch(column)[places >= 0] for column in predictions]
+        for batch, predictions in zip(batches, results, strict=True):
+            real = batch.places >= 0
+            flat[:, batch.places[real]] = [layout.fetch(column)[real] for column in predictions]
         return Predictions(*flat)
 
 

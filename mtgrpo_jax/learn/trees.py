@@ -20,12 +20,12 @@ import numpy as np
 
 from mtgrpo_jax.learn.chunks import ChunkCounter, cut_into_chunks, empty_chunks
 from mtgrpo_jax.model.array_types import Array, Int
-from mtgrpo_jax.model.attention import Visibility
+from mtgrpo_jax.model.attention import CUDNN_MULTIPLE, Visibility
 from mtgrpo_jax.model.delta_net import CHUNK, Chunks
 
 TARGETS_PER_NODE = 8  # a target is a few scalars, so there is room for many
 ROW_TOKENS_PER_NODE = 4  # bounds the memory that the row route spends on repeating shared tokens
-KERNEL_MULTIPLE = 128  # cuDNN's backward pass is not safe at other row lengths
+_BLOCK = 128  # nodes in a tile of the attention kernels
 _FINE_FROM = 16384  # a step has only a few trees of such a budget, so one tree's padding counts
 
 
@@ -58,6 +58,7 @@ class MicroBatch(NamedTuple):
     # Each target's place among all sampled tokens of the packed episodes, in their given order; -1 for padding.
     places: np.ndarray
     nodes: int  # without padding
+    chains: bool = False  # whether attention may take each tree as one plain row
 
 
 class Shape(NamedTuple):
@@ -94,6 +95,15 @@ class _Cut:
     targets: int = 0
     chunks: ChunkCounter = field(default_factory=ChunkCounter)
 
+    @property
+    def nodes(self) -> int:
+        return self.size - len(self.rows)
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether its longest row holds all its nodes."""
+        return any(len(row.inputs) == self.nodes for row in self.rows)
+
 
 def pack(
     episodes: Sequence[TokenSequence], *, budget: int, trees: int, rows: bool, chunks: bool = False
@@ -126,6 +136,7 @@ class Packing(Sequence[MicroBatch]):
         buckets = Buckets(budget, padded_row(longest) if rows else 0, chunks, context)
         self._trees = trees
         self._planned = _plan(ordered, buckets, trees) if ordered else []
+        self._chains = _chain_batches(self._planned, buckets)
         self._laid_out: dict[int, MicroBatch] = {}
 
     def __len__(self) -> int:
@@ -134,7 +145,8 @@ class Packing(Sequence[MicroBatch]):
     def __getitem__(self, number: Any) -> Any:
         if number not in self._laid_out:
             shape, cuts = self._planned[number]
-            self._laid_out[number] = _micro_batch(cuts + [_Cut([])] * (self._trees - len(cuts)), shape)
+            batch = _micro_batch(cuts + [_Cut([])] * (self._trees - len(cuts)), shape)
+            self._laid_out[number] = batch._replace(chains=self._chains[number])
         return self._laid_out[number]
 
 
@@ -148,15 +160,26 @@ def _plan(ordered: list[_Row], buckets: "Buckets", trees: int) -> list[tuple[Sha
     return min(map(plan, reversed(buckets.sizes)), key=lambda batches: sum(shape.nodes for shape, _ in batches))
 
 
+def _chain_batches(planned: list[tuple[Shape, list[_Cut]]], buckets: "Buckets") -> list[bool]:
+    """Which micro-batches to mark as chains. They need a program of their own, so most buckets are never marked.
+
+    Beside trees that fork, only those that fill the budget are marked. Where no tree forks, those above half of it are
+    marked too, and their programs then take the place of the usual ones.
+    """
+    chains = [all(cut.is_chain for cut in cuts) for _, cuts in planned]
+    fewest_nodes = buckets.sizes[-1] // 2 + 1 if all(chains) else buckets.sizes[-1]
+    return [chain and shape.nodes >= fewest_nodes for chain, (shape, _) in zip(chains, planned, strict=True)]
+
+
 def padded_row(inputs: int) -> int:
-    return max(KERNEL_MULTIPLE, 1 << (inputs - 1).bit_length())
+    return max(CUDNN_MULTIPLE, 1 << (inputs - 1).bit_length())
 
 
 class Buckets:
     def __init__(self, budget: int, row_length: int, chunks: bool = False, context: int = 1) -> None:
         self.row_length, self.chunks = row_length, chunks
         part = math.ceil(budget / context)  # the sizes are chosen for one device's part of a tree
-        multiple = KERNEL_MULTIPLE if part >= 2 * KERNEL_MULTIPLE else 16
+        multiple = _BLOCK if part >= 2 * _BLOCK else 16
         if context > 1:
             part = math.ceil(part / multiple) * multiple  # so that an episode as long as the budget still fits
         eighths = range(1, 9) if budget >= _FINE_FROM else (1, 2, 4, 6, 8)
@@ -245,7 +268,7 @@ def _micro_batch(cuts: list[_Cut], shape: Shape) -> MicroBatch:
     for tree, cut in enumerate(cuts):
         if cut.rows:
             _lay_out(cut.rows, shape, trees, places, tree)
-    return MicroBatch(trees, places, sum(cut.size - len(cut.rows) for cut in cuts))
+    return MicroBatch(trees, places, sum(cut.nodes for cut in cuts))
 
 
 def _lay_out(rows: list[_Row], shape: Shape, trees: Any, places: np.ndarray, tree: int) -> None:

@@ -125,8 +125,9 @@ class Learner:
             placed: Any = {name: np.where(places >= 0, x[places], 0).astype(np.float32) for name, x in columns.items()}
             trees, targets = self.spec.layout.put((batches[n].trees, Targets(**placed)), "whole_trees")
             key = np.random.SeedSequence([self.config.seed, step, n]).generate_state(2)
+            spec = self.passes.spec_for(batches[n])
             gradients[own], metrics = jitted.accumulate(
-                self.spec, objective, gradients[own], self.state.trained, self.frozen, trees, targets, temperature, key
+                spec, objective, gradients[own], self.state.trained, self.frozen, trees, targets, temperature, key
             )
             return metrics
 

@@ -13,7 +13,12 @@ from mtgrpo_jax.model import context
 from mtgrpo_jax.model.array_types import Array, Int
 from mtgrpo_jax.model.decoder import Attend, Heads
 from mtgrpo_jax.model.kernels.blockwise import Window, tree_attention
+from mtgrpo_jax.model.kernels.chain_attention import chain_attention
 from mtgrpo_jax.model.spec import ModelSpec
+
+CUDNN_MULTIPLE = 128  # cuDNN's backward pass is not safe at other row lengths
+TREE_KERNELS = ("tree_forward", "tree_d_queries", "tree_d_keys")  # as tuning names them
+_BALANCED_HEADS = 8  # key-value heads of 128 channels, from which `tree_d_keys` keeps all of a card busy
 
 
 class Visibility(NamedTuple):
@@ -91,18 +96,51 @@ def _attend_by_heads(spec: ModelSpec, q: Heads, k: Heads, v: Heads, prepared: An
     return out.reshape(*k.shape[:3], -1, k.shape[3])[:, :, :, :group].reshape(q.shape)
 
 
+def kernel_tilings(spec: ModelSpec) -> Any:
+    from mtgrpo_jax.model.kernels import tree_attention as kernel
+
+    variants = [spec.variant(name) for name in TREE_KERNELS]
+    return kernel.tilings(spec.capability, spec.architecture.head_dim, spec.dtype, variants)
+
+
+def key_parts(spec: ModelSpec) -> int:
+    """How many programs of `tree_d_keys` share one block's list. Wide heads have smaller blocks, and need fewer."""
+    heads = device_heads(spec)[1] * math.ceil(spec.architecture.head_dim / 128)
+    return math.ceil(_BALANCED_HEADS / heads) if spec.layout.on_gpu else 1
+
+
 def _prepare_kernel(spec: ModelSpec, visibility: Visibility, depths: Any, window: int | None) -> Any:
     from mtgrpo_jax.model.kernels import tree_attention as kernel
 
-    tilings = kernel.tilings(spec.capability, spec.architecture.head_dim, spec.dtype)
-    return kernel.schedule(tilings, visibility.subtree_end, depths, window)
+    return kernel.schedule(kernel_tilings(spec), visibility.subtree_end, depths, window)
 
 
 def _kernel_attention(spec: ModelSpec, q: Heads, k: Heads, v: Heads, schedule: Any, sinks: Array | None) -> Heads:
     from mtgrpo_jax.model.kernels import tree_attention as kernel
 
-    tilings = kernel.tilings(spec.capability, spec.architecture.head_dim, spec.dtype)
-    return kernel.tree_attention(spec.capability, tilings, q, k, v, schedule, sinks)
+    return kernel.tree_attention(spec.capability, kernel_tilings(spec), q, k, v, schedule, sinks, key_parts(spec))
+
+
+def _kernel_scratch(spec: ModelSpec, nodes: int) -> int:
+    """Each query's log-sum-exp and delta, and the float32 parts of the keys' and values' gradients."""
+    (heads, kv_heads), parts = device_heads(spec), key_parts(spec)
+    floats = 2 + (2 * parts * kv_heads * spec.architecture.head_dim // heads if parts > 1 else 0)
+    return max(nodes * floats * 4, _chain_scratch(spec, nodes) if spec.chain_kernel else 0)
+
+
+def _chain_attention(spec: ModelSpec, q: Heads, k: Heads, v: Heads, prepared: None, sinks: None) -> Heads:
+    """cuDNN exists only on a GPU. Elsewhere XLA's kernel stands in, to test the route."""
+    padded = (context.padded_to_multiple(x, 1, CUDNN_MULTIPLE) for x in (q, k, v))
+    return chain_attention("cudnn" if spec.layout.on_gpu else "xla", *padded)[:, : q.shape[1]]
+
+
+def _chain_scratch(spec: ModelSpec, nodes: int) -> int:
+    """cuDNN sums the queries' gradient in float32, and first gives each query head its own keys' and values'."""
+    return nodes * (2 * 4 + spec.architecture.head_dim * (4 + 2 * spec.dtype.itemsize))
+
+
+def _keeps_attention(spec: ModelSpec) -> bool:
+    return spec.keep_attention or not spec.recompute
 
 
 def block_size(spec: ModelSpec, nodes: int) -> int:
@@ -149,8 +187,15 @@ BACKENDS = {
     "triton": Backend(
         prepare=_prepare_kernel,
         attend=_kernel_attention,
-        scratch=lambda spec, nodes: 2 * nodes * 4,  # each query's log-sum-exp and delta
-        keeps_output=lambda spec: spec.keep_attention or not spec.recompute,
+        scratch=_kernel_scratch,
+        keeps_output=_keeps_attention,
+    ),
+    # Only for trees that are one chain. With `spec.chain_kernel` it takes those over from the tree kernel.
+    "chain": Backend(
+        prepare=lambda spec, visibility, depths, window: None,
+        attend=_chain_attention,
+        scratch=_chain_scratch,
+        keeps_output=_keeps_attention,
     ),
     "cudnn": _ROWS,
     "xla": _ROWS,  # cuDNN's route with XLA's own kernel, to test that route on any device

@@ -6,6 +6,7 @@ in part. It never reads the others. The backward pass is two kernels with no ato
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,25 +33,50 @@ class Tilings(NamedTuple):
         return -nodes % max(max(tiling.rows, tiling.step) for tiling in self)
 
 
-# By the card's shared memory in KiB, and the bytes of a head.
+# By the card's shared memory in KiB and the bytes of a head. The first row has the defaults, and tuning may take any
+# kernel's tiling from another row.
 _TILINGS = {
-    (227, 128): Tilings(Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
-    (227, 256): Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
-    (227, 512): Tilings(Tiling(128, 32, 8, 3), Tiling(64, 32, 8, 2), Tiling(64, 16, 8, 3)),
-    (163, 128): Tilings(Tiling(128, 64, 8, 3), Tiling(128, 32, 4, 3), Tiling(64, 32, 4, 3)),
-    (163, 256): Tilings(Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 2)),
-    (163, 512): Tilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2)),
+    (227, 128): [
+        Tilings(Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+        Tilings(Tiling(128, 128, 8, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+        Tilings(Tiling(64, 64, 4, 3), Tiling(128, 32, 4, 3), Tiling(128, 32, 8, 4)),
+    ],
+    (227, 256): [
+        Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
+        Tilings(Tiling(128, 128, 8, 3), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3)),
+        Tilings(Tiling(64, 64, 4, 3), Tiling(128, 32, 8, 4), Tiling(128, 32, 8, 5)),
+    ],
+    (227, 512): [
+        Tilings(Tiling(128, 32, 8, 3), Tiling(64, 32, 8, 2), Tiling(64, 16, 8, 3)),
+        Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(64, 16, 8, 2)),
+        Tilings(Tiling(64, 32, 4, 2), Tiling(64, 32, 8, 3), Tiling(64, 16, 8, 4)),
+    ],
+    (163, 128): [
+        Tilings(Tiling(128, 64, 8, 3), Tiling(128, 32, 4, 3), Tiling(64, 32, 4, 3)),
+        Tilings(Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(128, 32, 8, 3)),
+        Tilings(Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2)),
+    ],
+    (163, 256): [
+        Tilings(Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 2)),
+        Tilings(Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2)),
+        Tilings(Tiling(128, 32, 8, 3), Tiling(128, 64, 8, 2), Tiling(128, 16, 8, 3)),
+    ],
+    (163, 512): [
+        Tilings(Tiling(128, 32, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 2)),
+        Tilings(Tiling(64, 32, 8, 3), Tiling(64, 16, 8, 3), Tiling(32, 32, 8, 3)),
+        Tilings(Tiling(64, 64, 8, 2), Tiling(32, 32, 8, 3), Tiling(32, 16, 8, 3)),
+    ],
 }
 
 
-def tilings(capability: int, head_dim: int, dtype: Any) -> Tilings:
+def tilings(capability: int, head_dim: int, dtype: Any, variants: Sequence[int] = (0, 0, 0)) -> Tilings:
     """Float32 gets no tensor cores, so it takes small tiles, as does a card with little shared memory."""
     if capability == INTERPRETER:
         return Tilings(*[Tiling(512, 512, 1, 1)] * 3)
     head_bytes = max(128, 2 * padded(head_dim))
     fitting = _TILINGS.get((shared_bytes(capability) // 1024, head_bytes))
     if fitting and jnp.dtype(dtype).itemsize == 2:
-        return fitting
+        return Tilings(*(fitting[variant][kernel] for kernel, variant in enumerate(variants)))
     small = Tiling(16, 16, 8, 1) if jnp.dtype(dtype).itemsize == 4 else Tiling(32, 32, 4, 2)
     return Tilings(small, small, small)
 
@@ -92,17 +118,27 @@ def schedule(tiles: Tilings, subtree_end: Array, depths: Array | None = None, wi
     def listed(kinds: Array) -> Lists:
         return Lists(jnp.argsort(kinds), jnp.sum(kinds[..., None] < jnp.arange(3), axis=-2))
 
-    forward, d_queries = (listed(kinds(tiling.rows, tiling.step)) for tiling in tiles[:2])
-    d_keys = listed(kinds(tiles.d_keys.step, tiles.d_keys.rows).mT)
-    return Schedule(ends, depths, None if depths is None else jnp.full(trees, window), (forward, d_queries, d_keys))
+    lists = (
+        listed(kinds(tiles.forward.rows, tiles.forward.step)),
+        listed(kinds(tiles.d_queries.rows, tiles.d_queries.step)),
+        listed(kinds(tiles.d_keys.step, tiles.d_keys.rows).mT),
+    )
+    return Schedule(ends, depths, None if depths is None else jnp.full(trees, window), lists)
 
 
 def tree_attention(
-    capability: int, tiles: Tilings, q: Heads, k: Heads, v: Heads, plan: Schedule, sinks: Array | None = None
+    capability: int,
+    tiles: Tilings,
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    plan: Schedule,
+    sinks: Array | None = None,
+    key_parts: int = 1,
 ) -> Heads:
-    """A head's sink is one more score that every query has, and whose value is 0."""
+    """A head's sink is one more score that every query has, and whose value is 0. See `d_keys` for `key_parts`."""
     sinks = None if sinks is None else sinks.astype(jnp.float32)
-    return _attend(capability, tiles, *(_pad(tiles, x) for x in (q, k, v)), sinks, plan)[:, : q.shape[1]]
+    return _attend(capability, tiles, key_parts, *(_pad(tiles, x) for x in (q, k, v)), sinks, plan)[:, : q.shape[1]]
 
 
 def _pad(tiles: Tilings, x: Array) -> Array:
@@ -114,29 +150,70 @@ def _run(kernel: Any, capability: int, tiling: Tiling, plan: Schedule, lists: Li
     (trees, nodes, heads, dim), kv_heads = inputs[0].shape, inputs[1].shape[2]
     grid = outputs[0].shape[2], nodes // tiling.rows, trees
     sizes = {"N": nodes, "H": heads, "KH": kv_heads, "D": dim, "DP": padded(dim), "SCALE": dim**-0.5}
+    if kernel is tree_d_keys:
+        sizes["PARTS"] = grid[0] // kv_heads
     return launch(kernel, capability, grid, tiling, (*plan[:3], *lists, *inputs), outputs, **sizes)
 
 
-def _forward(capability: int, tiles: Tilings, q: Heads, k: Heads, v: Heads, sinks: Any, plan: Schedule) -> tuple:
+def forward(capability: int, tiles: Tilings, plan: Schedule, q: Heads, k: Heads, v: Heads, sinks: Any) -> list[Array]:
+    """The output, and each query's log-sum-exp."""
     log_total = jax.ShapeDtypeStruct((len(q), q.shape[2], q.shape[1]), jnp.float32)
-    results = _run(tree_forward, capability, tiles.forward, plan, plan.lists[0], (q, k, v, sinks), (q, log_total))
+    return _run(tree_forward, capability, tiles.forward, plan, plan.lists[0], (q, k, v, sinks), (q, log_total))
+
+
+class Backward(NamedTuple):
+    """What both kernels of the backward pass read."""
+
+    q: Heads
+    k: Heads
+    v: Heads
+    d_out: Heads
+    log_total: Float[Array, "trees heads nodes"]
+
+
+def d_queries(capability: int, tiles: Tilings, plan: Schedule, given: Backward, out: Heads) -> list[Array]:
+    """The gradient of the queries, and each query's `delta`."""
+    results = given.q, given.log_total
+    return _run(tree_d_queries, capability, tiles.d_queries, plan, plan.lists[1], (*given, out), results)
+
+
+def d_keys(capability: int, tiles: Tilings, plan: Schedule, given: Backward, delta: Array, parts: int) -> list[Array]:
+    """The gradients of the keys and the values.
+
+    Every query sees a shared prompt, so with few key-value heads the card would wait for that prompt's few programs.
+    Each list is therefore cut into `parts`, whose float32 results are summed afterwards.
+    """
+    trees, nodes, kv_heads, dim = given.k.shape
+    like = jax.ShapeDtypeStruct((trees, nodes, kv_heads * parts, dim), jnp.float32 if parts > 1 else given.k.dtype)
+    results = _run(tree_d_keys, capability, tiles.d_keys, plan, plan.lists[2], (*given, delta), (like, like))
+    if parts == 1:
+        return results
+    return [x.reshape(trees, nodes, kv_heads, parts, dim).sum(3).astype(given.k.dtype) for x in results]
+
+
+def _forward(
+    capability: int, tiles: Tilings, key_parts: int, q: Heads, k: Heads, v: Heads, sinks: Any, plan: Schedule
+) -> tuple:
+    results = forward(capability, tiles, plan, q, k, v, sinks)
     # Without the barrier XLA runs the kernel twice: once for its result, and once straight into the stack that is kept.
     out, log_total = (checkpoint_name(jax.lax.optimization_barrier(x), ATTENDED) for x in results)
     return out, (q, k, v, sinks, plan, out, log_total)
 
 
-def _backward(capability: int, tiles: Tilings, saved: tuple, d_out: Heads) -> tuple:
+def _backward(capability: int, tiles: Tilings, key_parts: int, saved: tuple, d_out: Heads) -> tuple:
     q, k, v, sinks, plan, out, log_total = saved
-    given = q, k, v, d_out, log_total
-    dq, delta = _run(tree_d_queries, capability, tiles.d_queries, plan, plan.lists[1], (*given, out), (q, log_total))
-    dk, dv = _run(tree_d_keys, capability, tiles.d_keys, plan, plan.lists[2], (*given, delta), (k, v))
+    given = Backward(q, k, v, d_out, log_total)
+    dq, delta = d_queries(capability, tiles, plan, given, out)
+    dk, dv = d_keys(capability, tiles, plan, given, delta, key_parts)
     d_sinks = None if sinks is None else -jnp.sum(jnp.exp(sinks[:, None] - log_total * math.log(2)) * delta, (0, 2))
     return dq, dk, dv, d_sinks, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(capability: int, tiles: Tilings, q: Heads, k: Heads, v: Heads, sinks: Any, plan: Schedule) -> Heads:
-    return _forward(capability, tiles, q, k, v, sinks, plan)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _attend(
+    capability: int, tiles: Tilings, key_parts: int, q: Heads, k: Heads, v: Heads, sinks: Any, plan: Schedule
+) -> Heads:
+    return _forward(capability, tiles, key_parts, q, k, v, sinks, plan)[0]
 
 
 _attend.defvjp(_forward, _backward)
@@ -251,17 +328,20 @@ def tree_d_keys(End: tl.tensor, Depths: tl.tensor, Window: tl.tensor, Order: tl.
                 Q: tl.tensor, K: tl.tensor, V: tl.tensor, DOut: tl.tensor, LogTotal: tl.tensor, Delta: tl.tensor,
                 DK: tl.tensor, DV: tl.tensor,
                 N: tl.constexpr, H: tl.constexpr, KH: tl.constexpr, D: tl.constexpr, DP: tl.constexpr,
-                SCALE: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr) -> None:  # fmt: skip
-    """Scores are [keys, queries] here. A program sums over all the heads that share its keys."""
-    kv_head, block, tree = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+                SCALE: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr) -> None:  # fmt: skip
+    """Scores are [keys, queries] here. A listed block takes a turn for each head, and PARTS programs share them."""
+    kv_head, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    block, tree = tl.program_id(1), tl.program_id(2)
     base, program = tree * N, tree * (N // ROWS) + block
     j, own = block * ROWS + tl.arange(0, ROWS), base + block * ROWS
     k, v = _load(K, own, kv_head, ROWS, KH, D, DP), _load(V, own, kv_head, ROWS, KH, D, DP)
     dk, dv = tl.zeros([ROWS, DP], tl.float32), tl.zeros([ROWS, DP], tl.float32)
     for masked in tl.static_range(2):
         start, stop = tl.load(Bounds + program * 3 + masked), tl.load(Bounds + program * 3 + masked + 1)
-        coming = _listed(Order + program * (N // STEP), start, stop)
-        for n in range(start * (H // KH), stop * (H // KH)):
+        earlier, turns = start * (H // KH), (stop - start) * (H // KH)
+        begin, end = earlier + turns * part // PARTS, earlier + turns * (part + 1) // PARTS
+        coming = _listed(Order + program * (N // STEP), begin // (H // KH), stop)
+        for n in range(begin, end):
             first, coming = coming * STEP, _listed(Order + program * (N // STEP), (n + 1) // (H // KH), stop)
             head, i = kv_head * (H // KH) + n % (H // KH), first + tl.arange(0, STEP)
             q, d_out = _load(Q, base + first, head, STEP, H, D, DP), _load(DOut, base + first, head, STEP, H, D, DP)
@@ -273,5 +353,5 @@ def tree_d_keys(End: tl.tensor, Depths: tl.tensor, Window: tl.tensor, Order: tl.
             delta = tl.load(Delta + (tree * H + head) * N + i)
             d_scores = p * (tl.dot(v, tl.trans(d_out), input_precision="ieee") - delta[None, :])
             dk = tl.dot(d_scores.to(q.dtype), q, dk, input_precision="ieee")
-    _store(DK, dk * SCALE, own, kv_head, KH, D)
-    _store(DV, dv, own, kv_head, KH, D)
+    _store(DK, dk * SCALE, own, tl.program_id(0), KH * PARTS, D)
+    _store(DV, dv, own, tl.program_id(0), KH * PARTS, D)

@@ -57,6 +57,7 @@ def assert_same_with_gradients(rng, got, wanted, *inputs):
         (9, tree_attention.tilings(H100, 128, "bfloat16"), 1, 500, 1, 1, 128, False, None),
         (10, tree_attention.tilings(A100, 64, "bfloat16"), 1, 384, 2, 1, 64, True, 128),
         (11, tree_attention.tilings(A100, 256, "bfloat16"), 1, 200, 1, 1, 256, False, None),
+        (12, tree_attention.tilings(H100, 128, "bfloat16", (1, 2, 1)), 1, 300, 1, 1, 128, False, None),
     ],
 )
 def test_random_trees_match_plain_attention_in_values_and_gradients(
@@ -70,7 +71,7 @@ def test_random_trees_match_plain_attention_in_values_and_gradients(
     schedule = tree_attention.schedule(tilings, ends, depths, window)
 
     def kernel(q, k, v, sinks):
-        return tree_attention.tree_attention(H100, tilings, q, k, v, schedule, sinks)
+        return tree_attention.tree_attention(H100, tilings, q, k, v, schedule, sinks, key_parts=1 + seed % 3)
 
     assert_same_with_gradients(rng, kernel, functools.partial(plain, seen=seen), q, k, v, sinks)
 
