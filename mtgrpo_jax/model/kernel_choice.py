@@ -16,6 +16,7 @@ from mtgrpo_jax.config import ModelConfig
 from mtgrpo_jax.distributed.coordination import gather
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.architecture import Architecture
+from mtgrpo_jax.model.attention import device_heads
 from mtgrpo_jax.model.checks import CHECKS, check_arguments
 from mtgrpo_jax.model.checks.comparison import tolerance
 from mtgrpo_jax.model.dtype import compute_dtype
@@ -29,6 +30,7 @@ _WIDEST_HEAD = 256
 _OLDEST_PYTHON = (3, 12)
 _HOPPER = 90  # the newest compute capability for which the tests compile every kernel
 _CHECK_SECONDS = 900
+_OF_CUDNN = ("cudnn", "chain")
 
 
 def make_spec(
@@ -72,9 +74,11 @@ def _with_kernels(spec: ModelSpec, config: ModelConfig) -> ModelSpec:
         _notice(
             f"No Triton kernel is used, so attention is {attention} and decoding and experts are slower: {obstacle}"
         )
+    wants_chains = config.attention == "auto" and attention == "triton" and not _cudnn_obstacle(spec)
     return dataclasses.replace(
         spec,
         attention=attention,
+        chain_kernel=wants_chains and _works(spec, "chain", "the tree kernel for trees that share nothing"),
         cache_kernel=has_triton and _works(spec, "cache", "plain attention in the sampler"),
         product_kernel=has_triton and _works(spec, "product", "plain products for experts and in the sampler"),
     )
@@ -101,6 +105,7 @@ def kernels_in_use(spec: ModelSpec) -> list[str]:
     used = {
         "tree": spec.attention == "triton",
         "cudnn": spec.attention == "cudnn",
+        "chain": spec.chain_kernel,
         "delta": spec.delta_kernel,
         "cache": spec.cache_kernel,
         "product": spec.product_kernel,
@@ -171,8 +176,13 @@ def _failure(spec: ModelSpec, kernel: str) -> str:
     """Says why the kernel cannot be used on the GPU at hand, if that is so."""
     if (seen := as_kernels_see_it(spec)) is None:
         return ""
+    if kernel in ("tree", *_OF_CUDNN):  # the number of heads on a device decides how their work is shared out
+        heads, kv_heads = device_heads(spec)
+        seen = dataclasses.replace(
+            seen, architecture=dataclasses.replace(seen.architecture, heads=heads, kv_heads=kv_heads)
+        )
     cases = tuple(check_arguments(spec, kernel))
-    if spec.capability > _HOPPER and kernel != "cudnn":
+    if spec.capability > _HOPPER and kernel not in _OF_CUDNN:
         return _checked_apart(seen, kernel, cases)
     return next(_failures(seen, kernel, cases), "")
 
