@@ -102,3 +102,16 @@ def test_a_mixture_follows_whole_weights(rig, python_path, family):
 def test_a_mixture_follows_adapters_on_all_but_its_routed_experts(rig, start_servers, python_path, adapters_on_a_cpu):
     url = start_servers(["qwen3_5_moe"], NUCLEUS | adapters_on_a_cpu, python_path)["qwen3_5_moe"]
     follows(rig("qwen3_5_moe", LORA | NUCLEUS | {"vllm.urls": url}), "qwen3_5_moe, an adapter")
+
+
+@pytest.mark.soak
+def test_yarn_reaches_the_decoder_beside_a_vision_tower(rig, models, python_path):
+    stretched = rig("qwen3_5", ALL_WEIGHTS | {"model.yarn_factor": 16})
+    stretched.sync(0)
+    generation = stretched.generate(PROMPT, tokens=32)
+    episodes = [stretched.episode(PROMPT, generation)]
+    gap, to_unstretched = (
+        np.abs(learner.logprobs(episodes, 0.8) - generation.logprobs).mean()
+        for learner in (stretched.learner, make_learner(models["qwen3_5"]))
+    )
+    assert gap < min(0.05, to_unstretched / 3)
