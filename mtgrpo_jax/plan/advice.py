@@ -146,10 +146,8 @@ def _table(plan: Plan) -> Iterator[str]:
 
 
 def _capacity(plan: Plan, sampler: SamplerBytes) -> str:
-    """Episodes that share a prompt need it only once, so more may fit."""
-    length = plan.config.rollout.max_episode_tokens
-    episodes = sampler.cache_tokens // length
-    return f"{sampler.cache_tokens:,} tokens, or {episodes:,} whole episode{'s' * (episodes != 1)} of {length:,}"
+    episodes = f"{sampler.episodes:,} whole episode{'s' * (sampler.episodes != 1)}"
+    return f"{sampler.cache_tokens:,} tokens: {episodes} of {plan.config.rollout.max_episode_tokens:,}"
 
 
 def _row(name: str, size: int, note: str = "") -> str:

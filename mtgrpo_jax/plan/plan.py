@@ -145,7 +145,7 @@ class Plan:
             choices = (False, True) if offload is None else (offload,)
             return min(self._load(changed(config, {OFFLOAD: choice})) for choice in choices)
 
-        count = bisect.bisect(BUDGETS, 1, key=least_load)
+        count = bisect.bisect(BUDGETS, 1.0, key=least_load)
         return BUDGETS[count - 1] if count else 0
 
 

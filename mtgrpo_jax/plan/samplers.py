@@ -13,7 +13,7 @@ from mtgrpo_jax.sampling.embedded.bursts import PREFILL_TOKENS
 from mtgrpo_jax.sampling.embedded.decoding import token_bytes
 from mtgrpo_jax.sampling.embedded.recurrence import state_shapes
 from mtgrpo_jax.sampling.embedded.sampler import cache_tokens
-from mtgrpo_jax.sampling.embedded.state_cache import state_count
+from mtgrpo_jax.sampling.embedded.state_cache import sequences_with_states, state_count
 
 _LOGIT_COPIES = 4  # in float32, while they are sorted for top_p
 _PREFILL_CHUNKS = 96  # its tokens fill 32, and each of its runs may begin another
@@ -27,6 +27,7 @@ class SamplerBytes(NamedTuple):
     working: int
     cache: int
     cache_tokens: int
+    episodes: int  # of the longest kind, that it holds at once. Those that share a prompt need less
     states: int = 0  # the embedded sampler's pool, for recurrent layers
 
     @property
@@ -41,8 +42,19 @@ def embedded_bytes(config: Config, spec: ModelSpec, jax_limit: int) -> SamplerBy
     trained, _ = spec.split(weight_shapes(spec))
     copy = in_compute_type(spec, shard_bytes(trained)) if rollout.max_staleness or spec.dtype != "float32" else 0
     working = max(0, pass_bytes(spec, rollout.rows) - activation_bytes(spec, largest_shape(config, spec)))
-    states = shard_bytes(state_shapes(spec, state_count(rollout.rows))) if spec.architecture.recurrent else 0
-    return SamplerBytes(copy, working if spec.layout.on_gpu else 0, tokens * token_bytes(spec), tokens, states)
+    episodes, states = tokens // rollout.max_episode_tokens, 0
+    if spec.architecture.recurrent:
+        count = state_count(rollout.rows)
+        episodes = min(episodes, sequences_with_states(count, rollout.rows))
+        states = shard_bytes(state_shapes(spec, count))
+    return SamplerBytes(
+        weights=copy,
+        working=working if spec.layout.on_gpu else 0,
+        cache=tokens * token_bytes(spec),
+        cache_tokens=tokens,
+        episodes=episodes,
+        states=states,
+    )
 
 
 def pass_bytes(spec: ModelSpec, rows: int) -> int:
@@ -68,4 +80,4 @@ def vllm_bytes(config: Config, spec: ModelSpec, limit: int) -> SamplerBytes:
         states = sum(x.size * x.dtype.itemsize for x in state_shapes(spec, _VLLM_STATES))
         per_token += states // split // config.rollout.max_episode_tokens
     tokens = max(config.rollout.max_episode_tokens, (limit - weights - _VLLM_WORKING) // per_token)
-    return SamplerBytes(weights, _VLLM_WORKING, tokens * per_token, tokens)
+    return SamplerBytes(weights, _VLLM_WORKING, tokens * per_token, tokens, tokens // config.rollout.max_episode_tokens)

@@ -89,3 +89,9 @@ def test_the_command_names_a_mesh_that_needs_no_offloading_and_counts_vllms_epis
     said = capsys.readouterr().out
     assert re.search(r"It also fits without offloading, with .*mesh.context=2", said)
     assert "2 whole episodes of 131,072" in said  # 53 GiB, at 18 for each
+
+
+def test_a_recurrent_models_episodes_also_need_states():
+    settings = {"model.name": "Qwen/Qwen3.5-0.8B", "rollout.cache_tokens": 200 * 4096}
+    assert planned(settings | {"rollout.max_rows": 256}).embedded.episodes == 200
+    assert 64 <= planned(settings | {"rollout.max_rows": 64}).embedded.episodes < 96  # it has 96 states

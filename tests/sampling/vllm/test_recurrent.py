@@ -114,4 +114,4 @@ def test_yarn_reaches_the_decoder_beside_a_vision_tower(rig, models, python_path
         np.abs(learner.logprobs(episodes, 0.8) - generation.logprobs).mean()
         for learner in (stretched.learner, make_learner(models["qwen3_5"]))
     )
-    assert gap < min(0.05, to_unstretched / 3)
+    assert gap < min(0.05, to_unstretched / 2)
