@@ -1,6 +1,6 @@
 """Qwen2.5-1.5B learns to serve a shop's customers by its rules. The customers are scripted, so it needs no keys.
 
-Hardware: one A100-40, shared with vLLM. Planned: 12.1 GiB on each training GPU.
+Hardware: one A100-40, shared with vLLM. Planned: 12.5 GiB on each training GPU.
 It has not been run on a GPU.
 
 docs/environments.md tells how to add a model as the customer or as a judge.

@@ -1,6 +1,6 @@
 """Qwen3-1.7B learns a tagged format by SFT on OpenMathReasoning, then DAPO-Math by GRPO.
 
-Hardware: one A100-40, shared with vLLM. Planned: 14.1 GiB on each training GPU.
+Hardware: one A100-40, shared with vLLM. Planned: 14.6 GiB on each training GPU.
 It has not been run on a GPU.
 
 python -m mtgrpo_jax.train --config math

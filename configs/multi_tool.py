@@ -1,6 +1,6 @@
 """Qwen2.5-1.5B learns to chain market data, web search, Python and Slack, on offline stand-ins that need no keys.
 
-Hardware: one A100-40, shared with vLLM. Planned: 12.1 GiB on each training GPU.
+Hardware: one A100-40, shared with vLLM. Planned: 12.5 GiB on each training GPU.
 It has not been run on a GPU.
 
 It needs bubblewrap. docs/environments.md tells how to use the makers' servers instead.

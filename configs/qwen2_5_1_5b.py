@@ -1,6 +1,6 @@
 """Qwen2.5-1.5B with LoRA, sampled by vLLM. It has not been run on a GPU.
 
-Hardware: one A100-40, shared with vLLM. Planned: 12.5 GiB on each training GPU.
+Hardware: one A100-40, shared with vLLM. Planned: 12.9 GiB on each training GPU.
 
 With more GPUs, vLLM takes the last. As it stands it trains on the lookup tasks:
 

@@ -1,6 +1,6 @@
 """All weights of Qwen2.5-1.5B, sharded over two GPUs. It has not been run on a GPU.
 
-Hardware: two A100-40s, each shared with a vLLM replica. Planned: 22.3 GiB on each training GPU.
+Hardware: two A100-40s, each shared with a vLLM replica. Planned: 22.6 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config qwen2_5_1_5b_full
 

@@ -1,6 +1,6 @@
 """Qwen2.5-1.5B with LoRA on a 4-bit base. It has not been run on a GPU.
 
-Hardware: one A100-40, shared with vLLM. Planned: 10.7 GiB on each training GPU.
+Hardware: one A100-40, shared with vLLM. Planned: 11.1 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config qwen2_5_1_5b_nf4
 

@@ -1,6 +1,6 @@
 """All weights of Qwen2.5-7B learn to search, as in the recipe search. It has not been run on a GPU.
 
-Hardware: eight H100-80s, of which four train and four hold a vLLM replica each. Planned: 52.8 GiB on each training GPU.
+Hardware: eight H100-80s, of which four train and four hold a vLLM replica each. Planned: 52.9 GiB on each training GPU.
 
 mtgrpo index psgs_w100.tsv.gz
 python -m mtgrpo_jax.train --config qwen2_5_7b_search

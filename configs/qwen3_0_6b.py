@@ -1,6 +1,6 @@
 """Qwen3-0.6B with LoRA, sampled by vLLM. It has not been run on a GPU.
 
-Hardware: one A100-40, shared with vLLM. Planned: 15.0 GiB on each training GPU.
+Hardware: one A100-40, shared with vLLM. Planned: 15.2 GiB on each training GPU.
 
 With more GPUs, vLLM takes the last. As it stands it trains on the lookup tasks:
 

@@ -1,6 +1,6 @@
 """All weights of Qwen3-0.6B, with a value head and GAE. It needs no vLLM, and has not been run on a GPU.
 
-Hardware: one A100-40, with the embedded sampler. Planned: 24.5 GiB on each training GPU.
+Hardware: one A100-40, with the embedded sampler. Planned: 25.0 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config qwen3_0_6b_gae
 

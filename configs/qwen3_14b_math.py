@@ -1,6 +1,6 @@
 """Qwen3-14B with LoRA on a 4-bit base learns mathematics, as in the recipe math. It has not been run on a GPU.
 
-Hardware: one H100-80, shared with vLLM. Planned: 20.5 GiB on each training GPU.
+Hardware: one H100-80, shared with vLLM. Planned: 21.0 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config qwen3_14b_math
 """

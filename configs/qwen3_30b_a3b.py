@@ -1,6 +1,6 @@
 """Qwen3-30B-A3B, a mixture of experts, with LoRA on attention. It has not been run on a GPU.
 
-Hardware: four H100-80s, of which two train and two hold one vLLM replica. Planned: 42.6 GiB on each training GPU.
+Hardware: four H100-80s, of which two train and two hold one vLLM replica. Planned: 43.6 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config qwen3_30b_a3b
 

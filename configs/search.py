@@ -1,6 +1,6 @@
 """Qwen2.5-1.5B learns to search Wikipedia and answer TriviaQA, with turn-level credit.
 
-Hardware: one A100-40, shared with vLLM. Planned: 12.1 GiB on each training GPU.
+Hardware: one A100-40, shared with vLLM. Planned: 12.5 GiB on each training GPU.
 It has not been run on a GPU.
 
 A model that cannot call tools yet needs sft.epochs=1 first. Go by turn_rewards/found_answer: GRPO gains little on
