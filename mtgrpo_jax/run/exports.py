@@ -17,7 +17,7 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.files import export
 from mtgrpo_jax.model.files.adapter_overrides import OVERRIDES
-from mtgrpo_jax.model.files.hf_names import Tensors
+from mtgrpo_jax.model.files.lazy_tensors import LazyTensors
 from mtgrpo_jax.model.files.load import load_adapter
 from mtgrpo_jax.model.files.locate import checkpoint_folders
 from mtgrpo_jax.model.files.source import TOKENIZER_FILES, ModelSource, model_source
@@ -43,7 +43,7 @@ def write_model(
     spec: ModelSpec,
     source: ModelSource,
     trained: Weights,
-    whole: Tensors | None,
+    whole: LazyTensors | None,
     stop_ids: list[int],
     config: Config | None = None,
 ) -> None:

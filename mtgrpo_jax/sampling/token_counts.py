@@ -1,11 +1,14 @@
 """Counts the tokens that a sampler computes, and those among them that it had computed before."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 
 from mtgrpo_jax.episode import Metrics
 from mtgrpo_jax.sampling.protocol import EpisodeKey
+
+_COMPARED = 64  # of a group's sequences, the newest ones
 
 
 @dataclasses.dataclass
@@ -29,9 +32,14 @@ class ComputedPrefixes:
     def known(self, key: EpisodeKey, ids: list[int]) -> int:
         """Returns the length of the longest prefix of `ids` that was computed for this sequence or its group."""
         group = self._groups[key.group_key]
-        if (own := group.ids.get(key)) and ids[: len(own)] == own:
+        own = group.ids.get(key, [])
+        if own and ids[: len(own)] == own:
             return len(own)
-        return max((_common_length(ids, other) for other in group.ids.values()), default=0)
+        longest = _common_length(ids, own)
+        for other in itertools.islice(reversed(group.ids.values()), _COMPARED):
+            if (longest := max(longest, _common_length(ids, other))) == len(ids):
+                break
+        return longest
 
     def note(self, key: EpisodeKey, ids: list[int]) -> None:
         if group := self._groups.get(key.group_key):

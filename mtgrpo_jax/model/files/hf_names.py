@@ -63,7 +63,24 @@ def _fused_name(name: str, layer: int) -> str:
 
 def to_files(arch: Architecture, name: str, layer: int, array: np.ndarray) -> Tensors:
     """One layer of a weight, or a whole weight that has no layers, as the files hold it."""
-    for plain, tensor in _to_files(arch, name, (arch.layer_numbers(name) or [0])[layer], array):
+    return named_tensors(arch, name, layer, array.transpose(file_axes(arch, name, array.ndim)))
+
+
+def file_axes(arch: Architecture, name: str, ndim: int) -> tuple[int, ...]:
+    """The order in which the files hold the axes of one layer of a weight."""
+    axes = tuple(range(ndim))
+    if not is_stacked(name):
+        return axes
+    if not is_expert(name) or name.endswith(".lora_B"):
+        return axes[::-1]
+    if arch.clamped_swiglu and not name.endswith((".lora_A", ".codes", ".scales")):
+        return axes
+    return 0, axes[-1], *axes[1:-1]
+
+
+def named_tensors(arch: Architecture, name: str, layer: int, array: np.ndarray) -> Tensors:
+    """The tensors in one layer of a weight, whose axes are in the order of `file_axes`."""
+    for plain, tensor in _plain_tensors(arch, name, (arch.layer_numbers(name) or [0])[layer], array):
         yield (
             re.sub(r"model\.(?=layers|embed|norm)", LANGUAGE_MODEL, plain, count=1) if arch.multimodal else plain,
             tensor,
@@ -84,21 +101,19 @@ def as_stored(files: TensorFiles, name: str, tensor: np.ndarray) -> Tensors:
         yield from zip((files.names_in_files[part] for part in names), np.split(matrix, len(names)), strict=True)
 
 
-def _to_files(arch: Architecture, name: str, layer: int, array: np.ndarray) -> Tensors:
+def _plain_tensors(arch: Architecture, name: str, layer: int, array: np.ndarray) -> Tensors:
     if not is_expert(name):
-        yield _hf_name(name, layer), array.T if is_stacked(name) else array
+        yield _hf_name(name, layer), array
     elif name.endswith(".lora_A"):
-        yield _hf_name(name, layer), array.swapaxes(1, 2).reshape(-1, array.shape[1])
+        yield _hf_name(name, layer), array.reshape(-1, array.shape[-1])
     elif name.endswith(".lora_B"):
-        yield _hf_name(name, layer), array.T.reshape(array.shape[2], -1)
-    elif arch.clamped_swiglu:
-        yield _fused_name(name, layer), np.moveaxis(array, -1, 1) if name.endswith((".codes", ".scales")) else array
-    elif arch.recurrent:
-        yield _fused_name(name, layer), array.mT
+        yield _hf_name(name, layer), array.reshape(len(array), -1)
+    elif arch.clamped_swiglu or arch.recurrent:
+        yield _fused_name(name, layer), array
     else:
         for expert, matrix in enumerate(array):
             names = _qwen_names(name, layer, expert)
-            yield from zip(names, np.split(matrix.T, len(names)), strict=True)
+            yield from zip(names, np.split(matrix, len(names)), strict=True)
 
 
 def from_files(

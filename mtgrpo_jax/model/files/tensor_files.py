@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401 (it gives NumPy bfloat16, also where JAX is not loaded)
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -15,6 +15,23 @@ from mtgrpo_jax.errors import UserError
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 LANGUAGE_MODEL = "model.language_model."  # in place of "model.", where a vision tower lies beside the decoder
 _COMPARED_ROWS = 4096
+# By their names in safetensors, in the order in which its files hold them.
+DTYPES: dict[str, np.dtype] = {
+    "U64": np.dtype(np.uint64),
+    "I64": np.dtype(np.int64),
+    "F64": np.dtype(np.float64),
+    "C64": np.dtype(np.complex64),
+    "F32": np.dtype(np.float32),
+    "U32": np.dtype(np.uint32),
+    "I32": np.dtype(np.int32),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "U16": np.dtype(np.uint16),
+    "I16": np.dtype(np.int16),
+    "I8": np.dtype(np.int8),
+    "U8": np.dtype(np.uint8),
+    "BOOL": np.dtype(np.bool_),
+}
 
 
 def plain_name(name: str) -> str:
@@ -70,7 +87,7 @@ class TensorFiles:
 
     def __init__(self, files: Sequence[Path]) -> None:
         self._open = functools.lru_cache(maxsize=1)(_open)
-        tensors = stored_tensors(files)
+        self.tensors = tensors = stored_tensors(files)
         self.names = {name: tensor.path for name, tensor in tensors.items()}  # by plain name
         self.names_in_files = {name: tensor.name for name, tensor in tensors.items()}
 

@@ -1,6 +1,5 @@
 """Weights on their way to vLLM: a new folder for each sync, in a place that trainer and servers both see."""
 
-import collections
 import dataclasses
 import hashlib
 import shutil
@@ -13,10 +12,13 @@ import numpy as np
 
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.errors import RunStopped
-from mtgrpo_jax.model.files.export import Tensors, keeps_mxfp4, model_tensors, write_adapter, write_tensors
+from mtgrpo_jax.model.files.export import keeps_mxfp4, model_tensors, split_into_files, write_adapter, write_tensors
+from mtgrpo_jax.model.files.hf_names import Tensors
+from mtgrpo_jax.model.files.lazy_tensors import LazyTensors
 from mtgrpo_jax.model.spec import ModelSpec, Weights, is_adapter, is_expert
 from mtgrpo_jax.sampling.vllm.launch import Serving
 from mtgrpo_jax.sampling.vllm.replica import Snapshot
+from mtgrpo_jax.sampling.vllm.shared_memory import SharedMemory
 
 
 class Snapshots:
@@ -28,6 +30,9 @@ class Snapshots:
         if config.vllm.snapshot_dir:  # named for the work folder, so a resumed run finds what a killed one left
             owner = hashlib.blake2b(bytes(workdir.resolve()), digest_size=8).hexdigest()
             self._folder = Path(config.vllm.snapshot_dir).expanduser().resolve() / f"mtgrpo-{owner}"
+        # A user's server may be on another machine, or in another container.
+        self._may_use_memory = not (config.vllm.snapshot_dir or config.vllm.urls) and jax.process_count() == 1
+        self._memory = SharedMemory()
         self._count = 0
         self._base: Path | None = None  # frozen weights for under the adapters, if the server's own would not do
         self.clear()
@@ -55,10 +60,12 @@ class Snapshots:
         if jax.process_index() == 0:
             for folder in set(self._folder.iterdir()) - {snapshot.weights, snapshot.adapter}:
                 shutil.rmtree(folder, ignore_errors=True)
+        self._memory.keep_only([snapshot.weights])
 
     def clear(self) -> None:
         if jax.process_index() == 0:
             shutil.rmtree(self._folder, ignore_errors=True)
+        self._memory.close()
 
     def _make_folder(self) -> None:
         """Others can enter a place such as /dev/shm, so there it is private. One that is not ours is refused."""
@@ -91,29 +98,29 @@ class Snapshots:
             }
         has_our_experts = self._serving.adapter_rank and spec.storage(experts=True) in ("none", "mxfp4")
         select = _all_but_experts if self._serving.mixture and has_our_experts else _all_unpacked
-        tensors = _with_head(select(spec, weights), spec)
-        try:
-            write_tensors(folder, tensors)
-        finally:
-            if jax.process_count() > 1:
-                collections.deque(tensors, maxlen=0)  # finish the gathers that other hosts are waiting in
+        tensors = select(spec, weights)
+        if spec.architecture.tied_head:
+            tensors = tensors.flat_map(_with_head)
+        if self._may_use_memory and not self._serving.adapter_rank:  # a base is written only once
+            size = sum(blank.nbytes for blank in tensors.blanks().values())
+            self._memory.link(folder, split_into_files(tensors), size)
+        write_tensors(folder, tensors)
 
 
-def _all_unpacked(spec: ModelSpec, weights: Weights) -> Tensors:
+def _all_unpacked(spec: ModelSpec, weights: Weights) -> LazyTensors:
     """vLLM cannot reload MXFP4. Experts come unpacked once they are targets, with or without an adapter to merge."""
     if keeps_mxfp4(spec):
         spec = dataclasses.replace(spec, lora_targets=(*spec.lora_targets, "experts"))
     return model_tensors(spec, weights)
 
 
-def _all_but_experts(spec: ModelSpec, frozen: Weights) -> Tensors:
+def _all_but_experts(spec: ModelSpec, frozen: Weights) -> LazyTensors:
     """The server has the checkpoint's experts, so nearly all of the model never leaves the trainer's devices."""
     return model_tensors(spec, {name: weight for name, weight in frozen.items() if not is_expert(name)})
 
 
-def _with_head(tensors: Tensors, spec: ModelSpec) -> Tensors:
-    """A server that has untied its head needs it, and one that has not skips it."""
-    for name, tensor in tensors:
-        yield name, tensor
-        if spec.architecture.tied_head and name.endswith(".embed_tokens.weight"):
-            yield "lm_head.weight", tensor
+def _with_head(name: str, tensor: np.ndarray) -> Tensors:
+    """Repeats a tied embedding as the head. A server that has untied its head needs it, and any other skips it."""
+    yield name, tensor
+    if name.endswith(".embed_tokens.weight"):
+        yield "lm_head.weight", tensor

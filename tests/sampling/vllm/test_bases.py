@@ -1,6 +1,10 @@
 """What the snapshots for a server hold, and who can read them."""
 
 import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ from tiny_models import make_learner, perturb
 
 from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.model.files.export import model_tensors
+from mtgrpo_jax.sampling.vllm import shared_memory
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
 from mtgrpo_jax.sampling.vllm.launch import plan_serving
 from mtgrpo_jax.sampling.vllm.snapshots import Snapshots
@@ -49,6 +54,61 @@ def test_snapshots_in_a_shared_place_are_private_and_anothers_folder_is_refused(
     monkeypatch.setattr(Snapshots, "clear", lambda _: None)  # as with a folder that we may not remove
     with pytest.raises(RunStopped, match="File exists"):
         two_snapshots(models["qwen3"], settings, tmp_path)
+
+
+def whole_snapshots(folder, workdir, settings=()):
+    """Yields the file of each new snapshot of all weights, once it has been checked."""
+    learner = make_learner(folder, {"rollout.engine": "vllm"} | dict(settings))
+    snapshots = Snapshots(learner.config, plan_serving(learner.config, SidecarGpus()), workdir, "run")
+    for version in range(3):
+        snapshot = snapshots.write(learner.spec, perturb(learner, seed=version).weights, version)
+        snapshots.keep_only(snapshot)
+        path = snapshot.weights / "model.safetensors"
+        np.testing.assert_equal(load_file(path), dict(model_tensors(learner.spec, learner.weights)))
+        yield path
+    snapshots.clear()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
+def test_all_weights_take_turns_in_two_private_memory_files(models, tmp_path):
+    targets = []
+    for path in whole_snapshots(models["qwen3"], tmp_path):
+        targets.append(path.readlink())
+        assert "memfd:mtgrpo" in os.readlink(targets[-1])
+        assert path.stat().st_mode & 0o777 == 0o600
+    assert targets[0] == targets[2] != targets[1]
+    assert not any("memfd:mtgrpo" in os.path.realpath(target) for target in targets)
+
+
+@pytest.mark.parametrize("cause", ["no room", "no links", "no access", "a user's server"])
+def test_all_weights_go_to_the_disk_where_memory_will_not_do(models, tmp_path, monkeypatch, cause):
+    if cause == "no room":
+        monkeypatch.setattr(shared_memory, "available_bytes", lambda: 2**20)
+    elif cause == "no links":
+        monkeypatch.setattr(Path, "symlink_to", lambda *_: os.symlink("a", tmp_path))  # an OSError
+    elif cause == "no access":
+        monkeypatch.setattr(shared_memory.subprocess, "run", lambda *_, **__: subprocess.check_call(["false"]))
+    settings = {"vllm.urls": "http://127.0.0.1:8000"} if cause == "a user's server" else {}
+    assert [path.is_symlink() for path in whole_snapshots(models["qwen3"], tmp_path, settings)] == [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits", "wanted"),
+    [
+        ("0::/", {"memory.max": "max"}, 9000 * 1024),
+        ("0::/job/step", {"job/memory.max": 5000, "job/step/memory.max": "max"}, 5000 - 1024),
+        ("5:cpu:/\n4:memory:/docker/1f", {"memory/memory.limit_in_bytes": 3000}, 3000 - 1024),
+    ],
+    ids=["no limit", "slurm", "docker with cgroups v1"],
+)
+def test_the_room_in_memory_is_within_a_containers_limit(tmp_path, monkeypatch, groups, limits, wanted):
+    files = {"meminfo": "MemFree: 1 kB\nMemAvailable:  9000 kB", "self/status": "VmRSS:\t1 kB", "self/cgroup": groups}
+    for name, text in (files | limits).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(shared_memory, "_PROC", tmp_path)
+    monkeypatch.setattr(shared_memory, "_CGROUPS", tmp_path)
+    assert shared_memory.available_bytes() == wanted
 
 
 def test_a_float32_trainer_keeps_a_small_update_in_the_merge_for_a_bfloat16_server(models, tmp_path):

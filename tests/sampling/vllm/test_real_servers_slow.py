@@ -60,6 +60,21 @@ def test_the_sampler_follows_four_large_updates(served, family, route, tmp_path)
     assert not (tmp_path / "vllm" / "snapshots").exists()
 
 
+def test_a_runs_own_server_reads_all_weights_from_memory_and_says_what_it_computed_twice(rig, tmp_path):
+    own = rig("qwen2", ALL_WEIGHTS | {"algo.kl_coef": 0.0})
+    assert max(own.follow_large_updates(2)) < 1e-3
+    (path,) = (tmp_path / "vllm" / "snapshots").glob("*/model.safetensors")
+    assert "memfd:" in str(path.resolve())
+
+    own.engine.metrics()
+    ids = PROMPT + own.generate(PROMPT, group=5).ids + [1]
+    ids += [*own.generate(ids, group=5).ids, 1]
+    assert own.engine.metrics()["sampler/recomputed_tokens"] == 87 % 32, "only whole blocks are reused"
+    own.sync(3)
+    own.generate(ids, group=5)
+    assert own.engine.metrics() == {"sampler/computed_tokens": 98 + 7, "sampler/recomputed_tokens": 96}
+
+
 def test_a_server_teaches_as_the_same_model_in_the_trainer_does(served, servers, models, tmp_path):
     policy, groups = build_model(tmp_path / "policy", "qwen3", vocab_size=VOCAB + 64), branched_groups(3)
     groups[0][0].token_ids[groups[0][0].turns[0].start] = VOCAB + 1  # which neither teacher has
