@@ -14,6 +14,7 @@ from mtgrpo_jax.learn.advantages import has_signal
 from mtgrpo_jax.rollout.collector import Batch
 from mtgrpo_jax.rollout.failures import rank_errors_last
 from mtgrpo_jax.rollout.rewards import judge
+from mtgrpo_jax.tools.results import has_unseen_part
 
 
 def episode_metrics(episodes: Sequence[Episode], sources: Sequence[str] = ()) -> Metrics:
@@ -41,6 +42,7 @@ def episode_metrics(episodes: Sequence[Episode], sources: Sequence[str] = ()) ->
         | _failure_counts(episodes)
         | token_counts(episodes)
         | _judge_tokens(episodes)
+        | _unseen_results(episodes)
         | _source_metrics(episodes, sources)
     )
 
@@ -75,6 +77,12 @@ def _answered_calls(episode: Episode) -> list[ToolCall]:
     """A last turn's calls count only if they were run."""
     last = [turn for turn in episode.turns[-1:] if turn.ran_calls]
     return [call for turn in episode.turns[:-1] + last for call in turn.calls]
+
+
+def _unseen_results(episodes: Sequence[Episode]) -> Metrics:
+    """The results in which the model got a note in place of an image, audio or a file. Left out if there are none."""
+    count = sum(has_unseen_part(call.result) for episode in episodes for call in episode.calls)
+    return {"tools/unseen_results": count} if count else {}
 
 
 def _judge_tokens(episodes: Sequence[Episode]) -> Metrics:

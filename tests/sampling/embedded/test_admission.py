@@ -46,7 +46,9 @@ class World:
             (embedded, "cache_tokens", lambda *_: slots),
         ]:
             monkeypatch.setattr(module, name, value)
-        spec = like(architecture=like(recurrent=recurrent), layout=like(on_gpu=True), reads_stacks=False)
+        spec = like(
+            architecture=like(recurrent=recurrent), layout=like(on_gpu=True), reads_stacks=False, cache_kernel=False
+        )
         self.sampler = embedded.EmbeddedSampler(spec, RolloutConfig(max_rows=rows, max_turns=turns))
 
     def new_ids(self, count):

@@ -74,7 +74,7 @@ def test_each_token_starts_from_the_state_of_the_ids_before_it(monkeypatch, seed
     ]:
         monkeypatch.setattr(module, name, value)
     like = types.SimpleNamespace
-    spec = like(architecture=like(recurrent=True), layout=like(on_gpu=True), reads_stacks=False)
+    spec = like(architecture=like(recurrent=True), layout=like(on_gpu=True), reads_stacks=False, cache_kernel=False)
     sampler = embedded.EmbeddedSampler(spec, RolloutConfig(max_rows=rows))
     requests, answered = {}, 0
 
