@@ -77,7 +77,8 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
     for report in reports:
         assert report["shared"] <= SHARED_KIB[capability] * 1024, report
         if "float32" not in report["case"]:
-            assert report["product"] == ("wgmma" if capability == 90 and report["tile"][0] >= 64 else "mma"), report
+            if report["kernel"] != "cache_merge":  # it has no product
+                assert report["product"] == ("wgmma" if capability == 90 and report["tile"][0] >= 64 else "mma"), report
             assert report["spilled"] <= 64, report
         if report["case"] == "tree 128" and capability == 90:  # both of its loops prefetch
             assert len(report["copies_in_flight"]) == 2 and min(report["copies_in_flight"]) >= 2, report
@@ -96,7 +97,7 @@ def test_the_step_and_the_sampler_fit_one_h100_and_the_sampler_stays_on_it():
     kept = 28 * 16384 * 16 * (128 * 2 + 4) / 2**30  # each layer's output and log-sum-exp
     assert report["step_keeping_attention_gib"] - report["step_gib"] == pytest.approx(kept, rel=0.3)
     assert report["sampler_scratch_gib"] < report["cache_gib"] / 10  # the cache is updated in place
-    assert report["sampler_kernel_calls"] == [{"grouped_forward": 7, "cache_forward": 1}] * 2
+    assert report["sampler_kernel_calls"] == [{"grouped_forward": 7, "cache_forward": 1, "cache_merge": 1}] * 2
     assert report["sampler_loops_of_unknown_length"] == 0
     assert report["decoding_copies"] == []
 

@@ -25,7 +25,7 @@ from mtgrpo_jax.model.rotary import Heads, normalise_and_rotate, rotate
 from mtgrpo_jax.model.spec import KEPT_IN_FLOAT32, ModelSpec, Weights
 
 _LAYER_INPUT = "layer input"
-_MOST_MLP_NODES = 32768  # at once, on a device
+MOST_MLP_NODES = 32768  # at once, on a device
 
 
 class Attend(Protocol):
@@ -112,7 +112,7 @@ class Layer(nnx.Module):
             return x + self.mlp(self.post_attention_layernorm(x), dropout=dropout, layer=number)
 
         trees, nodes, channels = x.shape
-        if (count := mlp_pieces(self.spec, nodes)) == 1:
+        if (count := _mlp_pieces(self.spec, nodes)) == 1:
             return through(x, dropout)
 
         # This adds no work: recomputing a layer needs no result of its MLP, which now runs again here instead.
@@ -124,9 +124,9 @@ class Layer(nnx.Module):
         return jax.lax.map(one_piece, (jnp.arange(count), pieces)).swapaxes(0, 1).reshape(x.shape)
 
 
-def mlp_pieces(spec: ModelSpec, nodes: int) -> int:
+def _mlp_pieces(spec: ModelSpec, nodes: int) -> int:
     """Returns in how many equal pieces so many nodes pass an MLP. Without recomputation its results stay anyway."""
-    least = math.ceil(nodes / _MOST_MLP_NODES) if spec.recompute else 1
+    least = math.ceil(nodes / MOST_MLP_NODES) if spec.recompute else 1
     return next(count for count in itertools.count(least) if nodes % count == 0)
 
 
@@ -215,6 +215,18 @@ class Decoder(nnx.Module):
 def _scanned(spec: ModelSpec, layers: Layer, run: Callable[..., tuple[Hidden, Any]]) -> tuple[Callable, Any]:
     """The body of a scan over a stack of layers, and the weights to scan over."""
     structure, outside, stack = nnx.split(layers, lambda path, _: spec.stays_stacked(".".join(path)), ...)  # type: ignore[misc]
+
+    def sampler_body(carry: tuple[Hidden, Any, Array], _: Any) -> tuple[tuple[Hidden, Any, Array], None]:
+        """A layer is one CUDA graph only if XLA cannot tell that its number counts the loop's turns.
+
+        Otherwise it would copy the layer's norm weights out of their stacks, between several graphs.
+        """
+        x, cache, number = carry
+        layer = nnx.merge(structure, outside, jax.tree.map(lambda weight: weight[number], stack))
+        return (*run(layer, x, cache, number), jax.lax.optimization_barrier(number + 1)), None
+
+    if spec.reads_stacks:
+        return sampler_body, stack
 
     def body(carry: tuple[Hidden, Any, Array], weights: Any) -> tuple[tuple[Hidden, Any, Array], None]:
         x, cache, number = carry  # a GPU would copy the number out of a scanned range, outside its CUDA graph

@@ -10,7 +10,7 @@ import jax
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.learn.trees import Buckets, Shape, padded_row
 from mtgrpo_jax.model.attention import backend, device_heads
-from mtgrpo_jax.model.decoder import mlp_pieces, weight_shapes
+from mtgrpo_jax.model.decoder import MOST_MLP_NODES, weight_shapes
 from mtgrpo_jax.model.delta_net import CHUNK
 from mtgrpo_jax.model.logprobs import chunk_size
 from mtgrpo_jax.model.spec import ModelSpec
@@ -131,7 +131,8 @@ def _mlp(spec: ModelSpec, shape: Shape) -> float:
     """The states around it and, if it is dense, gate, up and their product, with their gradients."""
     arch, (_, _, inner), nodes = spec.architecture, _widths(spec), _nodes(spec, shape)
     around = nodes * 4 * arch.hidden * spec.dtype.itemsize
-    nodes //= mlp_pieces(spec, nodes)
+    if spec.recompute:  # a longer tree goes through in pieces
+        nodes = min(nodes, MOST_MLP_NODES)
     if not arch.experts:
         return around + nodes * 5 * inner * spec.dtype.itemsize
     # Experts get the tokens of all the devices that share them out, and sum in float32.

@@ -27,17 +27,31 @@ def splits_that_fit(plan: Plan, *, offload: bool | None = None, doubled: bool = 
     """
     machine = dataclasses.replace(plan.machine, idle=None, devices=plan.machine.devices * (2 if doubled else 1))
     lean = leanest(plan.given if offload is None else changed(plan.given, {OFFLOAD: offload}))
-    devices = machine.divide(lean).trainers
-    for count in _divisors(devices):
+    for count, others in _group_sizes(lean, machine):
         found = []
         for context in _divisors(count):
-            mesh = {"mesh.tensor": count // context, "mesh.context": context}
-            with contextlib.suppress(UserError):  # the model or the user's other axes rule this mesh out
-                if plan.variant(changed(lean, mesh), machine).trainer_fits:
-                    found.append(as_words({name: size for name, size in mesh.items() if size != value_of(lean, name)}))
+            settings = {"mesh.tensor": count // context, "mesh.context": context} | others
+            with contextlib.suppress(UserError):  # the model or the user's other settings rule this mesh out
+                if plan.variant(changed(lean, settings), machine).trainer_fits:
+                    found.append(as_words({name: new for name, new in settings.items() if new != value_of(lean, name)}))
         if found:
             return found
     return []
+
+
+def _group_sizes(config: Config, machine: Machine) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each number of devices that can share a tree, with any other setting that it needs.
+
+    Seven training GPUs cannot form pairs, but they can once vLLM takes one more.
+    """
+    division, vllm = machine.divide(config), config.vllm
+    on_host, vllm_takes_more = division.trainers // machine.hosts, machine.sidecar and not division.shared
+    for count in range(1, division.trainers + 1):
+        replicas, left_over = divmod(on_host % count, vllm.tensor_parallel)
+        if division.trainers % count == 0:
+            yield count, {}
+        elif vllm_takes_more and count < on_host and count.bit_count() == 1 and not left_over:
+            yield count, {"vllm.replicas": vllm.replicas + replicas}
 
 
 def _divisors(number: int) -> list[int]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.model.cache_attention import PLAIN_BLOCK
 from mtgrpo_jax.model.decoder import weight_shapes
+from mtgrpo_jax.model.spans import part_bytes
 from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.plan.activations import activation_bytes, delta_rule_bytes, expert_rows_bytes, largest_shape
 from mtgrpo_jax.plan.trainer import GIB, in_compute_type, shard_bytes
@@ -15,7 +16,7 @@ from mtgrpo_jax.sampling.embedded.recurrence import state_shapes
 from mtgrpo_jax.sampling.embedded.sampler import cache_tokens
 from mtgrpo_jax.sampling.embedded.state_cache import sequences_with_states, state_count
 
-_LOGIT_COPIES = 4  # in float32, while they are sorted for top_p
+_LOGIT_COPIES = 2  # in float32: the logits, and those scaled by the temperature
 _PREFILL_CHUNKS = 96  # its tokens fill 32, and each of its runs may begin another
 _VLLM_WORKING = 3 * GIB  # an allowance for its activations, CUDA graphs and buffers
 _VLLM_STATES = 2  # for each running episode, with prefix caching
@@ -64,7 +65,10 @@ def pass_bytes(spec: ModelSpec, rows: int) -> int:
     channels = 2 * arch.hidden + (2 * arch.heads * arch.head_dim + 3 * arch.intermediate) // tensor
     prefill = PREFILL_TOKENS * channels * spec.dtype.itemsize + expert_rows_bytes(spec, PREFILL_TOKENS)
     prefill += delta_rule_bytes(spec, _PREFILL_CHUNKS) // 2  # it has no gradient
-    gathered = 0 if spec.cache_kernel else 2 * max(rows, 256) * PLAIN_BLOCK * token_bytes(spec) // arch.attention_layers
+    if spec.cache_kernel:
+        prefill += part_bytes(spec, PREFILL_TOKENS, decoding=False)
+        return max(logits, part_bytes(spec, rows, decoding=True), prefill)
+    gathered = 2 * max(rows, 256) * PLAIN_BLOCK * token_bytes(spec) // arch.attention_layers
     return max(logits, prefill) + gathered
 
 

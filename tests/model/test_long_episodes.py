@@ -143,7 +143,7 @@ def test_offloading_changes_no_gradient(tiny_model, family, settings, devices):
 @pytest.mark.parametrize(("family", "rank", "devices"), [("qwen3", 0, 2), ("qwen3_moe", 4, 1)])
 def test_the_mlp_in_pieces_changes_no_gradient(tiny_model, monkeypatch, family, rank, devices):
     whole_program, whole = lowered_and_gradient(tiny_model(family), {"model.lora_rank": rank}, devices)
-    monkeypatch.setattr("mtgrpo_jax.model.decoder._MOST_MLP_NODES", 48)
+    monkeypatch.setattr("mtgrpo_jax.model.decoder.MOST_MLP_NODES", 48)
     another_spec = {"model.lora_rank": rank, "model.offload_activations": True}  # or JAX would reuse the program
     program, in_pieces = lowered_and_gradient(tiny_model(family), another_spec, devices)
     assert program.count("scan[") > whole_program.count("scan[")

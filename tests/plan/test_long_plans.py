@@ -43,12 +43,13 @@ def test_one_h100_holds_128k_tokens_of_an_8b_model_by_offloading():
 
 
 def test_attentions_output_is_kept_too_if_the_host_has_room_for_it(monkeypatch):
-    assert not planned(EIGHT_B).spec.keep_attention
-    forced = planned(EIGHT_B | {"model.keep_attention": True, "model.offload_activations": True})
+    settings = EIGHT_B | {"rollout.engine": "vllm", "plan.gpus": 2}
+    assert not planned(settings).spec.keep_attention
+    forced = planned(settings | {"model.keep_attention": True, "model.offload_activations": True})
     assert not forced.fits and f"raise {PINNED_VARIABLE}" in describe(forced)
     monkeypatch.setenv(PINNED_VARIABLE, "128")
-    assert planned(EIGHT_B).spec.keep_attention
-    assert not planned(EIGHT_B, host_bytes=100 * GIB).spec.keep_attention
+    assert planned(settings).spec.keep_attention
+    assert not planned(settings, host_bytes=100 * GIB).spec.keep_attention
     monkeypatch.setenv(PINNED_VARIABLE, "lots")
     with pytest.raises(UserError, match="must be a whole number"):
         planned(EIGHT_B)
@@ -67,19 +68,23 @@ def test_the_gpus_of_a_host_share_its_memory():
     [
         ({"model.name": "Qwen/Qwen3.5-9B", "rollout.max_episode_tokens": 98304} | NO_OFFLOADING, "mesh.tensor=2"),
         ({"model.name": "Qwen/Qwen3-8B", "rollout.max_episode_tokens": 262144}, "mesh.context=2"),
+        (
+            EIGHT_B | NO_OFFLOADING | {"plan.gpus": 8, "rollout.max_episode_tokens": 163840},
+            "mesh.context=2 vllm.replicas=2",
+        ),
     ],
 )
 def test_another_mesh_is_advised_in_place_of_shorter_episodes_and_does_fit(settings, wanted):
-    plan = planned(settings | TWO_TRAINERS)
+    plan = planned(TWO_TRAINERS | settings)
     assert not plan.fits and any(wanted in way for way in ways(plan))
     assert "max_episode_tokens" not in describe(plan)
     for way in ways(plan):
-        assert planned(settings | TWO_TRAINERS | parse_overrides([f"--config.{each}" for each in way.split()])).fits
+        assert planned(TWO_TRAINERS | settings | parse_overrides([f"--config.{each}" for each in way.split()])).fits
 
 
 def test_shorter_episodes_are_advised_only_where_this_machine_cannot_hold_them():
     plan = planned(EIGHT_B | {"rollout.max_episode_tokens": 262144, "rollout.engine": "vllm", "plan.gpus": 2})
-    assert ways(plan) == ["4 GPUs on each host and mesh.context=3"]
+    assert ways(plan) == ["4 GPUs on each host and mesh.context=2 vllm.replicas=2"]
     assert "with rollout.max_episode_tokens no larger" in describe(plan)
 
 
