@@ -6,7 +6,6 @@ from typing import NamedTuple
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.model.cache_attention import PLAIN_BLOCK
 from mtgrpo_jax.model.decoder import weight_shapes
-from mtgrpo_jax.model.spans import part_bytes
 from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.plan.activations import activation_bytes, delta_rule_bytes, expert_rows_bytes, largest_shape
 from mtgrpo_jax.plan.trainer import GIB, in_compute_type, shard_bytes
@@ -66,8 +65,7 @@ def pass_bytes(spec: ModelSpec, rows: int) -> int:
     prefill = PREFILL_TOKENS * channels * spec.dtype.itemsize + expert_rows_bytes(spec, PREFILL_TOKENS)
     prefill += delta_rule_bytes(spec, _PREFILL_CHUNKS) // 2  # it has no gradient
     if spec.cache_kernel:
-        prefill += part_bytes(spec, PREFILL_TOKENS, decoding=False)
-        return max(logits, part_bytes(spec, rows, decoding=True), prefill)
+        return max(logits, prefill)
     gathered = 2 * max(rows, 256) * PLAIN_BLOCK * token_bytes(spec) // arch.attention_layers
     return max(logits, prefill) + gathered
 
