@@ -88,15 +88,15 @@ def test_only_large_chains_are_marked():
     assert marked(lone_episodes([125, 60, 60]), trees=2) == [(128, False)]
 
 
-def test_a_marked_tree_is_a_chain_and_marks_add_one_program_where_trees_fork():
-    programs = set()
+def test_a_marked_tree_is_a_chain_and_fills_the_budget_where_other_trees_fork():
+    sizes_beside_forks = set()
     for seed in range(40):
-        episodes = flat(random_groups(seed, longest_turn=10 + seed))
-        for batch in pack(episodes, budget=128, trees=1, rows=False):
-            programs.add((batch.trees.tokens.size, batch.chains))
-            if batch.chains:
-                assert batch.trees.positions[0, : batch.nodes].tolist() == list(range(batch.nodes))
-    assert {nodes for nodes, chains in programs if chains and (nodes, False) in programs} == {128}
+        batches = pack(flat(random_groups(seed, longest_turn=10 + seed)), budget=128, trees=1, rows=False)
+        is_chain = [batch.trees.positions[0, : batch.nodes].tolist() == list(range(batch.nodes)) for batch in batches]
+        assert all(chain for chain, batch in zip(is_chain, batches, strict=True) if batch.chains)
+        if not all(is_chain):
+            sizes_beside_forks |= {batch.trees.tokens.size for batch in batches if batch.chains}
+    assert min(sizes_beside_forks) == 128
 
 
 @pytest.mark.slow

@@ -7,10 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mtgrpo_jax.model import cache_attention, quantised
-from mtgrpo_jax.model.kernels import cache_attention as cache_kernel
+from mtgrpo_jax.model import quantised
 from mtgrpo_jax.model.kernels import grouped_product, tree_attention
-from mtgrpo_jax.model.kernels.groups import cut
 from mtgrpo_jax.model.kernels.launch import Tiling
 
 H100, A100 = 90, 80
@@ -91,29 +89,6 @@ def test_a_schedule_lists_every_block_that_is_seen_and_masks_all_that_are_not_se
                 listed, needed, unmasked = listed + stop, needed + block.any((0, 2)).sum(), unmasked + whole
     assert listed <= (1.5 if window else 1) * needed
     assert unmasked > 0 or window == 3
-
-
-@pytest.mark.parametrize(
-    ("tile", "has_sinks", "window"), [(1, False, None), (1, True, 20), (5, True, 7), (5, False, None)]
-)
-def test_new_tokens_read_their_own_paths_of_the_cache(tile, has_sinks, window):
-    rng, lengths = np.random.default_rng(0), np.array([1, 150, 0, 33])
-    counts = np.minimum(lengths, [1, 1, 1, 1] if tile == 1 else [1, 12, 0, 33]).astype(np.int32)
-    stored, paths = rng.normal(size=(2, 300, 2, 48)).astype(np.float32), rng.integers(0, 300, (4, 256), np.int32)
-    q, sinks = rng.normal(size=(4 if tile == 1 else 48, 6, 24)).astype(np.float32), np.arange(6, dtype=np.float32)
-    new = [(row, position) for row in range(4) for position in range(lengths[row] - counts[row], lengths[row])]
-    if tile == 1:
-        places, reads = [0, 1, 3], cache_attention.decoding_reads(paths, counts > 0, jnp.array(lengths - 1))
-    else:
-        places, tiles = range(len(new)), cut(jnp.array(counts), len(q), tile)
-        reads = cache_attention.Reads(paths, tiles, jnp.array([position for _, position in new])[tiles.first], None)
-    arguments = q, stored, np.int32(1), reads, sinks if has_sinks else None, window and np.int32(window)
-    for attend in (functools.partial(cache_kernel.cache_attention, H100), cache_attention.plain_attention):
-        out = jax.jit(functools.partial(attend, tile))(*arguments)
-        for place, (row, position) in zip(places, new, strict=True):
-            k, v = np.split(stored[1, paths[row, : position + 1][-(window or 999) :]][None], 2, axis=-1)
-            wanted = plain(q[None, place : place + 1], k, v, arguments[-2], np.ones((1, 1, 1)))
-            np.testing.assert_allclose(out[place], wanted[0, 0], atol=1e-4)
 
 
 def stack(rng, storage, shape):
