@@ -98,4 +98,4 @@ class Programs:
 def _first_burst(spec: ModelSpec, requests: list[Request], index: PrefixCache) -> burst_programs.Burst:
     while bursts.plan_prefill(spec, requests, index):
         pass
-    return bursts.plan_burst(spec, requests, index, len(requests)).burst
+    return bursts.plan_burst(spec, requests, index, bursts.GrowingPaths(), len(requests)).burst

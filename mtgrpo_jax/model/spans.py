@@ -59,16 +59,34 @@ def window_sizes(spec: ModelSpec) -> list[int]:
     return sorted(set(spec.architecture.windows or [NO_WINDOW]))
 
 
+def tile_rows(capability: int, head_dim: int, dtype: Any, variant: int) -> int:
+    """As many as fit a program's registers. Only Hopper multiplies queries where they lie, in shared memory."""
+    if head_dim > 128:
+        return 64 if capability == 90 else 32
+    return 128 if variant == 2 and np.dtype(dtype).itemsize == 2 else 64
+
+
 def tile_tokens(spec: ModelSpec) -> int:
     """The most tokens in a span. Each takes a row of the program's tile for each head that shares its keys."""
     arch = spec.architecture
-    rows = 128 if spec.variant("cache") == 2 and arch.head_dim <= 128 and spec.dtype.itemsize == 2 else 64
+    rows = tile_rows(spec.capability, arch.head_dim, spec.dtype, spec.variant("cache"))
     return max(1, rows * arch.kv_heads // arch.heads)
 
 
 def even_shares(spec: ModelSpec) -> int:
     """Into how many spans a layer's reads are cut, if they are long enough. A span has a program for each head."""
     return -(-_PROGRAMS * spec.layout.mesh.shape["tensor"] // spec.architecture.kv_heads)
+
+
+def part_bytes(spec: ModelSpec, tokens: int, *, decoding: bool) -> int:
+    """The scratch memory for the parts of a pass of so many tokens, on each device."""
+    heads = spec.architecture.heads // spec.layout.mesh.shape["tensor"]
+    return _room(spec, tokens, _PARTS_OF_A_ROW if decoding else 1) * heads * (spec.architecture.head_dim + 1) * 4
+
+
+def _room(spec: ModelSpec, tokens: int, branches_per_token: int) -> int:
+    """For parts, and so for spans too. Cutting long ranges adds at most `even_shares` spans."""
+    return branches_per_token * tokens + even_shares(spec) * tile_tokens(spec)
 
 
 def prefix_order(path: np.ndarray) -> bytes:
@@ -140,9 +158,7 @@ def _spans(
         part=None,
     )
     earliest = np.array([min(positions[branch.first : branch.end]) for branch in branches])
-    # Cutting adds at most `even_shares` spans. A span has at least one part, so this is room for the spans too.
-    room = branches_per_token * tokens + even_shares(spec) * tile_tokens(spec)
-    windows = window_sizes(spec)
+    windows, room = window_sizes(spec), _room(spec, tokens, branches_per_token)
     table = np.zeros((len(windows), room, len(Span._fields)), np.int32)
     used, first_parts = np.zeros(len(windows), np.int32), np.zeros((len(windows), tokens + 1), np.int32)
     for number, window in enumerate(windows):

@@ -13,9 +13,14 @@ import triton.language as tl
 from mtgrpo_jax.model.array_types import Array
 from mtgrpo_jax.model.kernels.launch import INTERPRETER, Tiling, launch, padded
 
-# The step and the stages of each variant, for heads of up to 128 channels and for wider ones. With the first variant,
-# two programs fit a core.
-_PIPELINES, _WIDE_PIPELINES = ((64, 3), (32, 4), (64, 3)), ((32, 2), (16, 3), (32, 3))
+# The step and the stages of each variant, by whether the card is a Hopper and whether heads have over 128 channels.
+# With the first variant, two programs fit a core of an H100 or an A100.
+_PIPELINES = {
+    (True, False): ((64, 3), (32, 4), (64, 3)),
+    (True, True): ((32, 2), (16, 3), (32, 3)),
+    (False, False): ((32, 4), (64, 3), (32, 3)),
+    (False, True): ((16, 4), (32, 3), (32, 2)),
+}
 _MERGING = Tiling(rows=8, step=4, warps=4, stages=1)  # rows are heads of tokens, and a step is so many of their parts
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -27,7 +32,7 @@ def tiling(capability: int, rows: int, dim: int, dtype: Any, variant: int) -> Ti
         return Tiling(rows, 1024, 1, 1)
     if jnp.dtype(dtype).itemsize == 4:
         return Tiling(rows, 16, 8, 1)
-    step, stages = (_PIPELINES if dim <= 128 else _WIDE_PIPELINES)[variant]
+    step, stages = _PIPELINES[capability == 90, dim > 128][variant]
     return Tiling(rows, step, 8 if rows > 64 else 4, stages)
 
 

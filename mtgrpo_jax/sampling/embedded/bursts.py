@@ -5,6 +5,7 @@ random keys for a whole burst. Every size of an argument is compiled, so there a
 A row that stops idles until the burst ends, and rows that sample the same tokens each keep their own copy of them.
 """
 
+import weakref
 from typing import Any, NamedTuple
 
 import jax
@@ -36,6 +37,21 @@ class BurstPlan(NamedTuple):
     paths: list[np.ndarray]  # of each, with the slots for its new tokens
 
 
+class GrowingPaths:
+    """Keeps each request's path in an array with room for all that it may sample, so that no burst copies a path."""
+
+    def __init__(self) -> None:
+        self._arrays: weakref.WeakKeyDictionary[Request, np.ndarray] = weakref.WeakKeyDictionary()
+
+    def appended(self, request: Request, path: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        array = self._arrays.get(request)
+        if array is None or path.base is not array:  # the request is new, or its tokens were computed again
+            array = self._arrays[request] = np.empty(request.final_length, np.int32)
+            array[: len(path)] = path
+        array[len(path) : len(path) + len(slots)] = slots
+        return array[: len(path) + len(slots)]
+
+
 class Bursts:
     """The `Stepper` for a GPU. All prefills come first, so that a burst has as many rows as there can be."""
 
@@ -43,6 +59,7 @@ class Bursts:
         self._spec = spec
         self._index = index
         self._rows = rows
+        self._paths = GrowingPaths()
         self._cache = decoding.empty_cache(spec, index.size, index.states if isinstance(index, StateCache) else 0)
 
     def advance(self, weights: Weights, requests: list[Request]) -> int:
@@ -52,7 +69,7 @@ class Bursts:
             return int(new.counts.sum())
         if has_new_prompts:  # they were all in the cache, which leaves room to admit more requests before the burst
             return 0
-        plan = plan_burst(self._spec, requests, self._index, self._rows)
+        plan = plan_burst(self._spec, requests, self._index, self._paths, self._rows)
         self._cache, *drawn = burst_programs.decode(self._spec, weights, self._cache, plan.burst)
         return read_burst(plan, self._index, *jax.device_get(drawn))
 
@@ -103,7 +120,9 @@ def _moves(pairs: list[Move], size: int, index: StateCache) -> Moves:
     return Moves(sources=table[:, 0], targets=table[:, 1])
 
 
-def plan_burst(spec: ModelSpec, requests: list[Request], index: PrefixCache, most_rows: int) -> BurstPlan:
+def plan_burst(
+    spec: ModelSpec, requests: list[Request], index: PrefixCache, growing: GrowingPaths, most_rows: int
+) -> BurstPlan:
     """Plans the next `STEPS` tokens of each request and takes slots for them. `read_burst` returns unused ones."""
     rows = min(_bucket(len(requests), _FEWEST_ROWS, 4), most_rows)
     requests = sorted(requests, key=lambda request: prefix_order(index.path(request.key)))
@@ -114,7 +133,7 @@ def plan_burst(spec: ModelSpec, requests: list[Request], index: PrefixCache, mos
     slots[0, : len(known)] = [path[-1] for path in known]
     row, step = np.nonzero(np.arange(STEPS) < most[:, None])
     slots[1 + step, row] = index.take(len(row))
-    paths = [np.concatenate([path, slots[1 : 1 + most[number], number]]) for number, path in enumerate(known)]
+    paths = [growing.appended(request, known[n], slots[1 : 1 + most[n], n]) for n, request in enumerate(requests)]
     if spec.cache_kernel:
         # The spans list each slot once, but for short prefixes, which the branches below them repeat.
         reads = _with_room(decoding_spans(spec, paths, lengths, rows), index.size + 2 * rows * SHORTEST_SHARED)

@@ -10,7 +10,7 @@ from spans_cases import attention_spec, random_paths
 from mtgrpo_jax.model import spans
 from mtgrpo_jax.model.cache_attention import PLAIN_BLOCK, cache_reader
 from mtgrpo_jax.model.checks import cache_attention as check
-from mtgrpo_jax.model.checks import comparison
+from mtgrpo_jax.model.checks import comparison, products
 from mtgrpo_jax.model.kernels import cache_attention as kernel
 from mtgrpo_jax.model.sharding import Layout
 from mtgrpo_jax.model.spans import NO_WINDOW
@@ -78,3 +78,19 @@ def test_the_start_up_check_has_spans_for_both_tiles_and_tokens_with_many_parts(
         rows = plan.table[0, : plan.used[0], 1] * heads // kv_heads
         assert rows.min() <= kernel.narrow_rows(heads // kv_heads) < rows.max()
     assert len(plans) == 2 and max(np.diff(plan.first_parts[0]).max() for plan in plans) > kernel._MERGING.step
+
+
+@pytest.mark.parametrize("name", ["cache", "product"])
+def test_a_trial_gives_the_same_results_with_each_variant(monkeypatch, name):
+    monkeypatch.setattr(Layout, "capability", 90)
+    for size, value in {"ROWS": 8, "GROUP": 4, "LAYERS": 1, "PROMPT": 64, "TASK": 32, "OWN": 5}.items():
+        monkeypatch.setattr(check, f"_TRIAL_{size}", value)
+    monkeypatch.setattr(products, "_TRIAL_ROWS", 16)
+    monkeypatch.setattr(products, "_TRIAL_BYTES", 1)
+    spec = dataclasses.replace(attention_spec(4, 1, 16, (7, NO_WINDOW)), dtype=np.dtype("float16"))
+    trial, results = (check.TRIALS | products.TRIALS)[name], []
+    for variant in range(3):
+        function, arguments = trial(dataclasses.replace(spec, variants=((name, variant),)))
+        results.append(np.asarray(jax.jit(function)(*arguments), np.float32))
+    assert np.isfinite(results).all() and np.std(results[0]) > 0.1
+    np.testing.assert_allclose(results[1:], results[:1] * 2, atol=2e-3, rtol=2e-3)
