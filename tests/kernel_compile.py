@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from mtgrpo_jax.model.kernels import cache_attention, grouped_product, tree_attention
 from mtgrpo_jax.model.quantised import packed_shapes
-from mtgrpo_jax.model.spans import Spans
+from mtgrpo_jax.model.spans import Spans, tile_rows
 
 TYPES = {"bfloat16": "bf16", "float32": "fp32", "int32": "i32", "int8": "i8", "uint8": "u8"}
 
@@ -61,7 +61,7 @@ def cache(capability, dim, dtype="bfloat16", window=None):
     spans, q = Spans(ints(2**18), ints((2, 4096, 6)), ints(2), ints((2, 257))), jnp.zeros((256, 16, dim), dtype)
     windows, sinks = (ints((28, 2)), jnp.zeros(16, dtype)) if window else (None, None)
     for variant in range(3 if dtype == "bfloat16" else 1):
-        tiling = cache_attention.tiling(capability, 128 if variant == 2 and dim <= 128 else 64, dim, dtype, variant)
+        tiling = cache_attention.tiling(capability, tile_rows(capability, dim, dtype, variant), dim, dtype, variant)
         cache_attention.cache_attention(capability, tiling, 384, windows, q, stored, ints(()), spans, ints(256), sinks)
 
 
