@@ -28,6 +28,8 @@ class Task:
     answers: list[str] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)
     source: str = field(default="", compare=False)  # the short name of the file or data set that it came from
+    # The cells that became its id, messages and answers, as the row had them. They are for rewards, and not for agents.
+    used_columns: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class ToolCall:
     arguments: dict[str, Any]
     result: str
     ok: bool
+    confirmed: bool = True  # if not, `ok` only says that no failure is known: an agent's client may not mark errors
 
 
 @dataclass

@@ -39,7 +39,7 @@ class CommandAgent:
         self._allowed_variables = allowed_variables
 
     async def run(self, task: Task, endpoint: AgentEndpoint, output: Output) -> str | None:
-        line = {name: value for name, value in vars(task).items() if name not in ("answers", "source")}
+        line = {"id": task.id, "messages": task.messages, "extra": task.extra}
         process = _Process(json.dumps(line, ensure_ascii=False, default=str) + "\n", output)
         variables = agent_variables(endpoint, self._allowed_variables)
         starting = asyncio.ensure_future(

@@ -51,7 +51,8 @@ def run(args: argparse.Namespace) -> None:
                 logger.warning("A run may refuse task %s: %s", item.id, problem)
             has_warned = True
         # Only a mix names sources, so that the same tasks in two files give the same lines.
-        fields = {name: value for name, value in vars(item).items() if args.mix or name != "source"}
+        left_out = ("used_columns",) if args.mix else ("used_columns", "source")
+        fields = {name: value for name, value in vars(item).items() if name not in left_out}
         line = json.dumps(fields, ensure_ascii=False) + "\n"
         sys.stdout.buffer.write(line.encode(errors="backslashreplace"))
     sys.stdout.buffer.flush()

@@ -162,7 +162,8 @@ def environment(users_environment: Environment, for_chat: bool) -> Environment:
 def scorer(config: Config, environment: Environment, given: Given, for_chat: bool) -> Scorer:
     rewards = EnvConfig(rewards=()) if for_chat else config.env
     mixed = bool(config.data.mix) or len(config.data.held_out) > 1
-    return Scorer(rewards, environment, given.rewards, config.judge, mixed=mixed)
+    has_tools = bool(config.tools.servers or given.tools or environment.servers or own_tools(environment))
+    return Scorer(rewards, environment, given.rewards, config.judge, mixed=mixed, has_tools=has_tools)
 
 
 @stage(Scope.EPISODES)

@@ -19,7 +19,7 @@ from mtgrpo_jax.tasks.csv_rows import csv_rows
 from mtgrpo_jax.tasks.json_rows import json_rows
 from mtgrpo_jax.tasks.messages import messages_in
 from mtgrpo_jax.tasks.padding import unpadded_rows
-from mtgrpo_jax.tasks.row_formats import RowReader
+from mtgrpo_jax.tasks.row_formats import RowReader, used_columns
 from mtgrpo_jax.tasks.sft_rows import sequence_rows
 from mtgrpo_jax.tasks.sources import source_files, source_names
 from mtgrpo_jax.tasks.store import Store, Without
@@ -63,7 +63,9 @@ def open_tasks(
         if isinstance(row, Task):
             fields = (*_task_fields(row), str(row.source or name))
         else:
-            fields = (*reader.task(_as_row(row) if listed else row, number), name)
+            row = _as_row(row) if listed else row
+            task_id, messages, answers, extra = reader.task(row, number)
+            fields = (task_id, messages, answers, extra, name, used_columns(row, extra))
         _check_depth(fields)
         if check and (problem := check(Task(*fields))):
             raise BadRow(problem)

@@ -293,6 +293,11 @@ def _add_expected_tools(row: Row, layout: Layout, extra: Row) -> None:
         extra["expected_tools"] = [] if names is None else tool_names(names)
 
 
+def used_columns(row: Row, extra: Row) -> Row:
+    """The cells that a task has taken out of its row, but for a conversation, which it holds anyway."""
+    return {key: cell for key, cell in row.items() if key not in extra and not _is_chat(cell)}
+
+
 def _is_chat(cell: Any) -> bool:
     first = cell[0] if type(cell) is list and cell else cell
     return type(first) is dict and "role" in first

@@ -64,6 +64,6 @@ def _content(item: Any) -> Any:
     if isinstance(item, Conversation):
         return item.messages, item.tools
     if isinstance(item, Task):
-        return {name: value for name, value in vars(item).items() if name != "source"}
+        return {name: value for name, value in vars(item).items() if name not in ("source", "used_columns")}
     # Not repr, which may hold an address that differs from run to run.
     return vars(item) if dataclasses.is_dataclass(item) else type(item).__name__
