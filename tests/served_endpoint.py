@@ -36,8 +36,8 @@ def chat_of(tokenizer=QWEN):
 class GatedScript(Script):
     """Samples only while its gate is open. A turn that is an exception is raised."""
 
-    def __init__(self, *turns):
-        super().__init__(*turns)
+    def __init__(self, *turns, tokenizer=QWEN):
+        super().__init__(*turns, tokenizer=tokenizer)
         self.gate, self.started, self.cancelled = asyncio.Event(), 0, 0
         self.gate.set()
 
@@ -54,10 +54,10 @@ class GatedScript(Script):
 
 
 class Served:
-    def __init__(self, *turns, keyless=False, **settings):
-        self.script = GatedScript(*turns)
+    def __init__(self, *turns, keyless=False, tokenizer=QWEN, error_pattern="", **settings):
+        self.script = GatedScript(*turns, tokenizer=tokenizer)
         config = RolloutConfig(**{"max_turns": 16} | settings)
-        self.transcript = RecordingModel(config, chat_of(), self.script, KEY, 0.7)
+        self.transcript = RecordingModel(config, chat_of(tokenizer), self.script, KEY, 0.7, error_pattern)
         self.endpoint = Endpoint("tiny", default=self.transcript if keyless else None)
 
     def __enter__(self):

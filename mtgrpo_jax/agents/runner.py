@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import copy
-import dataclasses
 from collections.abc import AsyncIterator
 from typing import Any
 
+from mtgrpo_jax.agents.endpoint.limits import Limits
 from mtgrpo_jax.agents.endpoint.recording import RecordingModel
 from mtgrpo_jax.agents.endpoint.server import Endpoint
 from mtgrpo_jax.agents.function import Blocked
@@ -29,8 +29,11 @@ _SHOWN_CHARS = 1000  # of an agent's error, and of its last output
 class AgentRunner(Runner):
     """The first episode starts the endpoint, on the sampler's event loop. `close` ends it."""
 
-    def __init__(self, config: RolloutConfig, agent: Agent, hidden: HiddenColumns, **parts: Any) -> None:
+    def __init__(
+        self, config: RolloutConfig, agent: Agent, hidden: HiddenColumns, error_pattern: str = "", **parts: Any
+    ) -> None:
         super().__init__(config, **parts)
+        self._error_pattern = error_pattern
         self._hidden = hidden
         self._agent = agent
         self._slots = asyncio.Semaphore(agent.limit)
@@ -60,23 +63,21 @@ class AgentRunner(Runner):
             return await super().run(task, key, temperature)
         return await super().run(task, key, temperature)
 
-    @contextlib.asynccontextmanager
-    async def _opened(self, episode: Episode) -> AsyncIterator[None]:
-        """Takes a slot first, so that a waiting episode holds nothing of the environment's and has no deadline yet."""
-        async with self._slots, super()._opened(episode):
-            yield
+    def _slot(self) -> asyncio.Semaphore:
+        return self._slots
 
     async def _play(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
         async with self._opening:
             self._endpoint = endpoint = self._endpoint or await self._open.enter_async_context(Endpoint(MODEL_NAME))
-        model, output = RecordingModel(self._config, self._chat, self._sampler, key, temperature), Output()
+        model = RecordingModel(self._config, self._chat, self._sampler, key, temperature, self._error_pattern)
+        output = Output()
         episode.messages = copy.deepcopy(prompt_of(self._environment, episode.task))  # with no system prompt of ours
         try:
-            async with self._sampler.deadline(key), self._pool.session() as tools:
+            async with self._sampler.deadline(key), self._session(episode) as tools:
                 await self._start(episode, tools)
                 with contextlib.closing(model), endpoint.key(model) as api_key:
                     crash_cause = await self._hand_over(
-                        episode, model, AgentEndpoint(endpoint.base_url, api_key), output
+                        episode, model, AgentEndpoint(endpoint.base_url, api_key, folder=episode.folder), output
                     )
                 self._check_ending(episode, crash_cause, model, output)
                 await self._hook("finish", episode, tools)
@@ -89,8 +90,8 @@ class AgentRunner(Runner):
     def _check_ending(self, episode: Episode, crash_cause: str, model: RecordingModel, output: Output) -> None:
         """Raises unless the episode can go to the rewards.
 
-        An agent that crashes because a limit allows no further call has been stopped by us. That episode is scored as
-        one of our own loop is at that limit.
+        An agent that crashes or is ended because a limit allows no further call has been stopped by us. That episode
+        is scored as one of our own loop is at that limit.
         """
         if model.limit and not episode.turns:
             raise NoRoom(f"The agent's first call to the model had too many tokens for rollout.{model.limit}.")
@@ -109,13 +110,18 @@ class AgentRunner(Runner):
 
         It gets a copy of the task, since a thread that has run past the deadline cannot be kept from changing it.
         """
-        task = dataclasses.replace(
-            episode.task, messages=copy.deepcopy(episode.messages), answers=[], extra=self._hidden.shown(episode.task)
+        task = Task(
+            id=episode.task.id,
+            messages=copy.deepcopy(episode.messages),
+            extra=self._hidden.shown(episode.task),
+            source=episode.task.source,
         )
         crash_cause = ""
         try:
-            answer = await self._agent.run(task, endpoint, output)
+            async with _ended_at(model.limits):
+                answer = await self._agent.run(task, endpoint, output)
             episode.given_answer = answer and without_surrogates(answer)
+            model.finish(has_answer=bool(answer))
         except Crash as error:
             crash_cause = str(error)
         finally:
@@ -146,8 +152,29 @@ class AgentRunner(Runner):
         return reason + (f" Its last output:\n{last[-_SHOWN_CHARS:]}" if last else "")
 
 
+@contextlib.asynccontextmanager
+async def _ended_at(limits: Limits) -> AsyncIterator[None]:
+    """Cancels the block and raises `Crash` if the agent does not take a refusal. Some retry it for minutes."""
+
+    async def end_when_over() -> None:
+        await limits.wait_until_over()
+        ending.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as ending:
+            watching = asyncio.create_task(end_when_over())
+            try:
+                yield
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        if not ending.expired():
+            raise
+        raise Crash("did not stop, and was ended.") from None
+
+
 def make_runner(config: Config, agent: Agent | None, **parts: Any) -> Runner:
     """Plays episodes with the user's agent, or else with our own loop. `parts` are the keywords of `Runner`."""
     if agent:
-        return AgentRunner(config.rollout, agent, HiddenColumns(config.data), **parts)
+        return AgentRunner(config.rollout, agent, HiddenColumns(config.data), config.env.agent_tool_error, **parts)
     return EpisodeRunner(config.rollout, **parts)

@@ -38,6 +38,9 @@ def findings(steps: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         yield "skipped", "A gradient was not finite, so its update was skipped. Lower optim.learning_rate."
     if last["unscored"] > last["episodes"] / 2:
         yield "unscored", "Most episodes were unscored. Their `fault` in episodes/ says why."
+    if unseen := last.get("tools/unseen_results"):
+        count = f"{unseen:g} tool results held an image, audio or a file, and the model got only a note in its place."
+        yield "unseen", f"{count} Have those tools return text, or leave them out."
     if (kl := mean("kl", steps[-3:])) > 1:
         yield "kl", f"KL to the reference has run away, to {kl:.2g}. Lower optim.learning_rate or raise algo.kl_coef."
     if (turns := mean("turns/mean", recent)) >= 2 and mean("branches/mean", recent) >= 0.9 * (turns - 1):

@@ -3,6 +3,7 @@
 import bisect
 import json
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.chat.replies import END_THINK
@@ -13,6 +14,22 @@ SHORTENED = "[shortened to save room]"
 _KEPT_CHARS = (200, 0)  # of an old result: at first, and if that is not enough
 _PIECE = 16_384  # characters that are tokenised at once
 _USUAL_CHARS_PER_TOKEN = 8  # at most; a shorter text is not worth tokenising twice
+_MOST_CHARS_PER_TOKEN = 16  # no real context averages more, although a run of spaces does
+_LEAST_REFUSED_CHARS = 2**20  # leaves room for thinking that the template drops
+
+
+def is_short(chars: int, limit: int) -> bool:
+    """Whether a text may be tokenised whole, without measuring it against `limit` tokens first."""
+    return chars <= max(_PIECE, _USUAL_CHARS_PER_TOKEN * limit)
+
+
+def excessive_size(request: Any, limit: int) -> int | None:
+    """A guess at the tokens of a request's JSON if it is far too large for `limit` tokens. Nothing is tokenised.
+
+    It counts all that a template might show: names, tools, thinking, and what stands round each message.
+    """
+    chars = len(json.dumps(request, ensure_ascii=False))
+    return chars // 4 if chars > max(_LEAST_REFUSED_CHARS, _MOST_CHARS_PER_TOKEN * limit) else None
 
 
 def excessive_length(chat: Chat, messages: Sequence[Message], limit: int, *, thinking: bool = False) -> int | None:
@@ -23,7 +40,7 @@ def excessive_length(chat: Chat, messages: Sequence[Message], limit: int, *, thi
     `thinking` says that the template keeps the assistant's thinking.
     """
     texts = [text for message in messages for text in _shown(message, thinking)]
-    if (chars := sum(map(len, texts))) <= max(_PIECE, _USUAL_CHARS_PER_TOKEN * limit):
+    if is_short(chars := sum(map(len, texts)), limit):
         return None
 
     def length(piece: str) -> int:

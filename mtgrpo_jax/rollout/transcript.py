@@ -20,6 +20,7 @@ from mtgrpo_jax.chat.replies import ParsedToolCall, Reply
 from mtgrpo_jax.chat.tokens import undefused
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.episode import Branch, EndReason, Episode, Message, ToolCall, Turn
+from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.lengths import excessive_length
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampler, Sampling
 
@@ -77,14 +78,17 @@ class Transcript:
         self._released = 0  # sequences below this index have been released
         self._by_history: dict[bytes, list[RecordedTurn]] = collections.defaultdict(list)  # with the turn's message
         self._by_message: dict[str, list[RecordedTurn]] = collections.defaultdict(list)
-        self._unindexed: list[tuple[RecordedTurn, Message]] = []
+        self._unindexed: collections.deque[tuple[RecordedTurn, Message]] = collections.deque()
         self.turns: list[RecordedTurn] = []  # in the order in which they were asked for
         self.end_reason: EndReason = "answer"  # if the episode ended now
 
     def context(
         self, chat: Chat, tools: Schemas, messages: list[Message], prefill: str = "", *, limit: int | None = None
     ) -> Context:
-        """Lays the messages out as ids, and records nothing. Messages far beyond `limit` tokens are not tokenised."""
+        """Lays the messages out as ids, and records nothing. Messages far beyond `limit` tokens are not tokenised.
+
+        One other thread may call this while the event loop samples, since a sequence only grows.
+        """
         parent, known = self._find_parent(tools, messages)
         new_messages = messages[known:]
         unseen = [*new_messages, {"role": "assistant", "content": prefill}]
@@ -182,10 +186,10 @@ class Transcript:
         That is (None, 0) if the history before it has changed.
         """
         known = next((at + 1 for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant"), 0)
-        if not (self.turns and 0 < known < len(messages)):
+        latest = next(reversed(self.turns), None)
+        if not (latest and 0 < known < len(messages)):
             return None, 0
         # Most contexts go on from the latest turn, and a comparison finds that sooner than a digest.
-        latest = self.turns[-1]
         sequence = self._sequences[latest.turn.sequence]
         if self._ends_its_sequence(latest) and sequence.tools == tools and sequence.messages == messages[:known]:
             return latest, known
@@ -221,7 +225,7 @@ class Transcript:
             sampled = self._ids_through(recorded, chat, start=recorded.turn.start)
             ids = sampled + chat.between(messages[at + 1 : end], prefill) + ids
             end, prefill = at, recorded.prefill
-        return chat_with_tools(chat, tools).prompt(messages[:end], prefill) + ids
+        return _prompt(chat_with_tools(chat, tools), messages[:end], prefill) + ids
 
     def _turn_that_said(self, message: Message) -> RecordedTurn | None:
         """None also if several turns said it after different thinking, since the message may be any of them."""
@@ -239,13 +243,13 @@ class Transcript:
 
     def _index(self) -> None:
         """Makes the new turns findable. That waits for a search, which an episode that only appends never needs."""
-        for recorded, message in self._unindexed:
+        while self._unindexed:
+            recorded, message = self._unindexed.popleft()
             tools = self._sequences[recorded.turn.sequence].tools
             start = recorded.parent.history if recorded.parent else _tools_digest(tools)
             recorded.history = self._digest(start, recorded.since_parent)
             self._by_history[self._digest(recorded.history, [message])].append(recorded)
             self._by_message[self._identity(message)].append(recorded)
-        self._unindexed.clear()
 
     def _digest(self, digest: bytes, messages: Iterable[Message]) -> bytes:
         for message in messages:
@@ -302,6 +306,17 @@ def chat_with_tools(chat: Chat, tools: Schemas) -> Chat:
 def refused(call: ParsedToolCall, why: str) -> ToolCall:
     """The record of a call that was not run."""
     return ToolCall(call.name, call.arguments, f"Error: {why}", ok=False)
+
+
+def _prompt(chat: Chat, messages: list[Message], prefill: str) -> list[int]:
+    """A template that needs a user's message, as Qwen3.5's does, gets an empty one if there is none."""
+    try:
+        return chat.prompt(messages, prefill)
+    except UserError:
+        if any(message["role"] == "user" for message in messages):
+            raise
+    at = int(messages[0]["role"] == "system")
+    return chat.prompt([*messages[:at], {"role": "user", "content": ""}, *messages[at:]], prefill)
 
 
 def _tools_digest(tools: Schemas) -> bytes:

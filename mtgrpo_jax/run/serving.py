@@ -29,7 +29,7 @@ _CONTEXT, _REPLY = "rollout.max_episode_tokens", "rollout.max_turn_tokens"
 _INHERITED = ("seed", "model.dtype", "model.quantise", "rollout.thinking", "rollout.temperature", "rollout.top_p")
 SETTINGS = (
     *(_CONTEXT, _REPLY, *_INHERITED, "rollout.max_rows", "rollout.cache_tokens"),
-    *("model.name", "model.kernels", "mesh.data", "mesh.fsdp", "mesh.tensor"),
+    *("model.name", "model.kernels", "model.yarn_factor", "mesh.data", "mesh.fsdp", "mesh.tensor"),
 )
 _CACHED_CALLS = 8
 _TINY = 1e-5  # a smaller temperature or top_p would overflow or round to 0 in float32
@@ -60,8 +60,8 @@ class ServedModel:
             self._cached.popleft().close()
         return completion
 
-    def count_tokens(self, call: Call) -> int:
-        return self._transcript(self._config.rollout, 0.0).count_tokens(call)
+    async def count_tokens(self, call: Call) -> int:
+        return await self._transcript(self._config.rollout, 0.0).count_tokens(call)
 
     def _transcript(self, rollout: RolloutConfig, temperature: float) -> RecordingModel:
         self._calls += 1

@@ -28,6 +28,7 @@ HEALTHY = {
         ({"kl": 3.0}, "algo.kl_coef"),
         ({"updates/skipped": 1}, "optim.learning_rate"),
         ({"unscored": 20}, "fault"),
+        ({"tools/unseen_results": 3}, "3 tool results held an image"),
         ({"turns/mean": 4.0, "branches/mean": 2.9}, "starts a branch"),
     ],
 )

@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Literal
 
-from mtgrpo_jax.agents.endpoint.calls import Call
-from mtgrpo_jax.agents.endpoint.exchange import Answer, Exchange, Json, Role, event, refuse_format, text_of
+from mtgrpo_jax.agents.endpoint.calls import Call, call_id
+from mtgrpo_jax.agents.endpoint.exchange import Answer, Exchange, Json, Role, event, openai_tool, refuse_format
 from mtgrpo_jax.agents.endpoint.fields import Fields
-from mtgrpo_jax.agents.endpoint.history import History, call_id
+from mtgrpo_jax.agents.endpoint.history import History
+from mtgrpo_jax.agents.endpoint.parts import add_message, text_of, text_of_result
 
 _Role = Literal[Role, "tool"]
 _UNSUPPORTED = {
@@ -28,10 +29,12 @@ class ChatCompletion(Exchange):
         self._streams_usage = body.object("stream_options", {}).get("include_usage", bool, default=False)
         for message in body.objects("messages"):
             if (role := message.get("role", _Role)) == "tool":
-                history.result(message, "tool_call_id", text_of(message, "content"))
+                is_qwen_agents = message.values.get("tool_call_id") is None and "id" in message.values
+                text, is_error = text_of_result(message, "content"), message.get("is_error", bool, default=None)
+                history.result(message, "id" if is_qwen_agents else "tool_call_id", text, is_error=is_error)
                 continue
-            if (text := text_of(message, "content")) or role != "assistant" or not message.values.get("tool_calls"):
-                history.say(role, text)
+            if role != "assistant" or not message.values.get("tool_calls") or text_of(message, "content"):
+                add_message(history, role, message)
             if role == "assistant":
                 _refuse_unsupported(message)
                 history.think(text_of(message, "reasoning_content") or text_of(message, "reasoning"))
@@ -43,7 +46,8 @@ class ChatCompletion(Exchange):
             prefill = history.take_prefill()
             body.asked.add("add_generation_prompt")
         limit = "max_tokens" if body.values.get("max_completion_tokens") is None else "max_completion_tokens"
-        return self._call(history.messages(), self._openai_tools(), limit, "stop", prefill)
+        tools = self._chosen_for_openai(list(map(openai_tool, body.objects("tools", []))))
+        return self._call(history.messages(), tools, limit, "stop", prefill)
 
     def reply(self, answer: Answer) -> Json:
         completion = answer.completion

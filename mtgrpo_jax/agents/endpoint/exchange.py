@@ -1,7 +1,6 @@
 """What the providers' forms of a request and its reply have in common."""
 
 import json
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from mtgrpo_jax.episode import Message
 
 Json = dict[str, Any]
 
+MAX_REQUEST_BYTES = 16 * 2**20
 MAX_TOOLS, MAX_STOPS = 1024, 64
 
 Role = Literal["system", "developer", "user", "assistant"]
@@ -44,17 +44,26 @@ class Answer:
     """All that a retry needs to get the same reply."""
 
     completion: Completion
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def id(self) -> str:
+        return self.completion.id
 
 
 class Exchange(ABC):
     """One request in a provider's form, which gives `call`, and the writing of its reply. Errors are OpenAI's."""
 
     keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
+    marks_errors: ClassVar[bool] = False
 
-    def __init__(self, raw: bytes, model_name: str, store: ResponseStore, notice: Callable[[str], None]) -> None:
+    def __init__(
+        self, raw: bytes, model_name: str, store: ResponseStore, notice: Callable[[str], None], client: str = ""
+    ) -> None:
         self.model_name, self.store, self.notice = model_name, store, notice
+        self._client = client
+        self._size = len(raw)
+        self._requires_call = False
         try:
             self.body = body = Fields(self._parsed(raw.decode("utf-8-sig"), "The request"))
         except UnicodeDecodeError:
@@ -119,35 +128,32 @@ class Exchange(ABC):
             temperature=body.get("temperature", _Temperature, default=None),
             top_p=body.get("top_p", _TopP, default=None),
             parallel_calls=self.parallel_calls,
+            requires_call=self._requires_call,
+            marks_errors=self.marks_errors,
+            client=self._client,
+            size=self._size,
         )
 
-    def _openai_tools(self) -> list[Json]:
-        """The tools that the model may call. Chat completions nest each under "function", and responses do not."""
-
-        def inner(fields: Fields, kind: str) -> Fields:
-            return fields.object(kind) if kind in fields.values else fields
-
-        body, tools = self.body, []
-        for each in body.objects("tools", []):
-            if (kind := each.get("type", str, default="function")) != "function":
-                raise unsupported_tool(each, kind)
-            tools.append(tool(inner(each, "function"), "parameters"))
+    def _chosen_for_openai(self, tools: list[Json]) -> list[Json]:
+        """Those of the tools that the model may call."""
+        body = self.body
         self.parallel_calls = body.get("parallel_tool_calls", bool, default=True)
         choice = body.get("tool_choice", str | dict, default="auto")
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-            allowed = inner(body.object("tool_choice"), "allowed_tools")
-            names = {inner(each, "function").get("name", str) for each in allowed.objects("tools")}
+            allowed = _inner(body.object("tool_choice"), "allowed_tools")
+            names = {_inner(each, "function").get("name", str) for each in allowed.objects("tools")}
             tools = [each for each in tools if each["function"]["name"] in names]
             choice = allowed.get("mode", str, default="auto")
         return self._chosen(tools, choice)
 
     def _chosen(self, tools: list[Json], choice: Any) -> list[Json]:
         """Applies `tool_choice`. A model that must call no tool is shown none, so its reply stays its own choice."""
-        if choice not in ("auto", "none"):
+        if choice not in ("auto", "none", "required", "any"):  # any is Anthropic's word for required
             raise self.body.refusal(
-                "tool_choice", f"must be auto or none. A forced tool is not supported. {_OFF_POLICY}"
+                "tool_choice", f"must leave the model a choice of tools. A forced tool is not supported. {_OFF_POLICY}"
             )
-        return tools if choice == "auto" else []
+        self._requires_call = bool(tools) and choice in ("required", "any")
+        return [] if choice == "none" else tools
 
     def _arguments(self, call: Fields) -> Json:
         arguments = call.get("arguments", str | dict, default="")
@@ -164,19 +170,15 @@ class Exchange(ABC):
         return value
 
 
-def text_of(owner: Fields, name: str) -> str:
-    """A field that is a string, or a list of parts which are all text."""
-    content = owner.get(name, str | list, default="")
-    return content if isinstance(content, str) else "\n".join(map(text_of_part, owner.objects(name)))
+def openai_tool(fields: Fields) -> Json:
+    if (kind := fields.get("type", str, default="function")) != "function":
+        raise unsupported_tool(fields, kind)
+    return tool(_inner(fields, "function"), "parameters")
 
 
-def text_of_part(part: Fields) -> str:
-    kind = part.get("type", str, default="text")
-    if kind in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
-        return part.get("text", str)
-    if kind == "refusal":
-        return part.get("refusal", str)
-    raise part.refusal("type", f"is {kind!r:.60}. Only text is supported, and no images, audio or files.")
+def _inner(fields: Fields, kind: str) -> Fields:
+    """Chat completions nest a tool under "function", and responses do not."""
+    return fields.object(kind) if kind in fields.values else fields
 
 
 def tool(function: Fields, schema: str) -> Json:

@@ -1,19 +1,13 @@
 """Any provider's messages, put into the order that chat templates expect."""
 
-import re
 from typing import Any
 
-from mtgrpo_jax.agents.endpoint.calls import Refusal
+from mtgrpo_jax.agents.endpoint.calls import OWN_CALL_ID, Refusal
 from mtgrpo_jax.agents.endpoint.fields import Fields
 from mtgrpo_jax.chat.replies import lines
 from mtgrpo_jax.episode import Message
 
-_OWN_CALL_ID = re.compile(r"[a-z]+_([0-9a-f]{24})_\d+")
-
-
-def call_id(prefix: str, reply_id: str, index: int) -> str:
-    """Holds the id of its reply, by which `History` knows the calls that were sampled together."""
-    return f"{prefix}_{reply_id}_{index}"
+_BILLING_LINE = "x-anthropic-billing-header:"  # it is for the provider, and changes with each request
 
 
 class History:
@@ -29,6 +23,8 @@ class History:
         self._separator = separator
         self._system: list[str] = []
         self._messages: list[Message] = []  # up to the assistant's last
+        self._texts: list[str] = []  # of that message, joined once it is complete
+        self._thoughts: list[str] = []
         self._calls: dict[str, list[int]] = {}  # that message's calls by id; some clients give several the same id
         self._results: dict[int, Message] = {}
         self._users: list[Message] = []
@@ -36,9 +32,13 @@ class History:
 
     def say(self, role: str, text: str) -> None:
         """A system message in the middle becomes a user's, since many templates refuse it there."""
+        if role in ("system", "developer") and text.startswith(_BILLING_LINE):
+            text = text.partition("\n")[2].lstrip("\n")
+            if not text:
+                return
         if role == "assistant":
-            message = self._assistant()
-            message["content"] = self._separator.join(filter(None, (message["content"], text)))
+            self._assistant()
+            self._texts.append(text)
         elif role == "user" or self._messages or self._users:
             self._users.append({"role": "user", "content": text})
         else:
@@ -46,31 +46,47 @@ class History:
 
     def think(self, text: str) -> None:
         if text:
-            message = self._assistant()
-            message["reasoning_content"] = lines(message.get("reasoning_content"), text)
+            self._assistant()
+            self._thoughts.append(text)
 
     def call(self, id: str, name: str, arguments: dict[str, Any]) -> None:
         """Some clients put each result right after its call, even where one reply made several calls."""
-        reply_id = own[1] if (own := _OWN_CALL_ID.fullmatch(id)) else ""
+        reply_id = own[1] if (own := OWN_CALL_ID.fullmatch(id)) else ""
         is_sibling = reply_id and reply_id == self._reply_id and id not in self._calls
         calls = (self._messages[-1] if is_sibling else self._assistant()).setdefault("tool_calls", [])
         self._calls.setdefault(id, []).append(len(calls))
         self._reply_id = reply_id
         calls.append({"type": "function", "function": {"name": name, "arguments": arguments}})
+        if own:
+            calls[-1]["id"] = (reply_id, int(own[2]))
 
-    def result(self, piece: Fields, id_field: str, text: str, *, is_error: bool = False) -> None:
+    def result(self, piece: Fields, id_field: str, text: str, *, is_error: bool | None = None) -> None:
         if not (waiting := self._calls.get(piece.get(id_field, str))):
             raise piece.refusal(id_field, "names no call of the assistant's last message that still lacks a result.")
         index = waiting.pop(0)
-        name = self._messages[-1]["tool_calls"][index]["function"]["name"]
-        self._results[index] = {"role": "tool", "name": name, "content": text}
-        if is_error:
-            self._results[index]["is_error"] = True
+        call = self._messages[-1]["tool_calls"][index]
+        self._results[index] = result = {"role": "tool", "name": call["function"]["name"], "content": text}
+        if "id" in call:
+            result["id"] = call["id"]
+        if is_error is not None:
+            result["is_error"] = is_error
+
+    @property
+    def follows_results(self) -> bool:
+        """Whether the pieces since the assistant's last message are all results."""
+        return bool(self._results) and not self._users
+
+    def extend_result(self, text: str) -> None:
+        """Adds a line to the result that came last, unless it ends with that line already."""
+        result = next(reversed(self._results.values()))
+        if not result["content"].endswith(text):
+            result["content"] = lines(result["content"], text)
 
     def take_prefill(self) -> str:
         """Removes a last message of the assistant's, for the reply to go on from."""
         if self._results or self._users or self._calls or not self._messages:
             return ""
+        self._end_turn()
         return self._messages.pop()["content"]
 
     def messages(self) -> list[Message]:
@@ -87,5 +103,10 @@ class History:
         return self._messages[-1]
 
     def _end_turn(self) -> None:
+        if self._texts:
+            self._messages[-1]["content"] = self._separator.join(filter(None, self._texts))
+        if self._thoughts:
+            self._messages[-1]["reasoning_content"] = lines(*self._thoughts)
+        self._texts, self._thoughts = [], []
         self._messages += [*(self._results[index] for index in sorted(self._results)), *self._users]
         self._calls, self._results, self._users, self._reply_id = {}, {}, [], ""

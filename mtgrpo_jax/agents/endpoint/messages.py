@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from mtgrpo_jax.agents.endpoint.calls import Call, ContextTooLong, Refusal
+from mtgrpo_jax.agents.endpoint.calls import Call, ContextTooLong, Refusal, call_id
 from mtgrpo_jax.agents.endpoint.exchange import (
     Answer,
     Exchange,
@@ -11,13 +11,12 @@ from mtgrpo_jax.agents.endpoint.exchange import (
     Role,
     event,
     refuse_format,
-    text_of,
-    text_of_part,
     tool,
     unsupported_tool,
 )
 from mtgrpo_jax.agents.endpoint.fields import Fields
-from mtgrpo_jax.agents.endpoint.history import History, call_id
+from mtgrpo_jax.agents.endpoint.history import History
+from mtgrpo_jax.agents.endpoint.parts import add_parts, text_of, text_of_part, text_of_result
 
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "stop_string": "stop_sequence"}
 _ERRORS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
@@ -25,6 +24,7 @@ _ERRORS = {401: "authentication_error", 403: "permission_error", 404: "not_found
 
 class AnthropicMessage(Exchange):
     keep_alive = event({"type": "ping"}, "ping")
+    marks_errors = True
 
     def read(self) -> Call:
         body, history = self.body, History(separator="")  # a prefill and its reply come back as two texts
@@ -113,7 +113,7 @@ def _add(history: History, message: Fields) -> None:
     if isinstance(content := message.get("content", str | list) or "", str):
         history.say(role, content)
         return
-    texts = []
+    parts = []
     for block in message.objects("content"):
         match role, block.get("type", str):
             case "assistant", "thinking":
@@ -125,9 +125,8 @@ def _add(history: History, message: Fields) -> None:
             case "assistant", _:
                 history.say(role, text_of_part(block))
             case "user", "tool_result":
-                is_error = block.get("is_error", bool, default=False)
-                history.result(block, "tool_use_id", text_of(block, "content"), is_error=is_error)
+                is_error = block.get("is_error", bool, default=None)
+                history.result(block, "tool_use_id", text_of_result(block, "content"), is_error=is_error)
             case _:
-                texts.append(text_of_part(block))
-    if texts:
-        history.say(role, "\n".join(texts))
+                parts.append(block)
+    add_parts(history, role, parts)

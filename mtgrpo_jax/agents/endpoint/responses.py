@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
-from mtgrpo_jax.agents.endpoint.calls import Call
-from mtgrpo_jax.agents.endpoint.exchange import Answer, Exchange, Json, Role, event, refuse_format, text_of
+from mtgrpo_jax.agents.endpoint.calls import Call, Refusal, call_id
+from mtgrpo_jax.agents.endpoint.exchange import MAX_REQUEST_BYTES, Answer, Exchange, Json, Role, event, refuse_format
 from mtgrpo_jax.agents.endpoint.fields import Fields
-from mtgrpo_jax.agents.endpoint.history import History, call_id
+from mtgrpo_jax.agents.endpoint.history import History
+from mtgrpo_jax.agents.endpoint.namespaces import FlatTools
+from mtgrpo_jax.agents.endpoint.parts import add_message, text_of, text_of_result
 
 _UNSUPPORTED = {
     "conversation": "is not supported, since no conversations are stored. Use previous_response_id.",
@@ -26,19 +29,20 @@ class Response(Exchange):
         self.notice_unused(text)
         self._stores = body.get("store", bool, default=True)
         self._summarises = bool(Fields(body.values.get("reasoning") or {}, "reasoning").values.get("summary"))
+        self._tools = FlatTools(body.objects("tools", []))
         history.say("system", body.get("instructions", str, default=""))
         items = [*self._earlier_items(), *self._new_items()]
         for item in items:
             self._add(history, item)
         self._conversation = [item.values for item in items]
-        return self._call(history.messages(), self._openai_tools(), "max_output_tokens", "stop")
+        return self._call(history.messages(), self._chosen_for_openai(self._tools.tools), "max_output_tokens", "stop")
 
     def _earlier_items(self) -> list[Fields]:
         if not (previous := self.body.get("previous_response_id", str, default="")):
             return []
-        if (items := self.store.conversation(previous)) is None:
+        if (stored := self.store.conversation(previous)) is None:
             raise self.body.refusal("previous_response_id", _NOT_FOUND)
-        return [Fields(item, "the previous response's item") for item in items]
+        return [Fields(item, "the previous response's item") for item in self._from_store(stored)]
 
     def _new_items(self) -> Iterator[Fields]:
         if isinstance(given := self.body.get("input", str | list, default=[]), str):
@@ -48,20 +52,28 @@ class Response(Exchange):
             if _type_of(item) != "item_reference":
                 yield item
             elif stored := self.store.item(item.get("id", str)):
-                yield Fields(stored, item.place)
+                yield Fields(self._from_store(stored), item.place)
             else:
                 raise item.refusal("id", _NOT_FOUND)
+
+    def _from_store(self, text: str) -> Any:
+        """Stored items count towards the request's size, since a short request could name a long one many times."""
+        self._size += len(text)
+        if self._size > MAX_REQUEST_BYTES:
+            raise Refusal(f"A request may have at most {MAX_REQUEST_BYTES >> 20} MiB, with the items that it names.")
+        return json.loads(text)
 
     def _add(self, history: History, item: Fields) -> None:
         match _type_of(item):
             case "message":
-                history.say(item.get("role", Role), text_of(item, "content"))
+                add_message(history, item.get("role", Role), item)
             case "reasoning":
                 history.think(text_of(item, "content") or text_of(item, "summary"))
             case "function_call":
-                history.call(item.get("call_id", str), item.get("name", str), self._arguments(item))
+                history.call(item.get("call_id", str), self._tools.shown_name(item), self._arguments(item))
             case "function_call_output":
-                history.result(item, "call_id", text_of(item, "output"))
+                is_error = item.get("is_error", bool, default=None)
+                history.result(item, "call_id", text_of_result(item, "output"), is_error=is_error)
             case kind:
                 raise item.refusal(
                     "type", f"is {kind!r:.60}. Only messages, reasoning and function calls are supported."
@@ -86,7 +98,7 @@ class Response(Exchange):
                 "type": "function_call",
                 "status": "completed",
                 "call_id": call_id("call", answer.id, index),
-                "name": call.name,
+                **self._tools.naming(call.name),
                 "arguments": json.dumps(call.arguments, ensure_ascii=False),
             }
             for index, call in enumerate(completion.calls)

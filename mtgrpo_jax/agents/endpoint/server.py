@@ -8,29 +8,25 @@ import os
 import re
 import secrets
 import socket
-from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Self
 
 from aiohttp import web
 
-from mtgrpo_jax.agents.endpoint.calls import Call, Model, Refusal
+from mtgrpo_jax.agents.endpoint.account import Account
+from mtgrpo_jax.agents.endpoint.calls import Model, Refusal
 from mtgrpo_jax.agents.endpoint.chat_completions import ChatCompletion
-from mtgrpo_jax.agents.endpoint.exchange import Answer, Exchange, Json
+from mtgrpo_jax.agents.endpoint.exchange import MAX_REQUEST_BYTES, Answer, Exchange, Json
 from mtgrpo_jax.agents.endpoint.messages import AnthropicMessage
 from mtgrpo_jax.agents.endpoint.responses import Response
-from mtgrpo_jax.agents.endpoint.store import ResponseStore
 from mtgrpo_jax.errors import UserError, printable
 from mtgrpo_jax.system.masking import ENDPOINT_KEY_PREFIX, without_endpoint_keys
 
 logger = logging.getLogger(__name__)
 
-MAX_REQUEST_BYTES = 16 * 2**20
 KEEP_ALIVE_SECONDS = 3.0  # below the 5 seconds for which httpx waits by default
 RETRY_SECONDS = 30.0  # for which a call without a key goes on after its client hung up; SDKs retry within 8
 MAX_NOTICES = 100
-KEPT_CALLS = 1024  # of one key, for retries
 
 _COUNT = "/messages/count_tokens"
 _ROUTES: dict[str, type[Exchange]] = {
@@ -56,69 +52,6 @@ class _KeyEnded(_HttpRefusal):
         super().__init__(401, "The API key's episode has ended.")
 
 
-@dataclass(eq=False)
-class _Try:
-    digest: bytes
-    task: "asyncio.Task[Answer | Exception]"
-    waiting: int = 0
-    is_delivered: bool = False
-    timer: asyncio.TimerHandle | None = None
-
-
-class _Account:
-    """All that belongs to one key. It keeps its calls, so that a retry gets its first try's reply and is no new turn.
-
-    Sampling outlives a client that hangs up, since its retry may follow. With `patience`, for so many seconds.
-    """
-
-    def __init__(self, model: Model, patience: float | None = None) -> None:
-        self.model = model
-        self.store = ResponseStore()
-        self.is_open = True
-        self._patience = patience
-        self._recent: deque[_Try] = deque(maxlen=KEPT_CALLS)
-        self._running: set[asyncio.Task[Answer | Exception]] = set()
-
-    @contextlib.contextmanager
-    def sampling(self, call: Call, digest: bytes, *, is_retry: bool) -> Iterator["asyncio.Task[Answer | Exception]"]:
-        """The task that answers the request with this digest. Leaving without an exception counts as delivery.
-
-        Not every client marks its retries, so a request also counts as one if its like was hung up on.
-        """
-        same = [each for each in self._recent if each.digest == digest and not each.task.cancelled()]
-        same = [each for each in same if is_retry or not (each.is_delivered or each.waiting)]
-        if same:  # of equal requests, the one to be retried is the latest that nobody has received or waits for
-            chosen = min(reversed(same), key=lambda each: (each.is_delivered, each.waiting))
-        else:
-            self._recent.append(chosen := _Try(digest, asyncio.create_task(self._answer(call))))
-            self._running.add(chosen.task)
-            chosen.task.add_done_callback(self._running.discard)
-        if chosen.timer:
-            chosen.timer.cancel()
-        chosen.waiting += 1
-        try:
-            yield chosen.task
-            chosen.is_delivered = True
-        finally:
-            chosen.waiting -= 1
-            if self._patience is not None and not (chosen.waiting or chosen.task.done()):
-                chosen.timer = asyncio.get_running_loop().call_later(self._patience, chosen.task.cancel)
-
-    def close(self) -> None:
-        self.is_open = False
-        for task in self._running:
-            task.cancel()
-
-    async def _answer(self, call: Call) -> Answer | Exception:
-        try:
-            return Answer(await self.model.complete(call))
-        except Exception as error:
-            # A refusal is kept for a retry, but not its frames, which hold the whole request.
-            if isinstance(error, Refusal):
-                error.__traceback__ = error.__context__ = error.__cause__ = None
-            return error
-
-
 class Endpoint:
     """Serves OpenAI's and Anthropic's APIs on loopback, within `async with`. Call its methods on that event loop.
 
@@ -127,8 +60,8 @@ class Endpoint:
 
     def __init__(self, model_name: str, *, port: int = 0, default: Model | None = None) -> None:
         self.model_name, self._port = model_name, port
-        self._accounts: dict[str, _Account] = {}
-        self._default = None if default is None else _Account(default, RETRY_SECONDS)
+        self._accounts: dict[str, Account] = {}
+        self._default = None if default is None else Account(default, RETRY_SECONDS)
         self._noticed: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -156,7 +89,7 @@ class Endpoint:
     def key(self, model: Model) -> Iterator[str]:
         """A new API key for `model`. On leaving, its calls in flight are cancelled and its responses forgotten."""
         key = ENDPOINT_KEY_PREFIX + secrets.token_hex(24)
-        self._accounts[key] = _Account(model)
+        self._accounts[key] = Account(model)
         try:
             yield key
         finally:
@@ -179,9 +112,9 @@ class Endpoint:
             raw = await _body(request)
             if not account.is_open:
                 raise _KeyEnded
-            exchange = form(raw, self.model_name, account.store, self._notice)
+            exchange = form(raw, self.model_name, account.store, self._notice, request.headers.get("User-Agent", ""))
             if route == _COUNT:
-                return web.json_response({"input_tokens": account.model.count_tokens(exchange.call)})
+                return web.json_response({"input_tokens": await account.model.count_tokens(exchange.call)})
             digest = hashlib.blake2b(route.encode() + raw, digest_size=16).digest()
             is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
             with account.sampling(exchange.call, digest, is_retry=is_retry) as task:
@@ -216,7 +149,7 @@ class Endpoint:
         await stream.write_eof(events)
         return stream
 
-    def _account(self, request: web.Request) -> _Account:
+    def _account(self, request: web.Request) -> Account:
         headers = request.headers
         for key in (headers.get("Authorization", "").rpartition(" ")[2], headers.get("X-Api-Key", "")):
             if key in self._accounts:

@@ -35,21 +35,22 @@ class ResponseStore:
         while self.bytes > self._max_bytes:
             self.bytes -= len(self._entries.popitem(last=False)[1][1]) + _ENTRY_BYTES
 
-    def conversation(self, response_id: str) -> list[Item] | None:
-        """All items up to and with that response's output."""
+    def conversation(self, response_id: str) -> str | None:
+        """The JSON of all items up to and with that response's output."""
         name, texts = f"response {response_id}", []
         while name:
             if name not in self._entries:
                 return None
             name, text = self._entries[name]
             texts.append(text)
-        return json.loads(f"[{','.join(texts[:0:-1])}]")
+        return f"[{','.join(texts[:0:-1])}]"
 
-    def item(self, item_id: str) -> Item | None:
+    def item(self, item_id: str) -> str | None:
+        """The JSON of one item of a response's output."""
         if (name := f"item {item_id}") not in self._entries:
             return None
         self._entries.move_to_end(name)
-        return json.loads(self._entries[name][1])
+        return self._entries[name][1]
 
     def _put(self, name: str, before: str, text: str) -> None:
         if name in self._entries:

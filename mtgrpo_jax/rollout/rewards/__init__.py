@@ -1,12 +1,16 @@
 """The built-in outcome rewards. Each lies between 0 and 1."""
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
 from mtgrpo_jax.chat.replies import REPLY_TAGS
-from mtgrpo_jax.episode import Episode, Task
+from mtgrpo_jax.episode import Episode, Task, ToolCall
 from mtgrpo_jax.rollout.matching import matches, mentions, normalise
 from mtgrpo_jax.rollout.numbers import as_number, final_number
+
+logger = logging.getLogger(__name__)
 
 __all__ = [
     "BUILT_IN",
@@ -45,9 +49,25 @@ def numeric(episode: Episode) -> float:
 
 
 def tool_coverage(episode: Episode) -> float:
-    """The share of the task's `expected_tools` that were called successfully; 0 if it names none."""
+    """The share of the task's `expected_tools` whose call is known to have worked; 0 if it names none."""
     expected = set(expected_names(episode.task))
-    return len(expected & {call.name for call in episode.calls if call.ok}) / max(len(expected), 1)
+    calls = [call for call in episode.calls if call.name in expected]
+    if any(not call.confirmed for call in calls):
+        _warn_of_unconfirmed_calls()
+    return len({call.name for call in calls if _worked(call)}) / max(len(expected), 1)
+
+
+def _worked(call: ToolCall) -> bool:
+    return call.ok and call.confirmed
+
+
+@functools.cache
+def _warn_of_unconfirmed_calls() -> None:
+    logger.warning(
+        "expected_tools does not pay for a call of your agent that may have failed. OpenAI's APIs do not mark a tool's "
+        "error: say how one looks, as in --config.env.agent_tool_error='^Error', and all other results count as having "
+        "worked. A call that ends the agent has no result, so leave its tool out of the tasks' expected_tools."
+    )
 
 
 def expected_tools(episode: Episode) -> float:
@@ -55,10 +75,12 @@ def expected_tools(episode: Episode) -> float:
     coverage, calls = tool_coverage(episode), episode.calls
     if not _finished(episode):
         return 0.3 * coverage
+    if episode.end_reason == "answer" and (last := episode.turns[-1:]) and not last[0].ran_calls:
+        calls = calls[: len(calls) - len(last[0].calls)]  # an agent's call such as final_answer is only its reply
     # Only a reply's last number can earn the half, so listing guesses gains nothing.
     answer = max(exact_match(episode), numeric(episode) / 2) if episode.task.answers else coverage
     # An episode without errors counts as recovered, or failing on purpose would pay.
-    recovered = bool(calls) and calls[-1].ok
+    recovered = bool(calls) and _worked(calls[-1])
     economy = coverage * len(set(expected_names(episode.task))) / max(len(calls), 1)
     return 0.3 * coverage + 0.5 * answer + 0.1 * coverage * (recovered + economy)
 
@@ -72,6 +94,8 @@ def well_formed(episode: Episode) -> float:
 def _finished(episode: Episode) -> bool:
     if episode.end_reason == "done" and episode.turns[-1].calls:  # a call ended it, so no reply could follow
         return True
+    if episode.end_reason == "answer" and any(call.ok for turn in episode.turns[-1:] for call in turn.calls):
+        return True  # an agent finished with that call
     return episode.end_reason in ("answer", "done") and bool(episode.answer)
 
 

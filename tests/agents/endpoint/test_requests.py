@@ -88,6 +88,8 @@ def test_a_last_message_of_the_assistant_is_a_prefill_for_openai_only_if_the_req
     [
         (CHAT, "auto", ["add", "b"]),
         (CHAT, "none", []),
+        (CHAT, "required", ["add", "b"]),
+        (MESSAGES, {"type": "any"}, ["add", "b"]),
         (CHAT, {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[CHAT][1:]}}, ["b"]),
         (RESPONSES, {"type": "allowed_tools", "mode": "auto", "tools": TOOLS[RESPONSES][1:]}, ["b"]),
         (MESSAGES, {"type": "none"}, []),
@@ -129,10 +131,9 @@ def parts(kind):
 
 REFUSED = [
     (CHAT, {"n": 2}, "n above 1"),
-    *((route, {"tool_choice": "required"}, "forced tool") for route in (CHAT, RESPONSES)),
     (CHAT, {"tool_choice": {"type": "function", "function": {"name": "add"}}}, "forced tool"),
-    (RESPONSES, {"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": []}}, "forced tool"),
-    *((MESSAGES, {"tool_choice": {"type": kind}}, "forced tool") for kind in ("any", "tool")),
+    (MESSAGES, {"tool_choice": {"type": "tool"}}, "forced tool"),
+    (RESPONSES, {"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom"}]}]}, "Only function"),
     *((CHAT, {"response_format": {"type": kind}}, "JSON schema") for kind in ("json_schema", "json_object")),
     (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format asks for a JSON schema"),
     (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "JSON schema"),
@@ -144,7 +145,6 @@ REFUSED = [
     ),
     *((RESPONSES, {"input": parts(kind)}, "no images") for kind in ("input_image", "input_file")),
     *((MESSAGES, {"messages": parts(kind)}, "no images") for kind in ("image", "document")),
-    (MESSAGES, {"messages": [says("user", [{"type": "tool_result", "content": [{"type": "image"}]}])]}, "no images"),
     (CHAT, {"modalities": ["text", "audio"]}, "no audio"),
     (CHAT, {"web_search_options": {}}, "hosted tool"),
     (CHAT, {"functions": [{"name": "add"}]}, "Use tools"),
@@ -260,6 +260,10 @@ def test_a_full_store_drops_what_was_used_longest_ago_and_store_false_keeps_noth
     for number in range(10):
         stored_response(store, [says("user", f"{number}" * 5000)])
         going_on = stored_response(store, ASK, previous_response_id=going_on)["id"]
-    assert store.bytes <= 50_000 and len(store.conversation(going_on)) == 22 and store.conversation(old) is None
+    assert (
+        store.bytes <= 50_000
+        and len(json.loads(store.conversation(going_on))) == 22
+        and store.conversation(old) is None
+    )
     exchange = read(RESPONSES, asking(RESPONSES) | {"store": False}, store=store)
     assert store.conversation(exchange.reply(Answer(Completion("", "", [], "stop", 1, 1)))["id"]) is None

@@ -123,6 +123,23 @@ def test_without_keys_a_call_that_nobody_waits_for_is_given_up(monkeypatch):
         assert content(served.post(CHAT, asking(CHAT), RETRY | {"Authorization": ""})) == "One."
 
 
+@pytest.mark.parametrize(("keyless", "live_first"), [(True, False), (True, True), (False, False)])
+def test_a_call_whose_client_has_gone_gives_way_to_a_live_one(keyless, live_first, monkeypatch):
+    monkeypatch.setattr(server, "RETRY_SECONDS", 999)
+    headers, other = {"Authorization": ""} if keyless else {}, asking(CHAT, user="another")
+    with Served("One.", keyless=keyless) as served:
+        served.script.gate.clear()
+        live = served.send(CHAT, other, headers) if live_first else None
+        with contextlib.closing(served.send(CHAT, asking(CHAT), headers)):
+            until(lambda: served.script.started == 1 + live_first)
+        settle(served)
+        live = live or served.send(CHAT, other, headers)
+        until(lambda: served.script.cancelled == 1)
+        served.on_loop(served.script.gate.set)
+        assert content(received(live)) == "One."
+    assert len(served.episode().turns) == 1
+
+
 def test_without_keys_programs_may_call_and_web_pages_may_not():
     with Served("One.", keyless=True) as served:
         for headers in ({"Origin": "null"}, {"Origin": served.url[:-3]}, {"Host": "localhost.example"}):
