@@ -1,6 +1,11 @@
-"""Gated DeltaNet, the recurrent layer of Qwen3.5, and how it runs on a tree."""
+"""Gated DeltaNet, the recurrent layer of Qwen3.5, and how it runs on a tree.
+
+Its heads are split over the devices in *bundles*. A bundle has some key heads and the value heads that share them, so
+a device convolves its own bundle and runs the rule on it, with no need of another's.
+"""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,45 +14,52 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
+from mtgrpo_jax.model import context
+from mtgrpo_jax.model.architecture import Recurrent
 from mtgrpo_jax.model.array_types import Array, Float, Int
+from mtgrpo_jax.model.chunks import Chunks
 from mtgrpo_jax.model.kernels.delta_rule import delta_rule
-from mtgrpo_jax.model.linear import Dropout, Hidden, Linear, parameter
+from mtgrpo_jax.model.kernels.delta_schedule import CHUNK as CHUNK
+from mtgrpo_jax.model.kernels.delta_schedule import Schedule, tree_schedule
+from mtgrpo_jax.model.linear import Dropout, Hidden, Linear, parameter, project_together
 from mtgrpo_jax.model.norm import RmsNorm, normalised
 from mtgrpo_jax.model.spec import ModelSpec
 
-CHUNK = 64  # nodes
+
+class Inputs(NamedTuple):
+    """Of the convolution and the rule. For one bundle of one tree, the leading axes are left out."""
+
+    x: Float[Array, "*trees nodes channels"]  # queries, keys and values, side by side
+    taps: Float[Array, "lags channels"]  # for the node itself, for its parent and so on
+    g: Float[Array, "*trees nodes heads"]
+    log_beta: Float[Array, "*trees nodes heads"]
 
 
 class RuleInputs(NamedTuple):
-    q: Float[Array, "trees nodes heads key_dim"]
-    k: Float[Array, "trees nodes heads key_dim"]
-    v: Float[Array, "trees nodes heads value_dim"]
-    g: Float[Array, "trees nodes heads"]
-    beta: Float[Array, "trees nodes heads"]
+    q: Float[Array, "nodes heads key_dim"]
+    k: Float[Array, "nodes heads key_dim"]
+    v: Float[Array, "nodes heads value_dim"]
+    g: Float[Array, "nodes heads"]
+    beta: Float[Array, "nodes heads"]
 
 
-class Recurrence(NamedTuple):
-    """Knows which token follows which, as `Attend` knows who sees whom. Both also take and give a sampler's states."""
-
-    # With (x, states, layer): x at each token, at its parent, and so on for the width of the convolution.
-    history: Callable[[Hidden, Any, Array], tuple[list[Hidden], Any]]
-    rule: Callable[[RuleInputs, Any, Array], tuple[Array, Any]]
+# Knows which token follows which, as `Attend` knows who sees whom. With (spec, inputs, a sampler's states, layer) it
+# returns the outputs by head, and the states.
+Recurrence = Callable[[ModelSpec, Inputs, Any, Array], tuple[Array, Any]]
 
 
 class Convolution(nnx.Module):
     def __init__(self, spec: ModelSpec, channels: int, width: int) -> None:
         self.weight = parameter(spec, (width, 1, channels), ())
 
-    def __call__(self, history: list[Hidden]) -> Hidden:
-        taps = self.weight[...].astype(jnp.float32)[::-1, 0]
-        return jax.nn.silu(sum(tap * x for tap, x in zip(taps, history, strict=True)))
+    def taps(self) -> Float[Array, "lags channels"]:
+        return self.weight[...].astype(jnp.float32)[::-1, 0]
 
 
 class DeltaNet(nnx.Module):
     def __init__(self, spec: ModelSpec) -> None:
-        self.spec, hidden, sizes = spec, spec.architecture.hidden, spec.architecture.recurrent
-        assert sizes is not None
-        self.sizes, values = sizes, sizes.heads * sizes.value_dim
+        self.spec, hidden, sizes = spec, spec.architecture.hidden, sizes_of(spec)
+        values = sizes.heads * sizes.value_dim
         inward = functools.partial(Linear, spec, axes=("embed", "heads"), bias=False)
         self.in_proj_qkv = inward("in_proj_qkv", (hidden, sizes.channels))
         self.in_proj_z = inward("in_proj_z", (hidden, values))
@@ -61,44 +73,92 @@ class DeltaNet(nnx.Module):
     def __call__(
         self, x: Hidden, recurrence: Recurrence, states: Any, dropout: Dropout | None, layer: Array
     ) -> tuple[Hidden, Any]:
-        sizes, keys = self.sizes, self.sizes.key_heads * self.sizes.key_dim
-        history, states = recurrence.history(self.in_proj_qkv(x, dropout, layer), states, layer)
-        q, k, v = jnp.split(self.conv1d(history), [keys, 2 * keys], axis=-1)
-        a, b = (projection(x, dropout, layer).astype(jnp.float32) for projection in (self.in_proj_a, self.in_proj_b))
-        g = -jnp.exp(self.A_log[...].astype(jnp.float32)) * jax.nn.softplus(a + self.dt_bias[...])
-        v = v.reshape(*x.shape[:2], sizes.heads, -1)
-        inputs = RuleInputs(self._scaled_to(sizes.key_dim**-0.5, q), self._scaled_to(1.0, k), v, g, jax.nn.sigmoid(b))
-        out, states = recurrence.rule(inputs, states, layer)
-        gate = jax.nn.silu(self.in_proj_z(x, dropout, layer).astype(jnp.float32))
-        return self.out_proj((self.norm(out).reshape(gate.shape) * gate).astype(x.dtype), dropout, layer), states
-
-    def _scaled_to(self, length: float, x: Array) -> Array:
-        """Each key head with that L2 norm, repeated for the value heads that share it."""
-        size = self.sizes.key_dim
-        x = normalised(self.spec, 1e-6 / size, x.reshape(*x.shape[:2], -1, size), jnp.full(size, length * size**-0.5))
-        return jnp.repeat(x, self.sizes.heads // self.sizes.key_heads, axis=2)
+        projections = self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a
+        qkv, z, b, a = project_together(projections, x, dropout, layer)
+        step = jax.nn.softplus(a.astype(jnp.float32) + self.dt_bias[...])
+        inputs = Inputs(
+            x=qkv,
+            taps=self.conv1d.taps(),
+            g=-jnp.exp(self.A_log[...].astype(jnp.float32)) * step,
+            log_beta=jax.nn.log_sigmoid(b.astype(jnp.float32)),
+        )
+        out, states = recurrence(self.spec, inputs, states, layer)
+        gated = self.norm(out.astype(jnp.float32)).reshape(z.shape) * jax.nn.silu(z.astype(jnp.float32))
+        return self.out_proj(gated.astype(x.dtype), dropout, layer), states
 
 
-class Chunks(NamedTuple):
-    """Each tree cut into the chunks of `delta_rule`. Out of range stands for none."""
+def sizes_of(spec: ModelSpec) -> Recurrent:
+    assert spec.architecture.recurrent is not None
+    return spec.architecture.recurrent
 
-    nodes: Int[Array, "trees chunks size"]
-    links: Int[Array, "trees chunks"]  # the place of the node that the chunk continues, or -1
-    places: Int[Array, "trees nodes"]  # of each node in `nodes`, flattened
-    parents: Int[Array, "trees nodes"]
+
+def tensor_bundles(spec: ModelSpec) -> int:
+    """Where `mesh.tensor` does not divide the key heads, each of its devices computes them all."""
+    devices = spec.layout.mesh.shape["tensor"]
+    return 1 if sizes_of(spec).key_heads % devices else devices
+
+
+def in_bundles(spec: ModelSpec, inputs: Inputs, bundles: int) -> Inputs:
+    """Splits the last axis of each array into [bundles, its part]."""
+    keys = sizes_of(spec).key_heads * sizes_of(spec).key_dim
+
+    def split(array: Array) -> Array:
+        return array.reshape(*array.shape[:-1], bundles, -1)
+
+    def regrouped(array: Array) -> Array:
+        if bundles == 1:
+            return split(array)
+        return jnp.concatenate([split(part) for part in jnp.split(array, [keys, 2 * keys], axis=-1)], axis=-1)
+
+    return Inputs(
+        x=regrouped(inputs.x), taps=regrouped(inputs.taps), g=split(inputs.g), log_beta=split(inputs.log_beta)
+    )
+
+
+def kernel_layer(spec: ModelSpec, inputs: Inputs, name: str = "delta") -> Any:
+    """Describes this bundle to the Triton kernels. `name` is the one under which they are tuned."""
+    from mtgrpo_jax.model.kernels.delta_tiles import Layer
+
+    sizes, heads = sizes_of(spec), inputs.g.shape[-1]
+    return Layer(
+        capability=spec.capability,
+        variant=spec.variant(name),
+        dtype=inputs.x.dtype,
+        heads=heads,
+        key_heads=heads * sizes.key_heads // sizes.heads,
+        key_dim=sizes.key_dim,
+        value_dim=sizes.value_dim,
+        conv_width=sizes.conv_width,
+    )
 
 
 def take(x: Array, indices: Array) -> Array:
     return jnp.take(x, indices, axis=0, mode="fill", fill_value=0)
 
 
-def ancestors(x: Array, parents: Int[Array, " nodes"], count: int) -> list[Array]:
-    """x at each node, at its parent and so on, with zeros above a root."""
-    found, above = [x], parents
+def ancestors(parents: Int[Array, " nodes"], count: int) -> Int[Array, "count nodes"]:
+    """Returns each node itself, its parent and so on. Above a root they are out of range."""
+    found = [jnp.arange(len(parents))]
     for _ in range(count - 1):
-        found.append(take(x, above))
-        above = jnp.take(parents, above, mode="fill", fill_value=len(parents))
-    return found
+        found.append(jnp.take(parents, found[-1], mode="fill", fill_value=len(parents)))
+    return jnp.stack(found)
+
+
+def rule_inputs(spec: ModelSpec, inputs: Inputs, history: list[Array]) -> RuleInputs:
+    """The plain form of the convolution and the norms. `history` has x at each node, at its parent and so on."""
+    sizes, heads = sizes_of(spec), inputs.g.shape[-1]
+    size, sharing = sizes.key_dim, sizes.heads // sizes.key_heads
+    keys = heads // sharing * size
+    convolved = jax.nn.silu(sum(tap * x for tap, x in zip(inputs.taps, history, strict=True)))
+    q, k, v = jnp.split(convolved, [keys, 2 * keys], axis=-1)
+
+    def scaled_to(length: float, x: Array) -> Array:
+        """Each key head with that L2 norm, repeated for the value heads that share it."""
+        x = normalised(spec, 1e-6 / size, x.reshape(len(x), -1, size), jnp.full(size, length * size**-0.5))
+        return jnp.repeat(x, sharing, axis=1)
+
+    v = v.reshape(len(v), heads, -1)
+    return RuleInputs(q=scaled_to(size**-0.5, q), k=scaled_to(1.0, k), v=v, g=inputs.g, beta=jnp.exp(inputs.log_beta))
 
 
 def in_chunks(inputs: RuleInputs, nodes: Array, places: Array, *arguments: Any) -> tuple[Array, Any]:
@@ -109,25 +169,40 @@ def in_chunks(inputs: RuleInputs, nodes: Array, places: Array, *arguments: Any) 
 
 
 def tree_recurrence(spec: ModelSpec, chunks: Chunks, subtree_end: Int[Array, "trees nodes"]) -> Recurrence:
-    sizes = spec.architecture.recurrent
-    assert sizes is not None
+    layout, sizes = spec.layout, sizes_of(spec)
+    context_bundles = math.gcd(sizes.key_heads // tensor_bundles(spec), layout.context)
+    whole = layout.sharding(subtree_end.shape, ("whole_trees",)).spec
+    schedules = jax.vmap(functools.partial(_schedule, sizes.conv_width))(chunks, subtree_end)
 
-    def history(x: Hidden, states: None, layer: Array) -> tuple[list[Hidden], None]:
-        return jax.vmap(lambda x, parents: ancestors(x, parents, sizes.conv_width))(x, chunks.parents), None
+    def local(inputs: Inputs, *trees: Any) -> Array:
+        x, g, log_beta = (context.to_whole_trees(each)[:, :, 0] for each in (inputs.x, inputs.g, inputs.log_beta))
+        taps, outs = context.own_heads(inputs.taps, axis=1)[:, 0], []
+        for n in range(len(x)):
+            tree = jax.tree.map(lambda array, n=n: array[n], trees)
+            outs.append(_on_tree(spec, Inputs(x=x[n], taps=taps, g=g[n], log_beta=log_beta[n]), *tree))
+        return context.to_parts(jnp.stack(outs)[:, :, None], context_bundles)
 
-    def one_tree(tree: tuple[RuleInputs, Chunks, Array]) -> Array:
-        inputs, (nodes, links, places, _), ends = tree
-        sees = (nodes[:, None, :] <= nodes[:, :, None]) & (nodes[:, :, None] < take(ends, nodes)[:, None, :])
-        return in_chunks(inputs, nodes, places, sees, links)[0]
+    def run(spec: ModelSpec, inputs: Inputs, states: None, layer: Array) -> tuple[Array, None]:
+        inputs = in_bundles(spec, inputs, tensor_bundles(spec) * context_bundles)
+        by_node = layout.sharding(inputs.g.shape, ("trees", None, "heads")).spec
+        specs = Inputs(x=by_node, taps=P(None, by_node[2]), g=by_node, log_beta=by_node), whole, whole  # type: ignore[arg-type]
+        sharded = jax.shard_map(local, mesh=layout.mesh, in_specs=specs, out_specs=by_node, check_vma=False)
+        out = sharded(inputs, chunks, schedules)
+        return out.reshape(*out.shape[:2], sizes.heads, sizes.value_dim), None
 
-    def local(*trees: Any) -> Array:
-        each = (jax.tree.map(lambda x, n=n: x[n], trees) for n in range(len(trees[-1])))
-        return jnp.stack([one_tree(tree) for tree in each])
+    return run
 
-    def rule(inputs: RuleInputs, states: None, layer: Array) -> tuple[Array, None]:
-        heads = spec.layout.sharding(inputs.g.shape, ("trees", None, "heads")).spec  # so no device needs another's
-        specs = heads, P(heads[0]), P(heads[0])
-        sharded = jax.shard_map(local, mesh=spec.layout.mesh, in_specs=specs, out_specs=heads, check_vma=False)
-        return sharded(inputs, chunks, subtree_end), None
 
-    return Recurrence(history, rule)
+def _schedule(conv_width: int, chunks: Chunks, subtree_end: Array) -> Schedule:
+    nodes, links, places, parents = chunks
+    sees = (nodes[:, None, :] <= nodes[:, :, None]) & (nodes[:, :, None] < take(subtree_end, nodes)[:, None, :])
+    return tree_schedule(nodes, links, places, ancestors(parents, conv_width), subtree_end, sees)
+
+
+def _on_tree(spec: ModelSpec, inputs: Inputs, chunks: Chunks, plan: Schedule) -> Array:
+    if spec.delta_kernel:
+        from mtgrpo_jax.model.kernels import delta_chunks
+
+        return delta_chunks.on_tree(kernel_layer(spec, inputs), *inputs, plan)
+    history = [inputs.x, *(take(inputs.x, above) for above in plan.ancestors[1:])]
+    return in_chunks(rule_inputs(spec, inputs, history), chunks.nodes, chunks.places, plan.sees, chunks.links)[0]
