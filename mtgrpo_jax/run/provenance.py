@@ -130,7 +130,7 @@ def _training_digests(run: Provenance) -> dict[str, str]:
 def _scoring(run: Provenance) -> dict[str, Any]:
     """Returns what decides an episode's reward. Code counts by its content and not its file, so a project may move."""
     settings, rewards = flatten(dataclasses.asdict(run.config)), run.scorer.rewards
-    found = {name: settings[name] for name in (*EPISODE_SETTINGS, "judge.model")}
+    found = {name: settings[name] for name in (*EPISODE_SETTINGS, "judge.model", "judge.context_tokens")}
     found |= {"judge.rubric": run.scorer.rubric}
     for kind, chosen in {"reward": rewards.outcome, "turn_reward": rewards.turn, "group_reward": rewards.group}.items():
         found[f"env.{kind}s"] = [reward.name.rpartition(":")[2] for reward in chosen]
