@@ -1,7 +1,7 @@
 """Which sequences have a place in the embedded sampler's cache, when there is no room for all.
 
 If all took turns, each would be evicted while it waits for a tool, and computed again for every turn. So the oldest
-get places that are large enough to grow in, and keep them across tool calls. The others wait until a place is free.
+get places with room to grow in, and keep them across tool calls. The others wait until a place is free.
 """
 
 import bisect
@@ -23,6 +23,8 @@ LONGEST_PATIENCE = 10.0
 # A branch starts from the state where it leaves the sequence before it. The next branch needs that state, the one
 # after this branch's prompt, or the one after its reply.
 _STATES_OF_A_NEW_BRANCH = 3
+# Of the growth that a sequence has ahead. All of it would leave half of the cache empty, and the bursts small.
+_RESERVED_GROWTH = 0.5
 _REMEMBERED_GROWTHS = 256
 _REMEMBERED_GROUPS = 4096
 
@@ -105,7 +107,7 @@ class Admission:
             shared = bisect.bisect(path, False, key=lambda slot: not is_counted[slot])
             is_counted[path[shared:]] = True
             own_states = _STATES_OF_A_NEW_BRANCH if key.branch and sequence.turns == 1 else 1
-            slots += self._expected_length(sequence, usual_growth) - shared
+            slots += self._reserved_length(sequence, usual_growth) - shared
             states += own_states
             if places and (slots > self._index.size or (self._states is not None and states > self._states)):
                 break
@@ -132,15 +134,16 @@ class Admission:
             if key in asking or (sequence.seen_at > overdue and not sequence.is_superseded)
         }
 
-    def _expected_length(self, sequence: _Sequence, usual_growth: int | None) -> int:
-        """It grows as much as the sequences that have ended. Until one has, it keeps its own pace."""
+    def _reserved_length(self, sequence: _Sequence, usual_growth: int | None) -> int:
+        """A sequence is taken to grow as much as those that have ended. Until one has, it keeps its own pace."""
         if usual_growth is None:
             turns = sequence.earlier_turns + sequence.turns
             turns_left = max(self._config.max_turns - turns, turns)
             expected = sequence.length + (sequence.length - sequence.first_length) * turns_left // turns
         else:
             expected = sequence.first_length + usual_growth
-        return max(sequence.requested_length, min(expected, self._config.max_episode_tokens))
+        ahead = min(expected, self._config.max_episode_tokens) - sequence.length
+        return max(sequence.requested_length, sequence.length + int(_RESERVED_GROWTH * ahead))
 
     def _group_age(self, key: EpisodeKey) -> int:
         """A group's episodes share their prompt, so they run together. It outlasts an episode's change of branch."""

@@ -62,7 +62,13 @@ def test_samples_do_not_depend_on_batching(tiny_model, plain, settings, devices,
 def test_ids_follow_the_models_distribution(tiny_model, temperature, top_p):
     sampler, _ = make_sampler(tiny_model("qwen3"))
     sampling, count = Sampling(1, temperature, top_p, STOPS), 4000
-    draws = drive(sampler, [sampler.generate(EpisodeKey(0, "eval", 0, 0, n), RESULT, sampling) for n in range(count)])
+
+    async def draw(key):
+        generation = await sampler.generate(key, RESULT, sampling)
+        sampler.release(key)
+        return generation
+
+    draws = drive(sampler, [draw(EpisodeKey(0, "eval", 0, 0, n)) for n in range(count)])
     with torch.no_grad():
         full = (torch_model(tiny_model("qwen3"))(torch.tensor([RESULT])).logits[0, -1] / (temperature or 1)).softmax(-1)
     ordered, order = full.sort(descending=True)
