@@ -22,7 +22,7 @@ from mtgrpo_jax.learn.samples import (
     with_predictions,
     without_zero_advantages,
 )
-from mtgrpo_jax.learn.trees import Shape, empty_trees, pack
+from mtgrpo_jax.learn.trees import Buckets, Shape, empty_trees, pack
 from mtgrpo_jax.learn.update import grpo_objective
 
 MESH = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2}
@@ -112,6 +112,33 @@ def test_any_split_gives_the_same_gradient(tiny_model, on_rows, loss, seed, shuf
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_mesh_gives_the_gradient_of_one_device(tiny_model, on_rows, loss):
     assert relative_error(gradient(tiny_model("qwen3"), loss, 0, one_tree, MESH, devices=8), on_rows(loss, 0)) < 1e-5
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("loss", "attention"), [("gspo", "blockwise"), ("gae", "xla")])
+def test_so_do_trees_whose_tokens_are_split(tiny_model, on_rows, loss, attention):
+    """Four devices share two key-value heads, and an episode's ratio is a mean over all of them."""
+    mesh = {"mesh.fsdp": 2, "mesh.context": 4}
+    result = gradient(tiny_model("qwen3"), loss, 0, one_tree, mesh, devices=8, attention=attention)
+    assert relative_error(result, on_rows(loss, 0)) < 1e-5
+
+
+@pytest.mark.soak
+def test_in_bfloat16_split_tokens_add_no_error(tiny_model, on_rows):
+    def error(devices):
+        settings = {"model.dtype": "bfloat16", "mesh.context": devices}
+        result = gradient(tiny_model("qwen3"), "cispo", 0, one_tree, settings, devices=devices)
+        return relative_error(result, on_rows("cispo", 0))
+
+    assert error(4) < 1.3 * error(1) < 0.2
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(budget=st.integers(16, 200_000), context=st.integers(2, 16))
+def test_the_devices_on_context_divide_every_bucket_and_the_budget_fits_the_largest(budget, context):
+    buckets = Buckets(budget, 0, context=context)
+    assert all(nodes % (16 * context) == 0 for nodes in (*buckets.sizes, buckets.stride))
+    assert budget <= buckets.sizes[-1] < budget + 128 * context
 
 
 @pytest.mark.slow

@@ -2,12 +2,16 @@
 
 import dataclasses
 import heapq
+import json
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 from generating import as_if_on_gpu
 from published_models import MODELS
+from running import REPOSITORY, environment
 from tiny_models import VOCAB, flat, make_learner, perturb, random_groups, relative_error
 
 from benchmarks.agent_batch import agent_episodes
@@ -21,6 +25,7 @@ from mtgrpo_jax.model.checks import comparison
 from mtgrpo_jax.model.checks import tree_attention as checks
 from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.kernels import tree_attention
+from mtgrpo_jax.model.kernels.launch import shared_bytes
 from mtgrpo_jax.model.sharding import Layout, make_layout
 
 MULTIPROCESSORS = 132  # of an H100, each of which holds one program
@@ -138,3 +143,15 @@ def test_a_trial_runs_one_kernel_and_gives_the_same_with_each_tiling(tiny_model,
     assert [call[0].__name__ for call in launched] == [name] * 3
     assert len({call[3] for call in launched}) == 3
     assert max(relative_error(other, results[0]) for other in results[1:]) < 1e-4
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_other_tilings_fit_the_card_without_spills(capability):
+    cases = [f"tree {dim} variant {variant}" for dim in (64, 128, 256) for variant in (1, 2)]
+    command = [sys.executable, REPOSITORY / "tests" / "kernel_compile.py", str(capability), *cases]
+    printed = subprocess.check_output(command, text=True, env=environment(TRITON_INTERPRET="0"))
+    reports = list(map(json.loads, printed.splitlines()))
+    assert len(reports) == 3 * len(cases)
+    for report in reports:
+        assert report["shared"] <= shared_bytes(capability) and not report["spilled"], report

@@ -59,6 +59,7 @@ def test_logprobs_through_the_kernels_match_transformers(tiny_model):
     [
         pytest.param("llama", MESH | {"model.lora_rank": 4, "model.quantise": "int8"}, 4, marks=pytest.mark.slow),
         ("gpt_oss", ON_EXPERTS, 1),
+        pytest.param("qwen3_moe", ON_EXPERTS | {"mesh.context": 2}, 4, marks=pytest.mark.soak),
         pytest.param("qwen3_5_moe", {"model.lora_rank": 4, "mesh.tensor": 2}, 2, marks=pytest.mark.slow),
     ],
 )
