@@ -48,12 +48,13 @@ def compile_only(case, *inputs, kernel, name, out_type, grid, compute_capability
     return [jnp.zeros(like.shape, like.dtype) for like in out_type]
 
 
-def tree(capability, dim, dtype="bfloat16", window=None):
-    tiles, nodes = tree_attention.tilings(capability, dim, dtype), jnp.zeros((1, 16384), jnp.int32)
+def tree(capability, dim, dtype="bfloat16", window=None, variant=0):
+    tiles, nodes = tree_attention.tilings(capability, dim, dtype, [variant] * 3), jnp.zeros((1, 16384), jnp.int32)
     plan = tree_attention.schedule(tiles, nodes, nodes, window)
     q, k = (jnp.zeros((1, 16384, heads, dim), dtype) for heads in (16, 4))
     sinks = jnp.zeros(16) if window else None
-    jax.vjp(lambda *x: tree_attention.tree_attention(capability, tiles, *x, plan, sinks), q, k, k)[1](q)
+    key_parts = 1 if dim == 128 else 2
+    jax.vjp(lambda *x: tree_attention.tree_attention(capability, tiles, *x, plan, sinks, key_parts), q, k, k)[1](q)
 
 
 def cache(capability, dim, dtype="bfloat16", window=None):
@@ -114,8 +115,13 @@ CASES = {
     "experts nf4": functools.partial(experts, storage="nf4"),
     "experts float32": functools.partial(experts, storage="none", dtype="float32"),
 }
+ON_REQUEST = {
+    f"tree {dim} variant {variant}": functools.partial(tree, dim=dim, variant=variant)
+    for dim in (64, 128, 256)
+    for variant in (1, 2)
+}
 
 if __name__ == "__main__":
     for name in sys.argv[2:] or CASES:
         jax_triton.triton_call = functools.partial(compile_only, name)
-        jax.eval_shape(functools.partial(CASES[name], int(sys.argv[1])))
+        jax.eval_shape(functools.partial((CASES | ON_REQUEST)[name], int(sys.argv[1])))
