@@ -1,11 +1,13 @@
 """Pydantic AI, smolagents and mini-swe-agent play whole episodes, and talk to nothing but the endpoint."""
 
+import asyncio
 import dataclasses
 import socket
+import threading
 
 import pytest
-from agent_bench import call_text, play
-from episode_bench import TASK
+from agent_bench import Scripts, call_text, open_runner, play
+from episode_bench import KEY, TASK
 
 pytestmark = pytest.mark.slow  # the frameworks take seconds to import
 
@@ -141,6 +143,20 @@ def test_mini_swe_agent_plays_a_whole_episode(mini):
 
 
 def test_mini_swe_agent_is_ended_at_the_last_turn_although_it_would_retry(mini):
-    episode = play(mini, bash("echo seen"), **SETTINGS | {"max_turns": 1, "env": {}})
+    has_ended = threading.Event()
+
+    def agent(task, endpoint):
+        try:
+            return mini(task, endpoint)
+        finally:
+            has_ended.set()
+
+    async def main():
+        async with open_runner(agent, Scripts(bash("echo seen")), max_turns=1, max_episode_tokens=20_000) as runner:
+            episode = await runner.run(TASK, KEY, 0.7)
+            assert await asyncio.to_thread(has_ended.wait, 120)  # its thread gives up once its key is refused
+        return episode
+
+    episode = asyncio.run(main())
     assert (episode.end_reason, episode.reward) == ("max_turns", 0) and "seen" in episode.calls[0].result
     assert "was ended" in episode.notes["agent"]

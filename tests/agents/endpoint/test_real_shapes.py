@@ -10,6 +10,7 @@ from served_endpoint import ASK, CHAT, MESSAGES, RESPONSES, ROUTES, Served, aski
 
 from mtgrpo_jax.agents.endpoint.verdicts import fits_schema, worked
 from mtgrpo_jax.chat.tokens import Tokens
+from mtgrpo_jax.monitor.metrics import episode_metrics
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "string"}}, "required": ["a"]}
 FUNCTION = {"type": "function", "name": "add", "parameters": SCHEMA}
@@ -142,6 +143,15 @@ def test_a_result_without_a_mark_is_a_success_only_if_errors_can_be_told(result,
     assert worked(result, pattern, has_known_errors=False) is verdict
 
 
+def test_the_users_pattern_tells_errors_from_results_that_worked():
+    with Served(calling(1, 2), "Done.", error_pattern="is full") as served:
+        client = Client(served, RESPONSES)
+        for call, result in zip(client.ask(), ("The disk is full.", "3"), strict=True):
+            client.answer(call, result)
+        client.ask()
+    assert [(call.ok, call.confirmed) for call in served.episode().calls] == [(False, True), (True, True)]
+
+
 def test_an_agent_may_mark_its_results_itself():
     with Served(calling(1, 2), "Done.") as served:
         client = Client(served, CHAT)
@@ -189,6 +199,7 @@ def test_a_part_of_a_result_that_is_not_text_becomes_a_note(route, part, note, c
         client.answer(client.ask()[0], [{"type": "text", "text": "See."}, part])
         client.ask()
     assert seen(served.episode()) == [(f"See.\n{note}", True)]
+    assert episode_metrics([served.episode()]).get("tools/unseen_results", 0) == ("not shown" in note)
     assert ("the model reads only text" in caplog.text) == ("not shown" in note)
 
 
