@@ -18,6 +18,8 @@ def test_rollouts_of_the_next_step_run_during_an_update(drawers, tmp_path, monke
     assert [line["staleness/max"] for line in steps] == [0, 1, 1, 1]
     assert steps[0]["sampler_gap/mean"] < 1e-4 < max(line["sampler_gap/mean"] for line in steps)
     assert all(line["importance"] == pytest.approx(1, abs=0.1) and "time/sampler_waited" in line for line in steps)
+    assert all(0 <= line["sampler/recomputed_tokens"] <= line["sampler/computed_tokens"] for line in steps)
+    assert steps[0]["sampler/computed_tokens"] > 0
 
 
 @pytest.mark.soak
