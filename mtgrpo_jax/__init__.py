@@ -4,19 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mtgrpo_jax.config import default_config
-from mtgrpo_jax.episode import Branch, Conversation, Episode, Task, ToolCall, Turn
-from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.episode import Branch, CommandResult, Conversation, Episode, Task, ToolCall, Turn
+from mtgrpo_jax.errors import EpisodeError, UserError
 
 if TYPE_CHECKING:
     from mtgrpo_jax.api import TrainedModel, Trainer
     from mtgrpo_jax.rollout.chat_client import ChatClient
     from mtgrpo_jax.rollout.environment import Environment
-    from mtgrpo_jax.rollout.failures import EpisodeError
     from mtgrpo_jax.tools import ToolFault
 
 __all__ = [
     "Branch",
     "ChatClient",
+    "CommandResult",
     "Conversation",
     "Environment",
     "Episode",
@@ -34,7 +34,6 @@ __all__ = [
 _ON_FIRST_USE = {
     "ChatClient": "rollout.chat_client",
     "Environment": "rollout.environment",
-    "EpisodeError": "rollout.failures",
     "ToolFault": "tools",
     "TrainedModel": "api",
     "Trainer": "api",

@@ -1,8 +1,12 @@
 """Task, Turn, Branch and Episode: the plain data that every part speaks."""
 
+import asyncio
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
+
+from mtgrpo_jax.errors import UserError
 
 # A chat message as transformers' templates take it. Calls are under "tool_calls", each
 # {"type": "function", "function": {"name": str, "arguments": dict}}.
@@ -79,6 +83,31 @@ class Branch:
     tools: list[dict[str, Any]] | None = None  # the schemas in its prompt; None: those of the run
 
 
+@dataclass(frozen=True)
+class CommandResult:
+    """What `Episode.run` gives."""
+
+    output: str  # stdout and stderr together; beyond 1 MiB, its middle is left out
+    status: int | None  # None if the command ran out of time
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 0
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class CommandRunner(Protocol):
+    """Runs commands in an episode's folder, on the event loop `loop`."""
+
+    loop: asyncio.AbstractEventLoop
+
+    async def run(
+        self, command: str | Sequence[Any], files: Mapping[str, str | bytes], stdin: str, seconds: float
+    ) -> CommandResult: ...
+
+
 @dataclass
 class Episode:
     """One attempt at a task: an append-only sequence of ids that ends at the last sampled one.
@@ -108,6 +137,7 @@ class Episode:
     error: str = ""  # the crash or time-out that ended it
     task_digest: str = ""  # of the task before any hook changed it; tells apart tasks that share an id
     folder: Path | None = None  # its own, if the run gives each episode one; it is removed after the rewards
+    _commands: CommandRunner | None = field(default=None, repr=False, compare=False)  # while it has a folder
 
     @property
     def sequences(self) -> "list[Episode | Branch]":
@@ -145,6 +175,42 @@ class Episode:
     @property
     def cut_off(self) -> bool:
         return self.end_reason in ("max_turn_tokens", "max_episode_tokens")
+
+    def run(
+        self,
+        command: str | Sequence[Any],
+        *,
+        files: Mapping[str, str | bytes] | None = None,
+        stdin: str = "",
+        timeout: float = 30.0,
+    ) -> CommandResult:
+        """Runs a shell line, or a program with its arguments, in the episode's folder and sandbox.
+
+        `files`, such as hidden tests, are in the folder only while this command runs.
+        """
+        loop = self._command_runner().loop
+        if asyncio._get_running_loop() is loop:
+            raise UserError("episode.run() would block all episodes here. Write: await episode.run_async(...)")
+        running = self.run_async(command, files=files, stdin=stdin, timeout=timeout)
+        return asyncio.run_coroutine_threadsafe(running, loop).result()
+
+    async def run_async(
+        self,
+        command: str | Sequence[Any],
+        *,
+        files: Mapping[str, str | bytes] | None = None,
+        stdin: str = "",
+        timeout: float = 30.0,
+    ) -> CommandResult:
+        """`run`, for async rewards, hooks and tools."""
+        return await self._command_runner().run(command, files or {}, stdin, timeout)
+
+    def _command_runner(self) -> CommandRunner:
+        if self.folder is None:
+            raise UserError("episode.run() needs a folder for each episode. Add --config.env.episode_folder=true")
+        if self._commands is None:
+            raise UserError("episode.run() came too late: an episode's folder is removed after its rewards.")
+        return self._commands
 
     def record(self) -> dict[str, Any]:
         """The episode's line in `episodes/` and `eval/`."""

@@ -1,4 +1,4 @@
-"""The errors that end a run with a message instead of a traceback."""
+"""The errors that end a run with a message instead of a traceback, and the one that ends only an episode."""
 
 import contextlib
 import re
@@ -13,6 +13,10 @@ class UserError(Exception):
 
 class RunStopped(UserError):
     """The run cannot go on for now, but its state is sound: it saves, and the same command resumes it."""
+
+
+class EpisodeError(Exception):
+    """Ends an episode with an error. Before the model's first reply it is a fault, as the model has done nothing."""
 
 
 class SeveralErrors(UserError):

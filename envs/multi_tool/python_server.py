@@ -4,15 +4,20 @@ import argparse
 import asyncio
 import dataclasses
 import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[2]))  # the package, in a checkout that is not installed
 
 from mcp.server import MCPServer
 from mcp.types import CallToolResult, TextContent, ToolAnnotations
-from python_sandbox import Sandbox, SandboxError
+from python_sandbox import PythonRunner
+
+from mtgrpo_jax.system.sandbox.bubblewrap import SandboxError
 
 FAULT = "mtgrpo/fault"
 
 
-def make_server(sandbox: Sandbox) -> MCPServer:
+def make_server(runner: PythonRunner) -> MCPServer:
     server = MCPServer("python", log_level="WARNING")
 
     # The mark turns the fault patterns off, or print("quota") would spare an episode its score.
@@ -20,7 +25,7 @@ def make_server(sandbox: Sandbox) -> MCPServer:
     async def run_python(code: str) -> CallToolResult:
         """Runs Python with the standard library and returns what it prints. Nothing is kept between calls."""
         try:
-            text, ok = await sandbox.run(code)
+            text, ok = await runner.run(code)
         except SandboxError as error:
             failure = TextContent(type="text", text=f"The sandbox failed: {error}")
             return CallToolResult(content=[failure], is_error=True, _meta={FAULT: True})
@@ -38,12 +43,12 @@ def _positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sandbox", choices=("on", "off"), default="on")
-    for limit in dataclasses.fields(Sandbox)[1:]:
+    for limit in dataclasses.fields(PythonRunner)[1:]:
         parser.add_argument("--" + limit.name.replace("_", "-"), type=_positive, default=limit.default)
     limits = vars(parser.parse_args())
-    sandbox = Sandbox(limits.pop("sandbox") == "on", **limits)
+    runner = PythonRunner(limits.pop("sandbox") == "on", **limits)
     try:
-        trial = asyncio.run(sandbox.run("import decimal, json, math"))
+        trial = asyncio.run(runner.run("import decimal, json, math"))
     except SandboxError as error:
         sys.exit(
             f"There is no sandbox for the model's Python: {error}.\n"
@@ -51,9 +56,9 @@ def main() -> None:
         )
     if not trial.ok:
         sys.exit(f"Python does not work within the sandbox's limits: {trial.text}")
-    if not sandbox.isolated:
+    if not runner.isolated:
         print("The model's Python runs without a sandbox.", file=sys.stderr)
-    make_server(sandbox).run()
+    make_server(runner).run()
 
 
 if __name__ == "__main__":

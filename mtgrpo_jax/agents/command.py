@@ -7,14 +7,24 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
 
 from mtgrpo_jax.agents.protocol import AgentEndpoint, Crash, Output
+from mtgrpo_jax.chat.tokens import without_surrogates
 from mtgrpo_jax.episode import Task
 from mtgrpo_jax.errors import UserError, did_you_mean
 from mtgrpo_jax.system.masking import secrets_in
+from mtgrpo_jax.system.sandbox.bubblewrap import Launch
+from mtgrpo_jax.system.sandbox.folder import EpisodeFolder
+from mtgrpo_jax.system.sandbox.folders import EpisodeFolders
+from mtgrpo_jax.system.sandbox.programs import EPISODE_FOLDER, VARIABLES, Confinement
+from mtgrpo_jax.system.sandbox.readable import SCRIPTS
+from mtgrpo_jax.system.sandbox.relay import relay_to
 from mtgrpo_jax.system.supervisor import tied
 from mtgrpo_jax.tools import ToolFault
 
+PROMPT = "${prompt}"
 MAX_ANSWER = 2**20  # bytes
 _GRACE = 1.0  # seconds between SIGTERM and SIGKILL
 _STDOUT = 1
@@ -37,19 +47,55 @@ class CommandAgent:
     def __init__(self, command: list[str], limit: int, allowed_variables: Sequence[str] = ()) -> None:
         self._command, self.limit = command, limit
         self._allowed_variables = allowed_variables
+        self._in_folders: tuple[EpisodeFolders, Confinement] | None = None
+
+    async def work_in(self, folders: EpisodeFolders) -> None:
+        """Readies the command to start in each episode's folder, and in the sandbox."""
+        for word in self._command[1:]:
+            if word.endswith(SCRIPTS) and not os.path.isabs(word) and os.path.isfile(word):
+                raise UserError(
+                    f"env.agent_command starts in the episode's folder, where {word} is not. "
+                    f"Write ${{workspaceFolder}}/{word}"
+                )
+        program, *arguments = self._command
+        command = [os.path.abspath(program) if os.path.isfile(program) and "/" in program else program, *arguments]
+        variables = agent_variables(AgentEndpoint("", ""), self._allowed_variables)
+        self._command, confinement = await folders.confine(command, variables, None)
+        self._in_folders = folders, confinement
+        self.why_no_call += confinement.advice
 
     async def run(self, task: Task, endpoint: AgentEndpoint, output: Output) -> str | None:
         line = {"id": task.id, "messages": task.messages, "extra": task.extra}
         process = _Process(json.dumps(line, ensure_ascii=False, default=str) + "\n", output)
+        command = _filled(self._command, task, endpoint.folder)
         variables = agent_variables(endpoint, self._allowed_variables)
+        if not endpoint.folder:
+            return await self._answer(process, Launch(tied(command, _GRACE), []), variables, None)
+        assert self._in_folders, "work_in() comes first"
+        folders, confinement = self._in_folders
+        folder = folders.at(endpoint.folder)
+        port = 0 if confinement.has_network else urlsplit(endpoint.base_url).port or 0
+        async with folder.in_use(), relay_to(port) if port else contextlib.nullcontext() as link:
+            with confinement.launch(command, folder.path, folder.path, link, port) as launch:
+                return await self._answer(process, launch, variables | VARIABLES | {"PWD": str(folder.path)}, folder)
+
+    async def _answer(
+        self, process: "_Process", launch: Launch, variables: dict[str, str], folder: EpisodeFolder | None
+    ) -> str | None:
         starting = asyncio.ensure_future(
             asyncio.get_running_loop().subprocess_exec(
-                lambda: process, *tied(self._command, _GRACE), env=variables, start_new_session=True
+                lambda: process,
+                *launch.command,
+                env=variables,
+                cwd=folder and folder.path,
+                pass_fds=launch.fds,
+                start_new_session=True,
             )
         )
         try:
             transport, _ = await asyncio.shield(starting)  # asyncio would kill the supervisor, and orphan its family
-            await process.ended.wait()
+            with folder.running(transport.get_pid()) if folder else contextlib.nullcontext():
+                await process.ended.wait()
         except OSError as error:
             raise Crash(f"could not be started: {error.strerror}.") from None
         except asyncio.CancelledError:
@@ -65,6 +111,14 @@ class CommandAgent:
         if status:
             raise Crash(f"ended with status {status}.")
         return process.answer.decode(errors="replace").strip() or None
+
+
+def _filled(command: list[str], task: Task, folder: Path | None) -> list[str]:
+    """The command with the episode's values. What a value holds is never read as a further variable."""
+    asked = next((message for message in reversed(task.messages) if message["role"] == "user"), {})
+    prompt = without_surrogates(str(asked.get("content") or "")).replace("\0", "")
+    values = {PROMPT: prompt, EPISODE_FOLDER: str(folder)}
+    return [re.sub("|".join(map(re.escape, values)), lambda found: values[found[0]], word) for word in command]
 
 
 class _Process(asyncio.SubprocessProtocol):

@@ -1,6 +1,7 @@
 """Finds the agent that the settings name, checks it before the model loads, and readies this process for it."""
 
 import inspect
+import itertools
 import logging
 import os
 import re
@@ -12,12 +13,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mtgrpo_jax.agents.command import CommandAgent, check_allowed, withheld
+from mtgrpo_jax.agents.command import PROMPT, CommandAgent, check_allowed, withheld
 from mtgrpo_jax.agents.function import FunctionAgent
 from mtgrpo_jax.agents.protocol import Agent
 from mtgrpo_jax.config import EnvConfig
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.environment import load_named
+from mtgrpo_jax.system.sandbox.programs import EPISODE_FOLDER
+from mtgrpo_jax.system.sandbox.readable import SCRIPTS
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +29,8 @@ _FILES_PER_AGENT, _OTHER_FILES = 8, 512  # an agent has both ends of its connect
 _TALKATIVE = ("httpx", "httpx2", "openai", "anthropic")  # these log each request or retry at INFO
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 _QUOTED = re.compile(r'''\\.|'[^']*'|"(\\.|[^"\\])*"''', re.DOTALL)
-_SCRIPTS = (".py", ".js", ".mjs", ".ts", ".sh")
+_INTERPRETER = re.compile(r"(ba|da|z|k|fi)?sh|python[\d.]*|node|perl|ruby")
+_TAKES_CODE = re.compile(r"-[a-z]*c|-e|--eval")
 
 
 def find_agent(config: EnvConfig, given: Callable[..., Any] | None = None) -> Agent | None:
@@ -43,6 +47,7 @@ def find_agent(config: EnvConfig, given: Callable[..., Any] | None = None) -> Ag
 
 def _command_agent(config: EnvConfig) -> CommandAgent:
     command = _command(config.agent_command)
+    _check_prompt_is_no_code(command)
     check_allowed(config.agent_variables)
     if names := withheld(config.agent_variables):
         logger.info("The agent does not get your %s. env.agent_variables names any that it needs.", ", ".join(names))
@@ -65,7 +70,7 @@ def _function(spec: str, given: Callable[..., Any] | None) -> Callable[..., Any]
 
 def _command(line: str) -> list[str]:
     try:
-        program, *arguments = shlex.split(line) or [""]
+        program, *arguments = [word.replace("${workspaceFolder}", os.getcwd()) for word in shlex.split(line)] or [""]
     except ValueError as error:
         raise UserError(f"env.agent_command cannot be split into words: {error}.") from None
     no_shell = "It runs without a shell; for one, write sh -c '...'."
@@ -73,13 +78,27 @@ def _command(line: str) -> list[str]:
         raise UserError(f"env.agent_command holds {word}, which would be a plain argument. {no_shell}")
     if "=" in program and not shutil.which(program):
         raise UserError(f"env.agent_command starts with a variable. {no_shell}")
-    if not shutil.which(program):
+    if not shutil.which(program) and EPISODE_FOLDER not in program:
         why = "is not executable" if Path(program).is_file() else "was not found"
         raise UserError(f"env.agent_command: the program {program!r} {why}.")
     script = next(iter(arguments), "")
-    if script.endswith(_SCRIPTS) and not script.startswith("-") and not Path(script).exists():
+    if script.endswith(SCRIPTS) and not script.startswith(("-", EPISODE_FOLDER)) and not Path(script).exists():
         raise UserError(f"env.agent_command: {script} does not exist in {Path.cwd()}.")
     return [program, *arguments]
+
+
+def _check_prompt_is_no_code(command: list[str]) -> None:
+    interpreter = ""  # the program whose options the words are, if it runs code
+    for option, word in itertools.pairwise(["", *command]):
+        if interpreter and _TAKES_CODE.fullmatch(option) and PROMPT in word:
+            raise UserError(
+                f"env.agent_command has {PROMPT} in the code for {interpreter}, which would run a task's text. "
+                f"""Give it as an argument, as in: sh -c 'agent "$1"' sh {PROMPT}"""
+            )
+        if _INTERPRETER.fullmatch(Path(word).name):
+            interpreter = word
+        elif word.endswith(SCRIPTS) or option == "-m":
+            interpreter = ""
 
 
 def _bypass_proxies() -> None:

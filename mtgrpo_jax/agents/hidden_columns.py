@@ -12,7 +12,7 @@ from mtgrpo_jax.tasks.columns import ANSWER, REPLY, decoded, names_of, snake_cas
 
 _ANSWER_WORDS = ("answer", "answers", "solution", "solutions", "ground_truth", "ground_truths", "groundtruth")
 _ABOUT_THE_FORM = ("_format", "_type", "_language", "_unit")  # answer_format tells the agent how to answer
-_FOR_REWARDS = ("reward_model", "reward_spec", "expected_tools")
+_FOR_REWARDS = ("reward_model", "reward_spec", "expected_tools", "hidden_tests")
 _USUAL_ANSWERS = names_of(ANSWER + REPLY)  # such as target and output, which may mean something else
 
 

@@ -34,13 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     for name in _TIMEOUTS:
         parser.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="SECONDS", help=f"as tools.{name}")
+    parser.add_argument("--no-sandbox", action="store_true", help="as env.sandbox=false")
 
 
 def run(args: argparse.Namespace) -> None:
     if not args.file:
         raise UserError("Name a server file.")
     given = {name: getattr(args, name) for name in (*_CHOICES, *_TIMEOUTS)}
-    pool = ToolPool(resolve({"tools": {"servers": str(args.file), **given}}).tools)
+    config = resolve({"tools": {"servers": str(args.file), **given}, "env": {"sandbox": not args.no_sandbox}})
+    pool = ToolPool(config.tools, env=config.env)
     if args.call:
         print(printable(asyncio.run(_call(pool, args.call[0], _arguments(args.call[1])))))
         return
@@ -57,7 +59,7 @@ async def _start_and_stop(pool: ToolPool) -> None:
 
 
 async def _call(pool: ToolPool, name: str, arguments: Any) -> str:
-    async with pool, pool.session() as tools:
+    async with pool, pool.session(pool.folders and await pool.folders.new({})) as tools:
         named = [tool.full_name for tool in pool.tools if name in (tool.remote_name, tool.full_name)]
         if len(named) > 1:
             raise UserError(f"Several servers have a tool {name}. Choose from {', '.join(named)}.")

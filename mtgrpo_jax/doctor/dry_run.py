@@ -12,15 +12,15 @@ from mtgrpo_jax.agents import Agent, AgentRunner, make_runner
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.episode import Conversation, Episode, Message, Task
-from mtgrpo_jax.errors import Problems
+from mtgrpo_jax.errors import EpisodeError, Problems
 from mtgrpo_jax.rollout.environment import Environment
-from mtgrpo_jax.rollout.failures import EpisodeError
 from mtgrpo_jax.rollout.rewards import judge
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.run.data import Data
 from mtgrpo_jax.run.prompts import Prompts
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampling
 from mtgrpo_jax.system.concurrency import gather_or_cancel
+from mtgrpo_jax.system.sandbox.folder import EpisodeFolder
 from mtgrpo_jax.tools import ToolFault, ToolPool, ToolResult, ToolSession
 
 _TASKS = 3  # of each source
@@ -111,7 +111,8 @@ class DryRun:
 
     async def _try_each_tool(self, group: list[Episode]) -> None:
         """Scores the failed call again under each tool's name, since a reward may read the calls of one tool only."""
-        failed = [episode for episode in group if episode.scored and episode.calls]
+        # A reward that needs the episode's folder could not be asked again, since that is gone.
+        failed = [episode for episode in group if episode.scored and episode.calls and not episode.folder]
         for episode, schema in itertools.product(failed, self._pool.schemas[:_TOOLS]):
             renamed = copy.copy(episode)  # not deep, since an environment may keep a connection in the task
             renamed.turns = list(map(copy.copy, episode.turns))
@@ -180,16 +181,20 @@ class _OfflinePool:
         self.tools = pool.tools
         self.schemas = pool.schemas
         self.mask = pool.mask
+        self.folders = pool.folders
         self.was_called = False  # by the environment, since the scripts name no real tool
 
-    def session(self) -> ToolSession:
-        return _OfflineSession(self)
+    def session(self, folder: EpisodeFolder | None = None) -> ToolSession:
+        return _OfflineSession(self, folder)
 
 
 class _OfflineSession(ToolSession):
-    def __init__(self, offline: _OfflinePool) -> None:
-        super().__init__(offline.pool.shared)
+    def __init__(self, offline: _OfflinePool, folder: EpisodeFolder | None) -> None:
+        super().__init__(offline.pool.shared, folder)
         self._offline = offline
+
+    def start_ahead(self) -> None:
+        """No call would follow."""
 
     async def call(self, name: str, arguments: dict[str, Any], *, hidden: bool = False) -> ToolResult:
         if name == _NO_TOOL:

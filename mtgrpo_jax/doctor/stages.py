@@ -84,6 +84,8 @@ def rewards(
     pool: ToolPool,
     loop: BackgroundLoop,
     with_rollouts: bool,
+    check_task_files: None,
+    confine_agent: None,
 ) -> str:
     return loop.submit(DryRun(prompts, data, scorer, agent, pool).run(with_rollouts=with_rollouts)).result()
 

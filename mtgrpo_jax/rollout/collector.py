@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from mtgrpo_jax.config import Config
@@ -61,7 +61,10 @@ class _Flight(NamedTuple):
 
 
 class Collector:
-    """Plays groups on the event loop. At most `max_staleness + 1` steps' groups are in flight or waiting."""
+    """Plays groups on the event loop. At most `max_staleness + 1` steps' groups are in flight or waiting.
+
+    After each batch but the last, `prepare` is told the task of each episode that the next one will start.
+    """
 
     def __init__(
         self,
@@ -72,10 +75,12 @@ class Collector:
         *,
         fits: Callable[[Task], bool],
         has_signal: Callable[[Group], bool],
+        prepare: Callable[[Iterable[Task]], None] | None = None,
     ) -> None:
         self._config = config
         self._runner = runner
         self._has_signal = has_signal
+        self._prepare = prepare
         self._tasks = mix = tasks if isinstance(tasks, Mix) else Mix({"": tasks})
         self._row = functools.partial(mix.row, seed=config.seed, shuffle=config.data.shuffle)
         self._fits = functools.lru_cache(4096)(lambda row: fits(mix[row]))
@@ -112,10 +117,21 @@ class Collector:
         pending = [flight.number for flight in self._flights] + self._pending
         groups.sort(key=lambda group: group[0].group)
         cursor = Cursor(self._next, pending, self._skipped, self._curriculum.streaks)
-        return Batch(groups, replaced, cursor, idle, self._tasks.sources, self._curriculum.metrics())
+        batch = Batch(groups, replaced, cursor, idle, self._tasks.sources, self._curriculum.metrics())
+        if self._prepare and steps_left > 1:
+            self._prepare(await self._coming_tasks(size * min(self._config.rollout.max_staleness + 1, steps_left - 1)))
+        return batch
 
     async def abandon(self) -> None:
         await cancel_all(flight.task for flight in self._flights)
+
+    async def _coming_tasks(self, flights: int) -> list[Task]:
+        """Draws the groups that will bring those in flight up to this many, and returns the task of each episode."""
+        count = max(0, flights - len(self._flights))
+        while len(self._pending) < count:
+            self._pending.append(await self._next_number())
+        tasks = (self._tasks[self._row(number)] for number in self._pending[:count])
+        return [task for task in tasks for _ in range(self._config.rollout.group_size)]
 
     async def _take_scored(self, count: int, ahead: int, version: int) -> list[Group]:
         """Takes further groups until some episode has a score. The tasks that it passes over are handed out once more.
@@ -207,17 +223,21 @@ async def evaluate(
         async with room:
             played[number, index] = await runner.run(tasks[number], key, config.eval.temperature)
 
-    async def play_all(pairs: Sequence[tuple[int, int]]) -> None:
-        await gather_or_cancel(play(*pair) for pair in pairs)
-        numbers = dict.fromkeys(number for number, _ in pairs)
-        groups = ([played[number, index] for index in range(samples)] for number in numbers)
-        await gather_or_cancel(map(runner.score_group, groups))
+    async def play_group(number: int, *, is_last_try: bool) -> None:
+        """Plays those that have no score yet. Group rewards follow at once, since they keep the episodes open."""
+        indices = [index for index in range(samples) if lacks_score(number, index)]
+        await gather_or_cancel(play(number, index) for index in indices)
+        if indices and (is_last_try or not any(lacks_score(number, index) for index in indices)):
+            await runner.score_group([played[number, index] for index in range(samples)])
+
+    def lacks_score(number: int, index: int) -> bool:
+        return (number, index) not in played or not played[number, index].scored
 
     pairs = list(itertools.product(range(len(tasks)), range(samples)))
-    await play_all(pairs)
-    if unscored := [pair for pair in pairs if not played[pair].scored]:
+    await gather_or_cancel(play_group(number, is_last_try=False) for number in range(len(tasks)))
+    if any(lacks_score(*pair) for pair in pairs):
         await asyncio.sleep(_FIRST_PAUSE)
-        await play_all(unscored)
+        await gather_or_cancel(play_group(number, is_last_try=True) for number in range(len(tasks)))
     episodes = [played[pair] for pair in pairs]
     if step == 0 and not is_baseline:
         errors = [episode.error for episode in episodes if episode.turns]  # the others had no room, or no reply

@@ -74,7 +74,7 @@ class Environment:
         return names_in_column(task)
 
     def open_episode(self, episode: Episode) -> contextlib.AbstractAsyncContextManager[Any]:
-        """Holds what an episode needs, such as a sandbox, until it ends in any way. Its deadline starts inside."""
+        """Holds what an episode needs, such as a sandbox, through its rewards. Its deadline starts inside."""
         return contextlib.nullcontext()
 
     async def start(self, episode: Episode, tools: ToolSession) -> str | None:

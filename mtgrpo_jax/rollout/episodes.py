@@ -62,13 +62,15 @@ def _with_task_id_in_errors(task: Task) -> Iterator[None]:
 
 
 class EpisodeRunner(Runner):
+    _offers_tools = True
+
     async def _play(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
         episode.messages = copy.deepcopy(opening_messages(self._environment, episode.task))
         chosen = _tools_of(self._environment, episode.task, self._pool.tools)
         episode.tools = None if chosen is None else [tool.schema for tool in chosen]
         transcript = Transcript(self._config, self._sampler, key, temperature)
         try:
-            async with self._sampler.deadline(key), self._pool.session() as tools:
+            async with self._sampler.deadline(key), self._session(episode) as tools:
                 await self._start(episode, tools)
                 context = self._first_context(episode, transcript, is_held_out=key.phase == "eval")
                 with tools.offering(chosen):

@@ -10,14 +10,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mtgrpo_jax.episode import Episode
-from mtgrpo_jax.errors import RunStopped
+from mtgrpo_jax.errors import EpisodeError, RunStopped
 
 _NEARLY_ALL = 0.9  # of episodes
 MIN_FAILED_BATCHES, MIN_FAILED_GROUPS = 3, 8  # that fail before a run stops, since a few tasks may fail by themselves
-
-
-class EpisodeError(Exception):
-    """Ends an episode with an error. Before the model's first reply it is a fault, as the model has done nothing."""
 
 
 class NoRoom(EpisodeError):

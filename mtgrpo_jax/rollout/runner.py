@@ -4,8 +4,10 @@ import abc
 import asyncio
 import contextlib
 import copy
+import itertools
+import os
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any
 
 from mtgrpo_jax.chat.chat import Chat
@@ -15,11 +17,17 @@ from mtgrpo_jax.episode import Episode, Message, Task
 from mtgrpo_jax.errors import SeveralErrors, UserError
 from mtgrpo_jax.rollout.environment import Environment, overrides
 from mtgrpo_jax.rollout.failures import EpisodeError, NoRoom, rank_errors_last
+from mtgrpo_jax.rollout.folder_supply import FolderSupply
+from mtgrpo_jax.rollout.held_episodes import HeldEpisodes
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.rollout.user_calls import UserCodeError, call, wrap_user_errors
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampler, Sampling
+from mtgrpo_jax.system.sandbox.folder import EpisodeFolder
 from mtgrpo_jax.tasks.identity import task_digest
 from mtgrpo_jax.tools import SessionLost, ToolFault, ToolPool, ToolSession
+
+# With episode folders, rewards may run tests. Too many at once would slow each other past their time limits.
+_SCORED_AT_ONCE = max(16, os.cpu_count() or 1)
 
 
 def prompt_of(environment: Environment, task: Task) -> list[Message]:
@@ -73,6 +81,8 @@ class TimedSampler:
 
 
 class Runner(abc.ABC):
+    _offers_tools = False  # whether the model calls the pool's tools, and not only hooks do
+
     def __init__(
         self,
         config: RolloutConfig,
@@ -89,23 +99,60 @@ class Runner(abc.ABC):
         self._pool = pool
         self._environment = environment
         self._scorer = scorer
+        self._supply = pool.folders and FolderSupply(pool, pool.folders, starts_servers=self._offers_tools)
+        self._scoring = asyncio.Semaphore(_SCORED_AT_ONCE)
+        self._held = HeldEpisodes()
+        has_something_open = self._supply or overrides(environment, "open_episode")
+        self._holds_for_group = bool(has_something_open and scorer.rewards.group)
+
+    def prepare(self, tasks: Iterable[Task]) -> None:
+        """Readies folders and their servers for the first of these tasks, one for each episode that comes next."""
+        if self._supply:
+            self._supply.prepare(itertools.islice(tasks, self._pool.shared.config.max_sessions))
 
     async def run(self, task: Task, key: EpisodeKey, temperature: float) -> Episode:
-        """A scored episode, or an unscored one whose `fault` says why."""
+        """A scored episode, or an unscored one whose `fault` says why. With group rewards, `score_group` closes it."""
         episode = Episode(copy.deepcopy(task), key.group, key.number)  # hooks keep their notes in the task's `extra`
         episode.task_digest = task_digest(task)
-        with self._recording_failure([episode], is_held_out=key.phase == "eval"):
-            async with self._slot(), self._opened(episode):
-                await self._play(episode, key, temperature)
-            await self._scorer.score(episode)
+        life = self._live(episode, key, temperature)
+        await (self._held.run(episode, life) if self._holds_for_group else life)
         return episode
 
     async def score_group(self, group: Sequence[Episode]) -> None:
         """Adds the rewards that see all the episodes of one task, once `run` has returned them."""
-        if finished := [episode for episode in group if episode.scored and not episode.error]:
-            with self._recording_failure(finished):
-                await self._scorer.score_group(finished, self._pool.mask)
+        try:
+            if finished := [episode for episode in group if episode.scored and not episode.error]:
+                with self._recording_failure(finished), self._held.busy():
+                    await self._scorer.score_group(finished, self._pool.mask)
+        finally:
+            await self._held.release(group)
         rank_errors_last(group)
+
+    async def _live(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
+        """Opens the episode's folder and `open_episode`, plays and scores it, and closes them again."""
+        with self._recording_failure([episode], is_held_out=key.phase == "eval"):
+            async with contextlib.AsyncExitStack() as kept, contextlib.AsyncExitStack() as slot:
+                await slot.enter_async_context(self._slot())
+                if self._supply:
+                    await kept.enter_async_context(self._supply.folder_for(episode))
+                async with contextlib.AsyncExitStack() as opened:
+                    await opened.enter_async_context(self._opened(episode))
+                    with self._held.busy():
+                        await self._play_and_score(episode, key, temperature)
+                    if self._holds_for_group:
+                        await slot.aclose()  # the rest of its group may be waiting for one
+                        await self._held.hold(episode, opened)
+
+    async def _play_and_score(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
+        if not (folder := self._folder(episode)):
+            await self._play(episode, key, temperature)
+            await self._scorer.score(episode)
+            return
+        async with folder.bounded():
+            await self._play(episode, key, temperature)
+            await self._session(episode).wait_closed()
+        async with self._scoring, folder.visited():
+            await self._scorer.score(episode)
 
     @abc.abstractmethod
     async def _play(self, episode: Episode, key: EpisodeKey, temperature: float) -> None:
@@ -117,24 +164,34 @@ class Runner(abc.ABC):
 
     def _session(self, episode: Episode) -> ToolSession:
         """The episode's tools, for use in `async with`."""
-        return self._pool.session()
+        return (self._supply.of(episode).session if self._supply else self._pool.session()).belongs_to(episode)
+
+    def _folder(self, episode: Episode) -> EpisodeFolder | None:
+        return self._supply.of(episode).folder if self._supply else None
 
     @contextlib.asynccontextmanager
     async def _opened(self, episode: Episode) -> AsyncIterator[None]:
         """Enters `open_episode`. That never sees the episode's error, so it always cleans up and cannot swallow it."""
         hook, held = self._environment.open_episode, contextlib.AsyncExitStack()
         what = f"The environment's open_episode() failed on task {episode.task.id}"
-        with wrap_user_errors(hook, what):
+        watched = self._held.opening() if self._holds_for_group else contextlib.nullcontext()
+        with watched, wrap_user_errors(hook, what):
             await held.enter_async_context(hook(episode))
         try:
             yield
         finally:
-            with wrap_user_errors(hook, what):
-                await held.aclose()
+            try:
+                if (folder := self._folder(episode)) and overrides(self._environment, "open_episode"):
+                    await folder.make_safe()
+            finally:
+                with wrap_user_errors(hook, what):
+                    await held.aclose()
 
     async def _hook(self, name: str, episode: Episode, *arguments: Any) -> Any:
         what = f"The environment's {name}() failed on task {episode.task.id}"
-        return await call(getattr(self._environment, name), episode, *arguments, what=what)
+        folder = self._folder(episode) if overrides(self._environment, name) else None
+        async with folder.visited() if folder else contextlib.nullcontext():
+            return await call(getattr(self._environment, name), episode, *arguments, what=what)
 
     async def _start(self, episode: Episode, tools: ToolSession) -> None:
         """Runs the environment's `start`, and adds the text that it returns to the prompt."""

@@ -6,8 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mtgrpo_jax.errors import RunStopped, UserError
-from mtgrpo_jax.rollout.failures import EpisodeError
+from mtgrpo_jax.errors import EpisodeError, RunStopped, UserError
 from mtgrpo_jax.system.concurrency import is_interruption, without_blocking
 from mtgrpo_jax.system.user_code import describe
 from mtgrpo_jax.tools import ToolFault

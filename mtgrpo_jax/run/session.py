@@ -56,9 +56,14 @@ class Session:
             self.loop.finish(self.runner.close())
 
     def collector(self, cursor: Cursor) -> Collector:
-        config, tasks = self.config, self.data.tasks
         return Collector(
-            config, self.runner, tasks, cursor, fits=self.prompts.fits, has_signal=lambda g: has_signal(g, config.algo)
+            self.config,
+            self.runner,
+            self.data.tasks,
+            cursor,
+            fits=self.prompts.fits,
+            has_signal=lambda group: has_signal(group, self.config.algo),
+            prepare=self.runner.prepare if self.pool.folders else None,
         )
 
     def batches(self, steps: Iterator[int], total: int) -> Iterator[Batch]:

@@ -16,7 +16,7 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from mtgrpo_jax.agents import Agent, HiddenColumns, find_agent
+from mtgrpo_jax.agents import Agent, CommandAgent, HiddenColumns, find_agent
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.config import Config, EnvConfig
 from mtgrpo_jax.distributed.coordination import on_each_host
@@ -31,6 +31,7 @@ from mtgrpo_jax.rollout.environment import Environment, load_environment, load_n
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.run.data import Data, prepare_data
 from mtgrpo_jax.run.earlier_releases import as_trained
+from mtgrpo_jax.run.episode_folders import introduce_tasks
 from mtgrpo_jax.run.given import NOTHING, Given
 from mtgrpo_jax.run.progress import Progress, newest_progress
 from mtgrpo_jax.run.prompts import LengthCheck, Prompts
@@ -177,7 +178,7 @@ def check_tool_counts(usable_workdir: Path) -> None:
 
 
 @stage(Scope.EPISODES)
-def server_list(config: Config, users_environment: Environment, given: Given, folder: Path) -> ToolPool:
+def server_list(config: Config, users_environment: Environment, given: Given, workdir: Path, folder: Path) -> ToolPool:
     """Returns the ToolPool, with its servers not yet started."""
     pool = ToolPool(
         config.tools,
@@ -186,7 +187,10 @@ def server_list(config: Config, users_environment: Environment, given: Given, fo
         arguments=secret_arguments(config),
         environment_file=users_environment.servers,
         environment_tools=own_tools(users_environment),
+        env=config.env,
     )
+    if pool.folders:
+        pool.folders.private.update([workdir, folder])
     mask_notices(pool.mask)
     pool.keep_ledger(folder / _LEDGER)
     return pool
@@ -255,6 +259,12 @@ def check_hidden_columns(config: Config, agent: Agent | None, environment: Envir
         HiddenColumns(config.data).check(tasks, have_all_columns=bool(data.tasks) and not may_add_columns)
 
 
+@stage(Scope.EPISODES)
+def check_task_files(config: Config, server_list: ToolPool, data: Data) -> None:
+    if server_list.folders:
+        introduce_tasks(server_list.folders, config, data)
+
+
 @stage(Scope.TRAINING)
 def check_environment_state(environment: Environment) -> None:
     saved_state(environment)
@@ -311,6 +321,12 @@ def check_vllm_settings(config: Config, model: ModelSource, gpus: SidecarGpus | 
 @stage(Scope.EPISODES)
 def pool(starting_servers: concurrent.futures.Future[ToolPool]) -> ToolPool:
     return starting_servers.result()
+
+
+@stage(Scope.EPISODES)
+def confine_agent(agent: Agent | None, pool: ToolPool, loop: BackgroundLoop) -> None:
+    if pool.folders and isinstance(agent, CommandAgent):
+        loop.submit(agent.work_in(pool.folders)).result()
 
 
 @stage(Scope.EPISODES)

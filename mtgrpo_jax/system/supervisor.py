@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Collection, Iterable
 
 _POLL = 0.1  # seconds
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -83,15 +84,28 @@ def _signal_all(number: int) -> None:
     if not _LINUX:  # no /proc, so only the process group is known; SIGKILL ends the supervisor too
         os.killpg(0, number)
         return
-    children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
-            children.setdefault(int(stat.read().rpartition(b")")[2].split()[1]), []).append(int(name))
-    family = children.pop(os.getpid(), [])
-    for pid in family:
-        family.extend(children.pop(pid, []))
+    signal_each(descendants([os.getpid()]), number)
+
+
+def signal_each(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
         with contextlib.suppress(OSError):
             os.kill(pid, number)
+
+
+def descendants(ancestors: Collection[int]) -> dict[int, str]:
+    """Each process below these, parents first, with the letter of its state. Outside Linux there are none."""
+    children: dict[int, list[int]] = {}
+    states = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc") if _LINUX and ancestors else ())):
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as stat:
+            state, parent = stat.read().rpartition(b")")[2].split()[:2]
+            children.setdefault(int(parent), []).append(pid)
+            states[pid] = state.decode()
+    family = [child for pid in ancestors for child in children.pop(pid, [])]
+    for pid in family:
+        family.extend(children.pop(pid, []))
+    return {pid: states[pid] for pid in family}
 
 
 if __name__ == "__main__":

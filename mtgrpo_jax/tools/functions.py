@@ -11,14 +11,19 @@ from mcp.server import Server
 from mcp.server.mcpserver.tools import Tool
 from pydantic import ValidationError
 
+from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.system.concurrency import without_blocking
 from mtgrpo_jax.tools.faults import ToolFault
-from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY, STOP_KEY, ToolResult
+from mtgrpo_jax.tools.results import DONE_KEY, FAULT_KEY, STATE_KEY, STOP_KEY, ToolResult
+from mtgrpo_jax.tools.session import CALLING_EPISODES
 
 
 def function_server(name: str, functions: Sequence[Callable[..., Any]]) -> Server:
-    """A function's annotations are its schema, and its docstring is its description."""
+    """A function's annotations are its schema, and its docstring is its description.
+
+    A parameter annotated as `Episode` is no part of the schema, and gets the episode that makes the call.
+    """
     tools = {tool.name: tool for tool in map(_described, functions)}
     if len(tools) < len(functions):
         raise UserError("Two functions in tools have the same name. Rename one.")
@@ -35,6 +40,10 @@ def function_server(name: str, functions: Sequence[Callable[..., Any]]) -> Serve
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             return _result(f"Bad arguments. {'; '.join(faults)}.", is_error=True)
+        if tool.context_kwarg:
+            if not (episode := CALLING_EPISODES.get((params.meta or {}).get(STATE_KEY))):
+                return _result("This tool can be called only in an episode.", is_error=True, meta={FAULT_KEY: True})
+            arguments[tool.context_kwarg] = episode
         try:
             value = await without_blocking(functools.partial(tool.fn, **arguments))
             if isinstance(value, ToolResult):
@@ -50,12 +59,21 @@ def function_server(name: str, functions: Sequence[Callable[..., Any]]) -> Serve
     return Server(name, on_list_tools=list_tools, on_call_tool=call_tool)
 
 
+def take_the_episode(functions: Sequence[Callable[..., Any]]) -> frozenset[str]:
+    return frozenset(function.__name__ for function in functions if _episode_parameter(function))
+
+
+def _episode_parameter(function: Callable[..., Any]) -> str | None:
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    return next((each.name for each in parameters if each.annotation in (Episode, Episode | None)), None)
+
+
 def _described(function: Callable[..., Any]) -> Tool:
     if not getattr(function, "__name__", "").isidentifier():
         kind = getattr(function, "__name__", type(function).__name__)  # a partial's repr shows its arguments
         raise UserError(f"The model calls a tool by its name, and a {kind} has none. Write it with def.")
     try:
-        return Tool.from_function(function, structured_output=False)
+        return Tool.from_function(function, context_kwarg=_episode_parameter(function), structured_output=False)
     except Exception as error:  # the SDK and pydantic raise many kinds
         cause = str(error).splitlines()[0]
         raise UserError(f"The parameters of the tool {function.__name__} do not fit a JSON schema: {cause}") from error

@@ -33,10 +33,13 @@ def gather_servers(
                 specs += [replace(spec, **origin) for spec in its_specs]
                 secrets |= its_secrets
         if functions:
-            from mtgrpo_jax.tools.functions import function_server  # the SDK takes seconds to import
+            from mtgrpo_jax.tools.functions import function_server, take_the_episode  # the SDK takes seconds to import
 
             with problems.catching():
-                specs.append(ServerSpec(FUNCTIONS, "python", instance=function_server(FUNCTIONS, functions)))
+                server = function_server(FUNCTIONS, functions)
+                specs.append(
+                    ServerSpec(FUNCTIONS, "python", instance=server, episode_tools=take_the_episode(functions))
+                )
         for name, count in Counter(spec.name for spec in specs).items():
             if count > 1:
                 problems.add(f"Two servers are named {name}. Rename one.")

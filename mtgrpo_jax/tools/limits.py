@@ -10,6 +10,7 @@ from email.utils import parsedate_to_datetime
 
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import Problems, UserError
+from mtgrpo_jax.tools.server_file import ServerSpec
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 30.0  # seconds
 _ROUNDS_TO_STOP = 3  # of faults, before giving up; two could just straddle a long training step
@@ -24,6 +25,20 @@ def check_sharing(config: ToolsConfig, servers: Collection[str]) -> None:
                     _check_server_name(setting, name, servers)
         for name in sorted(set(config.stateful) & set(config.shared)):
             problems.add(f"The server {name} is in both tools.stateful and tools.shared. Keep one.")
+
+
+def check_folder_servers(config: ToolsConfig, specs: Sequence[ServerSpec], *, sandbox: bool) -> None:
+    """Checks the servers that name ${episodeFolder}."""
+    with Problems() as problems:
+        for spec in specs:
+            named = f"The server {spec.name} names ${{episodeFolder}}"
+            if spec.uses_folder and spec.name in config.shared:
+                problems.add(f"{named}, so each episode has its own. Take it out of tools.shared.")
+            if spec.uses_folder and spec.url and sandbox:
+                problems.add(
+                    f"{named}, but one that is reached by a URL cannot be put in the sandbox. "
+                    'Give it a "command", or add --config.env.sandbox=false'
+                )
 
 
 def _check_server_name(setting: str, name: str, servers: Collection[str]) -> None:

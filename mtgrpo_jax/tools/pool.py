@@ -11,15 +11,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from mtgrpo_jax.config import ToolsConfig
+from mtgrpo_jax.config import EnvConfig, ToolsConfig
 from mtgrpo_jax.errors import Problems, RunStopped, UserError
 from mtgrpo_jax.system.masking import Masker, is_word, secrets_in_arguments, secrets_in_environment
+from mtgrpo_jax.system.sandbox.folder import EpisodeFolder
+from mtgrpo_jax.system.sandbox.folders import EpisodeFolders
+from mtgrpo_jax.system.sandbox.programs import EPISODE_FOLDER, FolderRules
 from mtgrpo_jax.tools import consent
 from mtgrpo_jax.tools.catalog import Tool, catalog
 from mtgrpo_jax.tools.faults import FaultPatterns
 from mtgrpo_jax.tools.given import gather_servers
 from mtgrpo_jax.tools.ledger import Ledger
-from mtgrpo_jax.tools.limits import check_sharing, per_server
+from mtgrpo_jax.tools.limits import check_folder_servers, check_sharing, per_server
 from mtgrpo_jax.tools.logs import ServerLog, masking_sdk_client_logs, sdk_servers_log_to
 from mtgrpo_jax.tools.server import Server
 from mtgrpo_jax.tools.session import SharedTools, ToolSession
@@ -35,6 +38,7 @@ class ToolPool:
     `mask`, `state`, `restore` and `metrics` may be called from any thread, also before and after the block.
     `given` are further tools: functions, server files and their contents. Secrets in `arguments` are masked too.
     `environment_file` and `environment_tools` are the environment's own, which the user is not asked about.
+    The pool also has the run's episode `folders`, if `env` or a server asks for them.
     """
 
     def __init__(
@@ -46,7 +50,9 @@ class ToolPool:
         arguments: Sequence[str] = (),
         environment_file: str = "",
         environment_tools: Sequence[Any] = (),
+        env: EnvConfig | None = None,
     ) -> None:
+        env = env or EnvConfig()
         with Problems() as problems:
             with problems.catching():
                 patterns = FaultPatterns(config.fault_patterns)
@@ -57,6 +63,8 @@ class ToolPool:
             with problems.catching():
                 check_sharing(config, names)
             with problems.catching():
+                check_folder_servers(config, self._specs, sandbox=env.sandbox)
+            with problems.catching():
                 rates = per_server("rate_limits", config.rate_limits, names)
             budgets = per_server("budgets", config.budgets, names)
 
@@ -65,7 +73,15 @@ class ToolPool:
         # A password that is a plain word, such as postgres, is in a schema's enum by chance, and calls need it there.
         self._exact_masker = Masker(secret for secret in secrets if not is_word(secret))
 
-        self._config = dataclasses.replace(config, servers=config.servers or environment_file)
+        in_folders = [spec.name for spec in self._specs if spec.uses_folder]
+        self.folders: EpisodeFolders | None = None
+        if in_folders or env.episode_folder or EPISODE_FOLDER in env.agent_command:
+            self.folders = EpisodeFolders(_folder_rules(env))
+            self.folders.private.update(Path(file).expanduser() for file in (config.servers, environment_file) if file)
+        self._harmless = in_folders if env.sandbox and not env.sandbox_network else []
+
+        stateful = tuple(dict.fromkeys([*config.stateful, *in_folders]))
+        self._config = dataclasses.replace(config, servers=config.servers or environment_file, stateful=stateful)
         self._scratch = scratch
         self._logs = contextlib.ExitStack()
         self._ledger = Ledger(names, budgets)
@@ -95,9 +111,14 @@ class ToolPool:
         if any(spec.instance for spec in self._specs):
             self._logs.enter_context(sdk_servers_log_to(ServerLog(self._scratch, "in_process", self._masker)))
         try:
+            if self.folders:
+                await self.folders.__aenter__()
+            listed = await self._start_servers()
+            # What can reach nothing but its episode's folder can do no harm.
+            allowed = (*self._config.allow, *(f"{name}.*" for name in self._harmless if listed[name]))
             self.tools = catalog(
-                await self._start_servers(),
-                self._config,
+                listed,
+                dataclasses.replace(self._config, allow=allowed),
                 self._masker,
                 filters={spec.name: spec.filters for spec in self._specs},
                 users_servers={spec.name for spec in self._specs if spec.is_users},
@@ -113,15 +134,17 @@ class ToolPool:
     async def __aexit__(self, *_: object) -> None:
         if closing := [task for server in self._servers.values() for task in server.close()]:
             await asyncio.wait(closing)
+        if self.folders:
+            await self.folders.__aexit__()
         self._logs.close()
         try:
             self._ledger.save()
         except RunStopped as error:  # raising it would hide why the run ends
             logger.warning("%s", error)
 
-    def session(self) -> ToolSession:
+    def session(self, folder: EpisodeFolder | None = None) -> ToolSession:
         """Returns one episode's tools, for use in `async with`."""
-        return ToolSession(self.shared)
+        return ToolSession(self.shared, folder)
 
     def mask(self, text: str) -> str:
         return self._masker(text)
@@ -158,7 +181,8 @@ class ToolPool:
 
     async def _start_servers(self) -> dict[str, list[Any]]:
         """Returns the tools that each server lists, or raises an error for every server that did not start."""
-        outcomes = await asyncio.gather(*(server.start() for server in self._servers.values()), return_exceptions=True)
+        starts = (server.start(self.folders) for server in self._servers.values())
+        outcomes = await asyncio.gather(*starts, return_exceptions=True)
         listed = {}
         with Problems() as problems:
             for name, outcome in zip(self._servers, outcomes, strict=True):
@@ -169,3 +193,8 @@ class ToolPool:
                 else:
                     listed[name] = outcome
         return listed
+
+
+def _folder_rules(env: EnvConfig) -> FolderRules:
+    readable = [Path(path).expanduser().absolute() for path in env.sandbox_readable]
+    return FolderRules(mib=env.episode_folder_mib, sandbox=env.sandbox, network=env.sandbox_network, readable=readable)

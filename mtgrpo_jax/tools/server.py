@@ -17,6 +17,9 @@ import tenacity
 
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import RunStopped, UserError
+from mtgrpo_jax.system.sandbox.folder import EpisodeFolder
+from mtgrpo_jax.system.sandbox.folders import EpisodeFolders
+from mtgrpo_jax.system.sandbox.programs import EPISODE_FOLDER
 from mtgrpo_jax.tools.catalog import Tool
 from mtgrpo_jax.tools.faults import AmbiguousFault, FaultPatterns, NoAnswer, Queued, Refused, SessionLost, ToolFault
 from mtgrpo_jax.tools.health import Caller, Health
@@ -42,6 +45,7 @@ class Channel:
     holds_state: bool = False  # if so, a new connection would silently lose what the episode did
     closed: bool = False
     ended_by_model: bool = False
+    folder: EpisodeFolder | None = None  # the episode's, for a server that works there
 
     def close(self) -> None:
         self.closed = True
@@ -64,6 +68,8 @@ class Server:
     ) -> None:
         self.name = spec.name
         self.stateful = spec.name in config.stateful
+        self.uses_folder = spec.uses_folder
+        self.episode_tools = spec.episode_tools
         self.shared = Channel()
         self._spec = spec
         self._config = config
@@ -80,19 +86,48 @@ class Server:
         self._log = ServerLog(scratch, spec.name, mask)
         self._legacy = False  # whether it is known to speak only the older protocols
 
-    async def start(self) -> list[Any]:
-        """Connects and returns the server's tools."""
+    async def start(self, folders: EpisodeFolders | None = None) -> list[Any]:
+        """Connects and returns the server's tools. A server that works in a folder gets one with a task's files."""
         self.shared = Channel()
-        connection = self._connect()
+        if not (folders and self.uses_folder):
+            return await self._list_tools(None)
+        if self._spec.command:
+            await self._confine(folders)
+        folder = await folders.new(folders.example)
+        try:
+            return await self._list_tools(folder)
+        finally:
+            await folders.remove(folder)
+
+    def connect_ahead(self, channel: Channel) -> None:
+        """Starts the channel's connection now, so that its first call need not wait for that."""
+        if not (channel.connection or self._is_lost(channel)):
+            channel.connection = self._connect(channel.folder)
+
+    async def _confine(self, folders: EpisodeFolders) -> None:
+        from mcp.client.stdio import get_default_environment  # the SDK takes seconds to import
+
+        spec = self._spec
+        cwd = None if EPISODE_FOLDER in str(spec.cwd) else spec.cwd
+        try:
+            command, confinement = await folders.confine(spec.command, get_default_environment() | spec.env, cwd)
+        except UserError as error:
+            raise UserError(self._mask(f"Server {self.name}: {error}")) from None
+        self._spec = replace(spec, command=command, confinement=confinement)
+
+    async def _list_tools(self, folder: EpisodeFolder | None) -> list[Any]:
+        connection = self._connect(folder)
         if await self._ends_on_probe(connection):
             self._legacy = True
-            connection = self._connect()
+            connection = self._connect(folder)
         try:
             await connection.opened()
         except ToolFault as fault:
             where = f" (run in {self._spec.cwd})" if self._spec.command else ""
             file = self._config.servers and f" of {self._config.servers}"
             message = f"Server {self.name}{file}{where} did not start: {fault}."
+            if folder and self._spec.confinement:
+                message += self._spec.confinement.advice
             raise UserError(self._mask(message) + _last_output(connection)) from None
         self._legacy = connection.legacy
         for name, problem in connection.repair.unusable.items():
@@ -187,7 +222,8 @@ class Server:
             try:
                 result = await connection.call(tool.remote_name, arguments, state)
                 text = self._mask(result.text)  # mask first: cutting could split a secret
-                if not tool.marks_faults and self._patterns.match(text, ok=result.ok, call=_as_text(tool, arguments)):
+                is_searched = not (tool.marks_faults or self.uses_folder)  # in its folder, the model can write any text
+                if is_searched and self._patterns.match(text, ok=result.ok, call=_as_text(tool, arguments)):
                     # Not `Refused`: the call reached its tool, which may have done half its work.
                     raise AmbiguousFault(" ".join(cut(text, LINE_CHARS).split()), as_result=text)
             except ToolFault as fault:
@@ -197,7 +233,7 @@ class Server:
                 raise
         self._throttle.answered()
         if result.ok:
-            is_harmless = tool.read_only and channel is self.shared
+            is_harmless = tool.read_only and channel is self.shared and tool.remote_name not in self.episode_tools
             again = functools.partial(self._try_alone, tool, arguments, channel, state)
             self._health.succeeded(tool.remote_name, again if is_harmless else None)
         return replace(result, text=cut(text, self._config.max_result_chars))
@@ -215,7 +251,7 @@ class Server:
             if channel.connection is None or channel.connection.problem:
                 if channel.connection:
                     self._count("restarts")
-                channel.connection = self._connect()
+                channel.connection = self._connect(channel.folder)
             connection, started = channel.connection, time.monotonic()
             try:
                 await connection.opened()
@@ -243,10 +279,11 @@ class Server:
         broken = bool(channel.connection and channel.connection.problem)
         return channel.closed or self.shared.closed or (channel.holds_state and broken)
 
-    def _connect(self) -> Connection:
+    def _connect(self, folder: EpisodeFolder | None) -> Connection:
         from mtgrpo_jax.tools.connection import Connection  # the SDK takes seconds to import
 
-        connection = Connection(self._spec, self._config, self._log.write, self._legacy)
+        spec = self._spec.in_folder(folder) if folder else self._spec
+        connection = Connection(spec, self._config, self._log.write, self._legacy)
         self._connections.add(connection)
         connection.task.add_done_callback(lambda _: self._forget(connection))
         return connection

@@ -7,7 +7,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from dotenv import dotenv_values
 
 from mtgrpo_jax.errors import Problems, UserError, did_you_mean, refuse_url
 from mtgrpo_jax.system.masking import is_word, secrets_in, secrets_in_arguments
+from mtgrpo_jax.system.sandbox.folder import EpisodeFolder
+from mtgrpo_jax.system.sandbox.programs import EPISODE_FOLDER, VARIABLES, Confinement
 from mtgrpo_jax.tools.editor_keys import TEXT, ToolFilter, is_enabled, names_in, read_entry
 from mtgrpo_jax.tools.validation import check_json
 
@@ -52,6 +54,29 @@ class ServerSpec:
     filters: tuple[ToolFilter, ...] = ()
     is_users: bool = False  # the user chose it: it is neither an environment's own, nor that of the function tools
     is_given: bool = False  # by a program, and not by tools.servers
+    episode_tools: frozenset[str] = frozenset()  # the function tools that take the episode
+    confinement: Confinement | None = None  # of a program that works in episodes' folders
+    folder: EpisodeFolder | None = None  # once that has been filled in
+
+    @property
+    def uses_folder(self) -> bool:
+        """Whether it names ${episodeFolder}, which only `in_folder` fills in."""
+        texts = (*self.command, *self.env.values(), str(self.cwd), self.url, *self.headers.values())
+        return any(EPISODE_FOLDER in text for text in texts)
+
+    def in_folder(self, folder: EpisodeFolder) -> "ServerSpec":
+        def filled(text: str) -> str:
+            return text.replace(EPISODE_FOLDER, str(folder.path))
+
+        return replace(
+            self,
+            command=list(map(filled, self.command)),
+            env=VARIABLES | {name: filled(value) for name, value in self.env.items()},
+            cwd=Path(filled(str(self.cwd))),
+            url=filled(self.url),
+            headers={name: filled(value) for name, value in self.headers.items()},
+            folder=folder,
+        )
 
 
 def read_server_file(path: str | Path) -> tuple[list[ServerSpec], set[str]]:
@@ -168,6 +193,7 @@ class _Variables:
             "configFolder": str(path.parent),
             "workspaceFolder": str(self.workspace),
             "workspaceFolderBasename": self.workspace.name,
+            "episodeFolder": EPISODE_FOLDER,
             "userHome": os.path.expanduser("~"),
             "pathSeparator": os.sep,
             "/": os.sep,
@@ -269,8 +295,8 @@ def _spec(name: str, entry: dict[str, Any], variables: _Variables, filters: tupl
     command = [os.path.expanduser(text(entry["command"], "command").strip())]
     command += [text(argument, f"args[{index}]") for index, argument in enumerate(entry.get("args", []))]
     variables.secrets.update(secrets_in_arguments(command[1:]))
-    cwd = variables.workspace / os.path.expanduser(text(entry.get("cwd", "."), "cwd"))
-    if not os.path.isdir(cwd):
+    cwd = Path(os.path.expanduser(text(entry.get("cwd", "."), "cwd")))
+    if not str(cwd).startswith(EPISODE_FOLDER) and not os.path.isdir(cwd := variables.workspace / cwd):
         raise UserError(f"cwd {cwd} is not a folder.")
     return ServerSpec(name, "stdio", command, from_file | table("env"), cwd, filters=filters)
 

@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import functools
 import json
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from mtgrpo_jax.config import ToolsConfig
+from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import UserError, did_you_mean
 from mtgrpo_jax.system.nesting import deeper_than
+from mtgrpo_jax.system.sandbox.folder import EpisodeFolder
 from mtgrpo_jax.tools.cache import ResultCache
 from mtgrpo_jax.tools.catalog import Tool
 from mtgrpo_jax.tools.faults import SessionLost, ToolFault
@@ -18,6 +21,9 @@ from mtgrpo_jax.tools.results import ToolResult, cut
 from mtgrpo_jax.tools.server import Channel, Server
 
 _MAX_DEPTH = 64  # of arguments; servers drop much deeper requests without an answer
+
+# A call carries only JSON, so a function tool gets its episode's number here.
+CALLING_EPISODES: weakref.WeakValueDictionary[Any, Episode] = weakref.WeakValueDictionary()
 
 
 class SharedTools:
@@ -30,6 +36,8 @@ class SharedTools:
         self.cache = ResultCache(config.cache_size)
         # One permit covers all stateful servers, so two episodes cannot deadlock.
         self.session_permits = asyncio.Semaphore(config.max_sessions)
+        # As many again may have started their servers ahead. Nothing that is needed waits for one of these.
+        self.ahead_permits = asyncio.Semaphore(config.max_sessions)
         self.offered: dict[str, Tool] = {}  # by the name that the model sees
         self.all_tools: dict[str, Tool] = {}  # by that name, and also as server.tool
 
@@ -41,28 +49,61 @@ class SharedTools:
 class ToolSession:
     """One episode's tools. Its first call to a stateful server opens a session that no other episode shares."""
 
-    def __init__(self, shared: SharedTools) -> None:
+    def __init__(self, shared: SharedTools, folder: EpisodeFolder | None = None) -> None:
         self._shared = shared
+        self._folder = folder
+        self._episode: Episode | None = None
         self._channels: dict[str, Channel] = {}
         self._states: dict[str, Any] = {}
         self._only: dict[str, Tool] | None = None
         self._caller = Caller()
         self._opening = asyncio.Lock()
-        self._closed = False
+        self._permit: asyncio.Semaphore | None = None  # the kind that it holds one of
+        self._starting: asyncio.Task[None] | None = None
+        self._gone: asyncio.Future[Any] | None = None  # once it is closed; done when its processes have ended
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         """Closes the episode's own sessions without waiting, so that a cancellation cannot cut this short."""
-        self._closed = True
+        if self._gone:
+            return
+        if self._starting:
+            self._starting.cancel()
+        if self._folder:
+            self._folder.resume()
         for channel in self._channels.values():
             channel.close()
-        if self._channels:
-            closing = [channel.connection.task for channel in self._channels.values() if channel.connection]
-            # The permit is released only once the processes are gone.
-            gone = asyncio.gather(*closing, return_exceptions=True)
-            gone.add_done_callback(lambda _: self._shared.session_permits.release())
+        closing = [channel.connection.task for channel in self._channels.values() if channel.connection]
+        self._gone = asyncio.gather(*closing, return_exceptions=True)
+        self._gone.add_done_callback(lambda _: self._hold(None))
+
+    async def wait_closed(self) -> None:
+        """Closes it, and waits until its processes are gone."""
+        self.close()
+        assert self._gone
+        await asyncio.shield(self._gone)
+
+    def belongs_to(self, episode: Episode) -> Self:
+        """Says which episode its function tools get."""
+        self._episode = episode
+        return self
+
+    def start_ahead(self) -> None:
+        """Starts the servers that work in its folder, as soon as there is room, without waiting for a call."""
+
+        async def start() -> None:
+            await self._shared.ahead_permits.acquire()
+            self._hold(self._shared.ahead_permits)
+            self._start_folder_servers()
+
+        has_begun = self._starting or self._permit or self._gone
+        if not has_begun and any(server.uses_folder for server in self._shared.servers.values()):
+            self._starting = asyncio.create_task(start())
 
     @contextlib.contextmanager
     def offering(self, tools: Sequence[Tool] | None) -> Iterator[None]:
@@ -112,10 +153,18 @@ class ToolSession:
         shared = self._shared
         server = shared.servers[tool.server]
         state = self._states.get(server.name)
+        turn: contextlib.AbstractAsyncContextManager[None] = contextlib.nullcontext()
+        if self._episode and tool.remote_name in server.episode_tools:
+            state = id(self._episode)
+            CALLING_EPISODES[state] = self._episode
+            turn = self._folder.visited() if self._folder else turn
+        elif self._folder and server.uses_folder:
+            turn = self._folder.in_use()
         channel = await self._own_channel(server) if server.stateful else server.shared
         send = functools.partial(server.call, tool, arguments, channel, self._caller, state)
         if state is not None or server.stateful:
-            result = await send()
+            async with turn:
+                result = await send()
             if result._state is not None:
                 self._states[server.name] = result._state
             return result
@@ -132,13 +181,33 @@ class ToolSession:
 
     async def _own_channel(self, server: Server) -> Channel:
         async with self._opening:
-            if not self._channels:
-                await self._shared.session_permits.acquire()
-            if self._closed:
-                if not self._channels:
-                    self._shared.session_permits.release()
+            permits = self._shared.session_permits
+            if self._permit is not permits and not self._gone:
+                await permits.acquire()
+                if self._gone:
+                    permits.release()
+                else:
+                    self._hold(permits)
+            if self._gone:
                 raise ToolFault(f"Server {server.name}: the episode's session is closed")
+            if server.uses_folder and not self._folder:
+                raise ToolFault(f"Server {server.name} works in an episode's folder, and this session has none")
+            if self._starting:
+                self._starting.cancel()
+            if server.uses_folder:
+                self._start_folder_servers()
             return self._channels.setdefault(server.name, Channel())
+
+    def _hold(self, permit: asyncio.Semaphore | None) -> None:
+        """Gives back the permit that it held until now."""
+        if self._permit:
+            self._permit.release()
+        self._permit = permit
+
+    def _start_folder_servers(self) -> None:
+        for server in self._shared.servers.values():
+            if server.uses_folder:
+                server.connect_ahead(self._channels.setdefault(server.name, Channel(folder=self._folder)))
 
 
 def _mistake(name: Any, arguments: Any, offered: dict[str, Tool]) -> str:

@@ -14,6 +14,7 @@ from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
+from mtgrpo_jax.system.sandbox.bubblewrap import Launch
 from mtgrpo_jax.system.supervisor import tied
 from mtgrpo_jax.tools.server_file import ServerSpec
 
@@ -27,14 +28,15 @@ async def child_transport(
 ) -> AsyncIterator[Any]:
     """`on_output` gets each line that is no message; `on_end` gets the reason when no more messages can come."""
     pipe = asyncio.subprocess.PIPE
-    with anyio.CancelScope(shield=True):
+    with anyio.CancelScope(shield=True), _launch(spec) as launch:
         process = await asyncio.create_subprocess_exec(
-            *tied(spec.command, _GRACE),
+            *launch.command,
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
             env=get_default_environment() | spec.env,
             cwd=spec.cwd,
+            pass_fds=launch.fds,
             limit=MAX_MESSAGE,
             start_new_session=True,
         )
@@ -69,7 +71,11 @@ async def child_transport(
             with contextlib.suppress(ValueError):  # an endless line is dropped
                 on_output((await stderr.readline()).decode(errors="replace"))
 
-    ended = asyncio.create_task(process.wait())
+    async def wait() -> int:
+        with spec.folder.running(process.pid) if spec.folder else contextlib.nullcontext():
+            return await process.wait()
+
+    ended = asyncio.create_task(wait())
     reader, writer, logger = (asyncio.create_task(job()) for job in (read, write, log))
     try:
         yield incoming, outgoing
@@ -86,6 +92,12 @@ async def child_transport(
             await asyncio.wait([ended, reader, logger], timeout=10 * _GRACE)
             for task in (ended, reader, logger):
                 task.cancel()
+
+
+def _launch(spec: ServerSpec) -> contextlib.AbstractContextManager[Launch]:
+    if spec.confinement and spec.folder:
+        return spec.confinement.launch(spec.command, spec.folder.path, spec.cwd)
+    return contextlib.nullcontext(Launch(tied(spec.command, _GRACE), []))
 
 
 def _message(line: str, on_output: Callable[[str], None]) -> SessionMessage | None:

@@ -21,11 +21,11 @@ from mtgrpo_jax.system.user_code import bundled, load_file
 from mtgrpo_jax.tools import ToolFault, ToolPool
 
 FOLDER = bundled("envs") / "multi_tool"
-Sandbox = load_file(FOLDER / "python_sandbox.py").Sandbox
+PythonRunner = load_file(FOLDER / "python_sandbox.py").PythonRunner
 
 
 def run(code, **limits):
-    return asyncio.run(Sandbox(**limits).run(code))
+    return asyncio.run(PythonRunner(**limits).run(code))
 
 
 def test_ordinary_code_runs_and_its_errors_are_text():
@@ -110,7 +110,7 @@ def test_code_is_stopped_at_its_limits_and_leaves_no_process(code, limits, text)
         return [p for p in psutil.process_iter(["cmdline"]) if str(123 * 2**20) in (p.info["cmdline"] or ())]
 
     async def watched():
-        running, seen = asyncio.create_task(Sandbox(memory_mib=123, **limits).run(code)), []
+        running, seen = asyncio.create_task(PythonRunner(memory_mib=123, **limits).run(code)), []
         while not running.done() and not (seen := ours()):
             await asyncio.sleep(0.05)
         return await running, seen

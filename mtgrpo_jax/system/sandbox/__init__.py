@@ -1,0 +1,1 @@
+"""Episodes' folders, and the sandbox of the programs that work in them."""
