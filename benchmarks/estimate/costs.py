@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchmarks.estimate import sampler_costs, tree_costs
+from benchmarks.estimate import delta_costs, sampler_costs, tree_costs
 from benchmarks.estimate.hlo import Instruction, moved_bytes, products
 from benchmarks.estimate.work import LAUNCH_SECONDS, MEMORY_BYTES, PRODUCT_FLOPS, Work, Workload
 from mtgrpo_jax.model.spec import ModelSpec
@@ -16,7 +16,7 @@ from mtgrpo_jax.model.spec import ModelSpec
 _NO_KERNEL = {"parameter", "get-tuple-element", "tuple", "bitcast", "constant", "after-all", "opt-barrier"}
 _COPYING = {"fusion", "copy", "transpose", "convert", "slice", "concatenate", "broadcast", "reshape", "pad"}
 _COPYING |= {"fusion-start", "dynamic-slice", "dynamic-update-slice"}
-_TRITON_KERNELS = tree_costs.KERNELS | sampler_costs.KERNELS
+_TRITON_KERNELS = tree_costs.KERNELS | sampler_costs.KERNELS | delta_costs.KERNELS
 
 
 class Cost(NamedTuple):

@@ -16,7 +16,7 @@ from mtgrpo_jax.model.spec import ModelSpec
 KIND = "delta rule"
 _WALK_PRODUCT_SECONDS = 0.7e-6  # for each product of a turn
 _WALKS_AT_ONCE = 132  # programs, one on each multiprocessor
-_WALK_CHANNELS = 64
+_WALK_CHANNELS = {"delta_walk": 64, "delta_walk_back": 32}  # of the values, in one program
 
 
 def _convolution(call: Instruction, moved: float, spec: ModelSpec, workload: Workload) -> Work:
@@ -35,7 +35,7 @@ def _chunk_flops(kernel: str, spec: ModelSpec) -> float:
         "delta_outputs": (0, key_square + with_state + value_square),
         "delta_d_queries": (2 * key_square, 2 * value_square + with_state),
         "delta_walk_back": (0, 3 * with_state + value_square),
-        "delta_d_keys": (4 * key_square, value_square + 2 * with_state),
+        "delta_d_keys": (3 * key_square, value_square + 2 * with_state),
     }[kernel]
     return per_key_head * sizes.key_heads + per_value_head * sizes.heads
 
@@ -54,7 +54,7 @@ def _walk(kernel: str, products: int, call: Instruction, moved: float, spec: Mod
     sizes = sizes_of(spec)
     if kernel == "delta_walk":
         moved -= 0.75 * call.results[-1].bytes
-    waves = -(-sizes.heads * sizes.value_dim // (_WALK_CHANNELS * _WALKS_AT_ONCE))
+    waves = -(-sizes.heads * sizes.value_dim // (_WALK_CHANNELS[kernel] * _WALKS_AT_ONCE))
     seconds = waves * _chunks(call) * products * _WALK_PRODUCT_SECONDS
     return Work(KIND, _chunks(call) * _chunk_flops(kernel, spec), moved, seconds)
 

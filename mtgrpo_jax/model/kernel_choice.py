@@ -79,9 +79,15 @@ def _with_kernels(spec: ModelSpec, config: ModelConfig) -> ModelSpec:
         spec,
         attention=attention,
         chain_kernel=wants_chains and _works(spec, "chain", "the tree kernel for trees that share nothing"),
+        delta_kernel=has_triton and suits_delta_kernel(spec) and _works(spec, "delta", "the plain delta rule"),
         cache_kernel=has_triton and _works(spec, "cache", "plain attention in the sampler"),
         product_kernel=has_triton and _works(spec, "product", "plain products for experts and in the sampler"),
     )
+
+
+def suits_delta_kernel(spec: ModelSpec) -> bool:
+    """In float32 its tiles would not fit a card's registers."""
+    return spec.architecture.recurrent is not None and (spec.dtype == "bfloat16" or not spec.layout.on_gpu)
 
 
 def _best_attention(spec: ModelSpec, has_triton: bool) -> str:

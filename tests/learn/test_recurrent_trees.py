@@ -64,12 +64,15 @@ def on_trees(spec, weights, trees, decay):
     return out[0, trees.edge_nodes[0, trees.target_edges[0]]].astype(jnp.float32)
 
 
+def with_sizes(spec, **sizes):
+    recurrent = dataclasses.replace(spec.architecture.recurrent, **sizes)
+    return dataclasses.replace(spec, architecture=dataclasses.replace(spec.architecture, recurrent=recurrent))
+
+
 @pytest.fixture(scope="module")
 def plain(tiny_model):
     spec = make_learner(tiny_model("qwen3_5")).spec
-    sizes = {"heads": HEADS, "key_heads": 1, "key_dim": KEY_DIM, "value_dim": VALUE_DIM}
-    recurrent = dataclasses.replace(spec.architecture.recurrent, **sizes)
-    return dataclasses.replace(spec, architecture=dataclasses.replace(spec.architecture, recurrent=recurrent))
+    return with_sizes(spec, heads=HEADS, key_heads=1, key_dim=KEY_DIM, value_dim=VALUE_DIM)
 
 
 def largest_error(spec, episodes, seed=0, decay=0.05, gate_bias=0.0):
@@ -95,7 +98,8 @@ def largest_error(spec, episodes, seed=0, decay=0.05, gate_bias=0.0):
     spread = np.zeros(wanted.shape, np.float32)
     spread[is_input] = pull
     got, gradients = np.zeros_like(pull), []
-    for trees, (places,), _ in pack(episodes, budget=256, trees=1, rows=False, chunks=True):
+    for batch in pack(episodes, budget=256, trees=1, rows=False, chunks=True):
+        trees, (places,) = batch.trees, batch.places
         out, back = jax.vjp(functools.partial(on_trees, spec, trees=trees, decay=decay), weights)
         got[places[places >= 0]] = np.asarray(out)[places >= 0]
         gradients.append(parts(back(np.where(places[:, None, None] >= 0, pull[places], 0))[0]))
@@ -152,14 +156,18 @@ def test_the_kernels_are_sound_in_bfloat16(bfloat16, decay, gate_bias):
 
 
 @pytest.mark.slow
-def test_the_start_up_check_passes_in_bfloat16_and_covers_the_sampler(bfloat16):
-    assert delta_error(bfloat16) < tolerance(bfloat16)
+@pytest.mark.parametrize("form", ["plain", pytest.param("bfloat16", marks=pytest.mark.soak)])
+def test_the_start_up_check_passes_with_heads_of_the_real_size(request, form):
+    """It covers a prefill and decoding too, with rows that share a state which one of them overwrites."""
+    spec = with_sizes(request.getfixturevalue(form), key_dim=128, value_dim=128)
+    assert delta_error(spec) < tolerance(spec)
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_packer_counts_the_chunks_that_it_then_cuts(seed):
     episodes = forking_episodes(seed, count=40)
-    ((trees, _, nodes),) = pack(episodes, budget=4096, trees=1, rows=False, chunks=True)[:1]
+    batch = pack(episodes, budget=4096, trees=1, rows=False, chunks=True)[0]
+    trees, nodes = batch.trees, batch.nodes
     counter, depths = ChunkCounter(), trees.positions[0, :nodes]
     for branch in np.split(depths, np.flatnonzero(np.diff(depths) != 1) + 1):
         counter = counter.after(branch[0], branch[-1] + 1)

@@ -7,19 +7,21 @@ inputs are small, with the model's heads, type and packing.
 import functools
 from collections.abc import Callable
 
-from mtgrpo_jax.model.checks import cache_attention, products, tree_attention
+from mtgrpo_jax.model.checks import cache_attention, delta_net, products, tree_attention
 from mtgrpo_jax.model.spec import ModelSpec
 
 CHECKS: dict[str, Callable[..., float]] = {
     "tree": tree_attention.tree_error,
     "cudnn": functools.partial(tree_attention.tree_error, attention="cudnn"),
     "chain": tree_attention.chain_error,
+    "delta": delta_net.delta_error,
     "cache": cache_attention.cache_error,
     "product": products.product_error,
 }
 # For each kernel, the parts that are tuned apart. A trial gives a function to time, and its arguments.
 TRIALS: dict[str, dict[str, Callable[[ModelSpec], tuple[Callable, tuple]]]] = {
     "tree": tree_attention.TRIALS,
+    "delta": delta_net.TRIALS,
     "cache": cache_attention.TRIALS,
     "product": products.TRIALS,
 }

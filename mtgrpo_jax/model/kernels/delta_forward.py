@@ -21,12 +21,13 @@ import triton.language as tl
 from mtgrpo_jax.model.array_types import Array, Float
 from mtgrpo_jax.model.kernels import delta_tiles as tiles
 from mtgrpo_jax.model.kernels.delta_schedule import CHUNK, Schedule
-from mtgrpo_jax.model.kernels.delta_tiles import SIZE, Layer, dot, entry, load_nodes, scalars_at, store_tile, tile_at
-from mtgrpo_jax.model.kernels.launch import INTERPRETER, Tiling, padded, shared_bytes
+from mtgrpo_jax.model.kernels.delta_tiles import SIZE, Layer, entry, load_nodes, scalars_at, store_tile, tile_at
+from mtgrpo_jax.model.kernels.launch import INTERPRETER, Tiling, padded
 
 _LEVELS = tl.constexpr((CHUNK - 1).bit_length())
-# A program of the walk holds `rows` value channels of one head's state. These are by variant.
-_WALKS = Tiling(64, CHUNK, 4, 3), Tiling(32, CHUNK, 4, 3), Tiling(64, CHUNK, 4, 2)
+# By card and variant: the value channels of one head's state that a program of the walk holds, and its stages.
+_WALKS = {90: ((64, 3), (32, 3), (16, 3)), INTERPRETER: ((128, 1), (32, 1), (16, 1))}
+_OTHER_WALKS = (32, 3), (16, 3), (32, 2)
 
 
 class ByChunk(NamedTuple):
@@ -39,20 +40,15 @@ class ByChunk(NamedTuple):
 
 
 def walk_tiling(layer: Layer) -> Tiling:
-    """Float32, wide heads and cards with little shared memory leave no room to load chunks ahead."""
-    tiling = _WALKS[layer.variant]
-    if layer.capability == INTERPRETER:
-        return tiling._replace(rows=min(tiling.rows, padded(layer.value_dim)))
-    if layer.is_float32 or layer.key_dim > 128:
-        tiling = tiling._replace(rows=16, stages=1)
-    elif shared_bytes(layer.capability) < 163 * 1024:
-        tiling = tiling._replace(stages=2)
-    return tiling._replace(rows=min(tiling.rows, padded(layer.value_dim)))
+    rows, stages = _WALKS.get(layer.capability, _OTHER_WALKS)[layer.variant]
+    if layer.key_dim > 128:
+        rows, stages = 16, 1  # there is no room to load chunks ahead
+    return Tiling(min(rows, padded(layer.value_dim)), CHUNK, 4, stages)
 
 
 def chunk_tiling(layer: Layer) -> Tiling:
-    """For the kernels that take all chunks at once. `step` is in value channels."""
-    return Tiling(CHUNK, min(32, padded(layer.value_dim)), 4, 1)
+    """For the kernels that take all chunks at once. `step` is in key channels."""
+    return Tiling(CHUNK, min(64, padded(layer.key_dim)), 4, 1)
 
 
 def forward(
@@ -99,7 +95,7 @@ def _inverse(lower: tl.tensor, OPERANDS: tl.constexpr) -> tl.tensor:
     for level in range(1, _LEVELS):
         blocks = inverse.to(OPERANDS)
         between = tl.where(differs >> level == 1, -lower, 0.0).to(OPERANDS)
-        inverse = dot(dot(blocks, between).to(OPERANDS), blocks, inverse)
+        inverse = tl.dot(tl.dot(blocks, between).to(OPERANDS), blocks, inverse)
     return inverse
 
 
@@ -128,7 +124,7 @@ def delta_prepare(Table: tl.tensor, End: tl.tensor, K: tl.tensor, G: tl.tensor, 
 
         # This is `solve` with beta moved to the other side, which keeps its precision where beta is tiny.
         k = load_nodes(K, first, stop, head // (H // KH), tl.arange(0, PK), SIZE, KH, DK)
-        lower = tiles.below_diagonal(dot(k, tl.trans(k)) * tiles.decays(sees, summed)) * beta[None, :]
+        lower = tiles.below_diagonal(tl.dot(k, tl.trans(k)) * tiles.decays(sees, summed)) * beta[None, :]
         # Its entries lie between -1 and 1, so float16 holds them, with three more bits than bfloat16.
         inverse = _inverse(lower, tl.float32 if k.dtype == tl.float32 else tl.float16)
         store_tile(Solve, slot, inverse * beta[:, None])
@@ -161,13 +157,13 @@ def delta_walk(Table: tl.tensor, Segments: tl.tensor, Counts: tl.tensor, K: tl.t
             above = tl.where(first == start, parent_first, first - SIZE)
             k_above = load_nodes(K, above, tl.minimum(first, stop), key_head, keys, SIZE, KH, DK)
             linked = (updates * tl.load(scalars_at(Scalars, slot, tiles.TO_LINK))[None, :]).to(k_above.dtype)
-            state = dot(linked, k_above, state * tiles.link_decay(Scalars, slot))
+            state = tl.dot(linked, k_above, state * tiles.link_decay(Scalars, slot))
 
             k = load_nodes(K, first, stop, key_head, keys, SIZE, KH, DK)
             rounded = state.to(k.dtype)
-            known = dot(rounded, tl.trans(k)) * tl.load(scalars_at(Scalars, slot, tiles.FROM_START))[None, :]
+            known = tl.dot(rounded, tl.trans(k)) * tl.load(scalars_at(Scalars, slot, tiles.FROM_START))[None, :]
             new = tl.trans(load_nodes(V, first, stop, head, values, SIZE, H, DV)).to(tl.float32) - known
-            updates = dot(new.to(k.dtype), tl.trans(tl.load(tile_at(Solve, slot, SIZE, SIZE))))
+            updates = tl.dot(new.to(k.dtype), tl.trans(tl.load(tile_at(Solve, slot, SIZE, SIZE))))
             store_tile(States, slot * (PV // ROWS) + block, rounded)
             store_tile(Updates, slot * (PV // ROWS) + block, updates)
         store_tile(LastStates, segment * per_chunk + own, state)
@@ -184,10 +180,10 @@ def delta_outputs(Table: tl.tensor, End: tl.tensor, Counts: tl.tensor, Q: tl.ten
     if first < stop:
         q = load_nodes(Q, first, stop, head // (H // KH), tl.arange(0, PK), SIZE, KH, DK)
         k = load_nodes(K, first, stop, head // (H // KH), tl.arange(0, PK), SIZE, KH, DK)
-        scores = (dot(q, tl.trans(k)) * tiles.slot_decays(End, Scalars, slot, first, stop)).to(q.dtype)
-        out = dot(q, tl.trans(tl.load(tile_at(States, slot, PV, PK))))
+        scores = (tl.dot(q, tl.trans(k)) * tiles.slot_decays(End, Scalars, slot, first, stop)).to(q.dtype)
+        out = tl.dot(q, tl.trans(tl.load(tile_at(States, slot, PV, PK))))
         out *= tl.load(scalars_at(Scalars, slot, tiles.FROM_START))[:, None]
-        out = dot(scores, tl.trans(tl.load(tile_at(Updates, slot, PV, SIZE))), out)
+        out = tl.dot(scores, tl.trans(tl.load(tile_at(Updates, slot, PV, SIZE))), out)
         tiles.store_nodes(Out, out, first, stop, head, values, H, DV)
     # No chunk holds the padding after the real nodes, so the programs share out the work of clearing it.
     padding = tl.load(Counts) + chunk * SIZE

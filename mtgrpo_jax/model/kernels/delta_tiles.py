@@ -2,12 +2,12 @@
 
 In the kernels: N nodes, H value heads of DV channels, and KH key heads of DK channels. Tiles pad these to PV and PK.
 Arrays by node have no padding. Those by chunk have one padded tile for each chunk and head, whose number is its `slot`.
+A GPU runs them in bfloat16. Float32 is for the interpreter, since such tiles would not fit a card's registers.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 
@@ -58,16 +58,6 @@ class Layer(NamedTuple):
         }
         named = {name: size for name, size in sizes.items() if name in kernel.arg_names}
         return launch(kernel, self.capability, grid, tiling, inputs, outputs, **named, **more)
-
-    @property
-    def is_float32(self) -> bool:
-        return jnp.dtype(self.dtype).itemsize == 4
-
-
-@triton.jit
-def dot(left: tl.tensor, right: tl.tensor, onto: tl.tensor = None) -> tl.tensor:
-    """Float32 operands take three products on the tensor cores, which together are as exact as float32."""
-    return tl.dot(left, right, onto, input_precision="tf32x3")
 
 
 @triton.jit

@@ -50,16 +50,24 @@ def launch(
     tiling: Tiling,
     inputs: Sequence[Array | None],
     outputs: Sequence[Any],
+    updated: Sequence[Array] = (),
     **constants: Any,
 ) -> list[Array]:
-    """`outputs` have a shape and a type. What the kernel does not write of them may hold anything."""
+    """`outputs` have a shape and a type. What the kernel does not write of them may hold anything.
+
+    The kernel changes the `updated` arrays in place, and takes them after `inputs`. They are returned after `outputs`.
+    """
     outputs = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in outputs]
     constants |= {"ROWS": tiling.rows, "STEP": tiling.step}
     if triton.knobs.runtime.interpret:
-        return jax.pure_callback(lambda *arrays: _interpret(kernel, grid, arrays, outputs, constants), outputs, *inputs)
+        interpret = functools.partial(_interpret, kernel, grid, outputs, constants)
+        changed = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in updated]
+        return jax.pure_callback(interpret, outputs + changed, inputs, updated)
+    refs = [jax.new_ref(array) for array in updated]
     with jax.named_scope(kernel.__name__):
-        return _jax_triton().triton_call(
+        results = _jax_triton().triton_call(
             *jax.tree.map(jnp.asarray, inputs),  # it would take a NumPy scalar for a constant
+            *refs,
             kernel=kernel,
             name=kernel.__name__,
             out_type=outputs,
@@ -70,6 +78,7 @@ def launch(
             backend_options={"ptx_version": _PTX_VERSIONS.get(capability), "enable_fp_fusion": True},
             **constants,
         )
+    return [*results, *map(jax.freeze, refs)]
 
 
 @functools.cache
@@ -78,7 +87,7 @@ def _jax_triton() -> Any:
     vars(triton.backends.nvidia.driver).setdefault("TMA_TF32", 0)
     import jax_triton
 
-    # Its rule for dead code keeps every call. JAX's own rule suits kernels that change no input, as ours do.
+    # Its rule for dead code keeps every call. JAX's own keeps only those that are used or that write to a Ref.
     partial_eval.dce_rules.pop(jax_triton.triton_lib.triton_kernel_call_p, None)
     return jax_triton
 
@@ -95,12 +104,13 @@ class _Pointer:
 
 
 def _interpret(
-    kernel: Any, grid: tuple[int, ...], inputs: Sequence[Any], outputs: Sequence[Any], constants: dict[str, Any]
+    kernel: Any, grid: tuple[int, ...], outputs: Any, constants: dict[str, Any], inputs: Any, updated: Any
 ) -> list[np.ndarray]:
     from triton.runtime import interpreter
 
     results = [np.full(like.shape, np.nan, like.dtype) for like in outputs]  # so that reading unwritten parts shows
-    pointers = [None if array is None else _Pointer(array) for array in (*inputs, *results)]
+    changed = [np.array(array, order="C") for array in updated]
+    pointers = [None if array is None else _Pointer(array) for array in (*inputs, *changed, *results)]
     options = interpreter.InterpreterOptions(sanitize_overflow=False)
     with (
         _INTERPRETING,
@@ -117,4 +127,4 @@ def _interpret(
             kernel[grid](*pointers, **constants)
         finally:
             operations.restore()
-    return results
+    return results + changed
