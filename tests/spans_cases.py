@@ -5,6 +5,7 @@ import itertools
 
 import jax
 import numpy as np
+from generating import as_if_on_gpu
 from published_models import MODELS
 
 from mtgrpo_jax.config import resolve
@@ -16,7 +17,7 @@ from mtgrpo_jax.model.spec import ModelSpec
 def attention_spec(heads=16, kv_heads=8, head_dim=128, windows=(), variant=0):
     architecture = Architecture.from_hf(MODELS["Qwen/Qwen3-0.6B"][0])
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "windows": windows}
-    return ModelSpec(
+    spec = ModelSpec(
         architecture=dataclasses.replace(architecture, **sizes),
         layout=make_layout(resolve().mesh, architecture, jax.devices()[:1]),
         dtype=np.dtype("float32"),
@@ -28,6 +29,7 @@ def attention_spec(heads=16, kv_heads=8, head_dim=128, windows=(), variant=0):
         cache_kernel=True,
         variants=(("cache", variant),),
     )
+    return as_if_on_gpu(spec)
 
 
 def random_paths(rng, rows, longest_branch):

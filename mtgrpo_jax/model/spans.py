@@ -75,7 +75,8 @@ def tile_tokens(spec: ModelSpec) -> int:
 
 def even_shares(spec: ModelSpec) -> int:
     """Into how many spans a layer's reads are cut, if they are long enough. A span has a program for each head."""
-    return -(-_PROGRAMS * spec.layout.mesh.shape["tensor"] // spec.architecture.kv_heads)
+    programs = _PROGRAMS if spec.layout.on_gpu else 8  # Triton's interpreter runs them one by one
+    return -(-programs * spec.layout.mesh.shape["tensor"] // spec.architecture.kv_heads)
 
 
 def part_bytes(spec: ModelSpec, tokens: int, *, decoding: bool) -> int:

@@ -164,10 +164,12 @@ def tile_shape(product: Product, dtype: Any, total_rows: int, width: int, transp
         return -(-total_rows // min(rows, product.group_rows)) * -(-width // columns)
 
     # A few tokens wait for the matrix to be read, which goes fastest when all cores read a part.
-    while programs() < _PROGRAMS[product.variant] and columns > fewest_columns:
-        columns //= 2
-    while programs() < _PROGRAMS[product.variant] and rows > 32:
-        rows //= 2
+    # Each reads its rows and its columns whole, so square tiles take the fewest bytes from the L2 cache.
+    while programs() < _PROGRAMS[product.variant] and (columns > fewest_columns or rows > 32):
+        if columns > fewest_columns and columns >= rows:
+            columns //= 2
+        else:
+            rows //= 2
     return rows, max(columns, fewest_columns if packed else 16)
 
 
