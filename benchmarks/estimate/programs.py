@@ -17,12 +17,12 @@ from mtgrpo_jax.learn.trees import Shape, empty_trees
 from mtgrpo_jax.learn.update import grpo_objective
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.decoder import weight_shapes
+from mtgrpo_jax.model.delta_states import Moves, state_shapes
 from mtgrpo_jax.model.kernel_choice import make_spec
 from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.sampling.embedded import burst_programs, bursts, decoding
 from mtgrpo_jax.sampling.embedded.prefix_cache import PrefixCache
-from mtgrpo_jax.sampling.embedded.recurrence import Moves, state_shapes
 from mtgrpo_jax.sampling.embedded.request import Request
 from mtgrpo_jax.sampling.embedded.state_cache import StateCache, state_count
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Sampling

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from mtgrpo_jax.model.array_types import Array, Float, Int, UInt32
 from mtgrpo_jax.model.cache_attention import Paths, cache_reader
+from mtgrpo_jax.model.delta_states import Moves, decoding_recurrence, prefill_recurrence
 from mtgrpo_jax.model.kernels.products import jit_with_cublas
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.sampling.embedded.decoding import Cache, Draws, draw, forward, sharded
-from mtgrpo_jax.sampling.embedded.recurrence import Moves, decoding_recurrence, prefill_recurrence
 
 
 class Prefill(NamedTuple):

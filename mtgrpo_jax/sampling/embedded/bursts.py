@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from mtgrpo_jax.model.delta_states import Moves
 from mtgrpo_jax.model.spans import SHORTEST_SHARED, Spans, decoding_spans, prefill_spans, prefix_order
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.sampling.embedded import burst_programs, decoding
 from mtgrpo_jax.sampling.embedded.burst_programs import Burst, Prefill
 from mtgrpo_jax.sampling.embedded.prefix_cache import PrefixCache, Run
-from mtgrpo_jax.sampling.embedded.recurrence import Moves
 from mtgrpo_jax.sampling.embedded.request import Request
 from mtgrpo_jax.sampling.embedded.state_cache import NONE, Move, StateCache
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from mtgrpo_jax.model.array_types import Array, Float, Int, UInt32
 from mtgrpo_jax.model.decoder import Heads, bind
 from mtgrpo_jax.model.delta_net import Recurrence
+from mtgrpo_jax.model.delta_states import States, state_shapes
 from mtgrpo_jax.model.kernels.blockwise import attend_blocks
 from mtgrpo_jax.model.kernels.products import jit_with_cublas, product
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.sampling.embedded.nucleus import nucleus
-from mtgrpo_jax.sampling.embedded.recurrence import States, state_shapes
 from mtgrpo_jax.sampling.embedded.tiles import TILE, NewTokens
 
 VOCAB_BLOCK = 256
