@@ -151,8 +151,10 @@ def test_so_does_that_of_recurrent_layers(tiny_model, family, rank, mesh):
     [
         ("qwen3", 0, {"fsdp": 2, "context": 2, "tensor": 2}, "blockwise"),
         # Three divides neither the heads, nor the width, nor the experts.
-        pytest.param("gpt_oss", 4, {"data": 2, "context": 3}, "blockwise", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", 4, {"data": 2, "context": 3}, "blockwise", marks=pytest.mark.soak),
         pytest.param("gpt_oss", 0, {"context": 2, "tensor": 2}, "triton", marks=pytest.mark.slow),
+        pytest.param("qwen3_5", 0, {"fsdp": 2, "context": 2, "tensor": 2}, "blockwise", marks=pytest.mark.slow),
+        pytest.param("qwen3_5_moe", 4, {"context": 2}, "triton", marks=pytest.mark.soak),
     ],
 )
 def test_so_does_that_of_trees_whose_tokens_are_split(tiny_model, family, rank, mesh, attention):
