@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import jax_triton
 import triton
+from delta_kernel_cases import DELTA_CASES
 from triton.backends.compiler import GPUTarget
 
 from mtgrpo_jax.model.kernels import cache_attention, grouped_product, tree_attention
@@ -100,6 +101,7 @@ def experts(capability, storage, dtype="bfloat16"):
 
 
 CASES = {
+    **DELTA_CASES,
     **{f"{f.__name__} {dim}": functools.partial(f, dim=dim) for f in (tree, cache) for dim in (64, 128, 256)},
     **{f"{f.__name__} window": functools.partial(f, dim=64, window=128) for f in (tree, cache)},
     **{f"{f.__name__} float32": functools.partial(f, dim=256, dtype="float32") for f in (tree, cache)},

@@ -18,10 +18,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mtgrpo_jax.learn.chunks import ChunkCounter, cut_into_chunks, empty_chunks
 from mtgrpo_jax.model.array_types import Array, Int
 from mtgrpo_jax.model.attention import CUDNN_MULTIPLE, Visibility
-from mtgrpo_jax.model.delta_net import CHUNK, Chunks
+from mtgrpo_jax.model.chunks import CHUNK, ChunkCounter, Chunks, cut_into_chunks, empty_chunks
 
 TARGETS_PER_NODE = 8  # a target is a few scalars, so there is room for many
 ROW_TOKENS_PER_NODE = 4  # bounds the memory that the row route spends on repeating shared tokens
