@@ -28,7 +28,7 @@ from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.checks import CHECKS, check_arguments
 from mtgrpo_jax.model.checks.comparison import tolerance
 from mtgrpo_jax.model.checks.tree_attention import tree_error
-from mtgrpo_jax.model.kernel_choice import make_spec
+from mtgrpo_jax.model.kernel_choice import kernels_in_use, make_spec, suits_delta_kernel
 from mtgrpo_jax.model.kernels.products import jit_with_cublas, product_onto
 from mtgrpo_jax.model.quantised import pack, unpack
 from mtgrpo_jax.model.sharding import make_layout
@@ -133,9 +133,9 @@ class Check:
         """The checks that a run makes at its start. A run would go on without a kernel that fails; this does not."""
         if not self.has_kernels:
             return
-        taken = self.spec.attention == "triton", self.spec.cache_kernel, self.spec.product_kernel
-        self.expect("Triton kernels that a run would not take", taken.count(False), 1)
-        for name in ("tree", "cache", "product") if all(taken) else ():
+        wanted = {"tree", "cache", "product", *["delta"] * suits_delta_kernel(self.spec)}
+        self.expect("Triton kernels that a run would not take", len(wanted - set(kernels_in_use(self.spec))), 1)
+        for name in kernels_in_use(self.spec):
             errors = [CHECKS[name](self.spec, *case) for case in check_arguments(self.spec, name)]
             self.expect(f"the {name} kernel against plain arithmetic", np.max(errors), tolerance(self.spec))
 
