@@ -17,8 +17,9 @@ SHARED_KIB = {80: 163, 90: 227}
 KERNELS = {
     name
     for path in (REPOSITORY / "mtgrpo_jax" / "model" / "kernels").glob("*.py")
-    for name in re.findall(r"@triton.jit\ndef ([a-z]\w+)", path.read_text())
+    for name in re.findall(r"@triton.jit\ndef ([a-z]\w+)\([^)]*\bSTEP:", path.read_text())  # helpers take no tiling
 }
+WITHOUT_PRODUCTS = {"cache_merge", "delta_convolve", "delta_d_convolved", "delta_d_inputs", "delta_decode"}
 needs_triton = pytest.mark.skipif(sys.version_info < (3, 12), reason="the Triton kernels need Python 3.12")
 WITHOUT_EXTRAS = """
 import runpy, sys
@@ -77,7 +78,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
     for report in reports:
         assert report["shared"] <= SHARED_KIB[capability] * 1024, report
         if "float32" not in report["case"]:
-            if report["kernel"] != "cache_merge":  # it has no product
+            if report["kernel"] not in WITHOUT_PRODUCTS:
                 assert report["product"] == ("wgmma" if capability == 90 and report["tile"][0] >= 64 else "mma"), report
             assert report["spilled"] <= 64, report
         if report["case"] == "tree 128" and capability == 90:  # both of its loops prefetch

@@ -10,8 +10,8 @@ import jax
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.learn.trees import Buckets, Shape, padded_row
 from mtgrpo_jax.model.attention import backend, device_heads
+from mtgrpo_jax.model.chunks import CHUNK
 from mtgrpo_jax.model.decoder import MOST_MLP_NODES, weight_shapes
-from mtgrpo_jax.model.delta_net import CHUNK
 from mtgrpo_jax.model.logprobs import chunk_size
 from mtgrpo_jax.model.spec import ModelSpec
 
@@ -120,11 +120,16 @@ def _delta_net(spec: ModelSpec, shape: Shape) -> float:
 
 
 def delta_rule_bytes(spec: ModelSpec, chunks: int) -> int:
-    """With its gradient. A head's chunk has states, squares of its tokens, and rows of keys or values, in float32."""
+    """With its gradient. A head's chunk has states, squares of its tokens, and rows of keys or values."""
     if not (sizes := spec.architecture.recurrent):
         return 0
-    floats = 3 * sizes.key_dim * sizes.value_dim + 8 * CHUNK**2 + 5 * CHUNK * (sizes.key_dim + sizes.value_dim)
-    return chunks * floats * _FLOAT32 * sizes.heads // spec.layout.mesh.shape["tensor"]
+    state = sizes.key_dim * sizes.value_dim
+    if spec.delta_kernel:
+        narrow, floats = state + CHUNK * sizes.value_dim + CHUNK**2, state + 5 * CHUNK
+    else:
+        narrow, floats = 0, 3 * state + 8 * CHUNK**2 + 5 * CHUNK * (sizes.key_dim + sizes.value_dim)
+    for_each_head = narrow * spec.dtype.itemsize + floats * _FLOAT32
+    return chunks * for_each_head * sizes.heads // spec.layout.mesh.shape["tensor"]
 
 
 def _mlp(spec: ModelSpec, shape: Shape) -> float:

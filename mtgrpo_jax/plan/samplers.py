@@ -6,12 +6,13 @@ from typing import NamedTuple
 from mtgrpo_jax.config import Config
 from mtgrpo_jax.model.cache_attention import PLAIN_BLOCK
 from mtgrpo_jax.model.decoder import weight_shapes
+from mtgrpo_jax.model.delta_states import state_shapes
+from mtgrpo_jax.model.spans import part_bytes
 from mtgrpo_jax.model.spec import ModelSpec
 from mtgrpo_jax.plan.activations import activation_bytes, delta_rule_bytes, expert_rows_bytes, largest_shape
 from mtgrpo_jax.plan.trainer import GIB, in_compute_type, shard_bytes
 from mtgrpo_jax.sampling.embedded.bursts import PREFILL_TOKENS
 from mtgrpo_jax.sampling.embedded.decoding import token_bytes
-from mtgrpo_jax.sampling.embedded.recurrence import state_shapes
 from mtgrpo_jax.sampling.embedded.sampler import cache_tokens
 from mtgrpo_jax.sampling.embedded.state_cache import sequences_with_states, state_count
 
@@ -63,9 +64,11 @@ def pass_bytes(spec: ModelSpec, rows: int) -> int:
     logits = rows * arch.vocab * _LOGIT_COPIES * 4
     channels = 2 * arch.hidden + (2 * arch.heads * arch.head_dim + 3 * arch.intermediate) // tensor
     prefill = PREFILL_TOKENS * channels * spec.dtype.itemsize + expert_rows_bytes(spec, PREFILL_TOKENS)
-    prefill += delta_rule_bytes(spec, _PREFILL_CHUNKS) // 2  # it has no gradient
+    # The plain form needs half as much without a gradient. The kernel also moves each run's state in and out.
+    prefill += int(delta_rule_bytes(spec, _PREFILL_CHUNKS) * (1.5 if spec.delta_kernel else 0.5))
     if spec.cache_kernel:
-        return max(logits, prefill)
+        prefill += part_bytes(spec, PREFILL_TOKENS, decoding=False)
+        return max(logits, part_bytes(spec, rows, decoding=True), prefill)
     gathered = 2 * max(rows, 256) * PLAIN_BLOCK * token_bytes(spec) // arch.attention_layers
     return max(logits, prefill) + gathered
 
