@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -200,16 +201,25 @@ class Decoder(nnx.Module):
 
         recurrent_body, recurrent_stack = _scanned(spec, self.recurrent_layers, recurrent_layer)
         before_each = arch.recurrent.period - 1
+        # XLA's GPU compiler fails on results that are offloaded from a loop inside another.
+        inner_scan = _unrolled_scan if spec.offload_activations else jax.lax.scan
 
         def period(carry: Any, weights: Any) -> tuple[Any, None]:
             x, (stored, states), number = carry
-            (x, states, _), _ = jax.lax.scan(recurrent_body, (x, states, number * before_each), weights[0])
+            (x, states, _), _ = inner_scan(recurrent_body, (x, states, number * before_each), weights[0])
             (x, stored, number), _ = body((x, stored, number), weights[1])
             return (x, (stored, states), number), None
 
         by_period = jax.tree.map(lambda weight: weight.reshape(-1, before_each, *weight.shape[1:]), recurrent_stack)
         (x, cache, _), _ = jax.lax.scan(period, (x, cache or (None, None), jnp.int32(0)), (by_period, stack))
         return self.norm(x), cache
+
+
+def _unrolled_scan(body: Callable, carry: Any, stack: Any) -> tuple[Any, None]:
+    """Unlike `lax.scan(unroll=True)`, this does not stack what the backward pass needs."""
+    for number in range(len(jax.tree.leaves(stack)[0])):
+        carry, _ = body(carry, jax.tree.map(operator.itemgetter(number), stack))
+    return carry, None
 
 
 def _scanned(spec: ModelSpec, layers: Layer, run: Callable[..., tuple[Hidden, Any]]) -> tuple[Callable, Any]:
@@ -233,7 +243,9 @@ def _scanned(spec: ModelSpec, layers: Layer, run: Callable[..., tuple[Hidden, An
         x = checkpoint_name(x, _LAYER_INPUT)
         return (*run(nnx.merge(structure, outside, weights), x, cache, number), number + 1), None
 
-    return jax.checkpoint(body, prevent_cse=False, policy=_kept_results(spec)), stack
+    # Where a loop's turn has several layers, XLA would otherwise recompute them all before the first backward pass.
+    in_order = spec.offload_activations and bool(spec.architecture.recurrent)
+    return jax.checkpoint(body, prevent_cse=in_order, policy=_kept_results(spec)), stack
 
 
 def _kept_results(spec: ModelSpec) -> Callable[..., Any]:
