@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from mtgrpo_jax.api import TrainedModel, Trainer
     from mtgrpo_jax.rollout.chat_client import ChatClient
     from mtgrpo_jax.rollout.environment import Environment
+    from mtgrpo_jax.system.sandbox.bubblewrap import SandboxError
+    from mtgrpo_jax.system.sandbox.python_runner import PythonRunner
     from mtgrpo_jax.tools import ToolFault
 
 __all__ = [
@@ -21,6 +23,8 @@ __all__ = [
     "Environment",
     "Episode",
     "EpisodeError",
+    "PythonRunner",
+    "SandboxError",
     "Task",
     "ToolCall",
     "ToolFault",
@@ -34,6 +38,8 @@ __all__ = [
 _ON_FIRST_USE = {
     "ChatClient": "rollout.chat_client",
     "Environment": "rollout.environment",
+    "PythonRunner": "system.sandbox.python_runner",
+    "SandboxError": "system.sandbox.bubblewrap",
     "ToolFault": "tools",
     "TrainedModel": "api",
     "Trainer": "api",

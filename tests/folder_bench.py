@@ -1,5 +1,6 @@
 """Episodes with folders: a run's own start-up stages, real servers and the real sandbox, and a scripted sampler."""
 
+import asyncio
 import contextlib
 import json
 import sys
@@ -55,6 +56,18 @@ class FolderRun:
 
     def wait(self, coroutine):
         return self.loop.submit(coroutine).result()
+
+    def meet_before(self, turn, count):
+        """Holds this turn back until so many episodes have come to it."""
+        generate, meeting = self.sampler.generate, asyncio.Barrier(count)
+
+        async def waiting(key, ids, sampling):
+            generation = await generate(key, ids, sampling)
+            if turn in QWEN.decode(generation.ids):
+                await meeting.wait()
+            return generation
+
+        self.sampler.generate = waiting
 
     def play_all(self, scripts, tasks=None):
         """One group of episodes at once, each with its own turns."""

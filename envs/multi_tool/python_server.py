@@ -10,9 +10,8 @@ sys.path.append(str(Path(__file__).resolve().parents[2]))  # the package, in a c
 
 from mcp.server import MCPServer
 from mcp.types import CallToolResult, TextContent, ToolAnnotations
-from python_sandbox import PythonRunner
 
-from mtgrpo_jax.system.sandbox.bubblewrap import SandboxError
+from mtgrpo_jax import PythonRunner, SandboxError
 
 FAULT = "mtgrpo/fault"
 

@@ -43,7 +43,8 @@ def _supervise(parent: int, grace: float, command: list[str]) -> int:
     statuses: dict[int, int] = {}
     while _reap(child, statuses) and not statuses and not stops and os.getppid() == parent:
         time.sleep(_POLL)
-    _signal_all(signal.SIGTERM)
+    if _reap(child, statuses) or not _LINUX:  # only on Linux are all that is left our children
+        _signal_all(signal.SIGTERM)
     deadline = time.monotonic() + grace
     while _reap(child, statuses):
         if time.monotonic() > deadline:

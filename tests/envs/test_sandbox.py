@@ -15,13 +15,13 @@ import psutil
 import pytest
 from servers.launch import server_file, survivors
 
+from mtgrpo_jax import PythonRunner
 from mtgrpo_jax.config import ToolsConfig
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.system.user_code import bundled, load_file
+from mtgrpo_jax.system.user_code import bundled
 from mtgrpo_jax.tools import ToolFault, ToolPool
 
 FOLDER = bundled("envs") / "multi_tool"
-PythonRunner = load_file(FOLDER / "python_sandbox.py").PythonRunner
 
 
 def run(code, **limits):

@@ -92,6 +92,11 @@ class Sandbox:
                 sealed.append(path)
             elif is_in_view(path):
                 mounts[path] = ["--ro-bind", "/dev/null", path]
+        # Otherwise a write to a project or another episode's folder in /tmp would seem to work, and then be lost.
+        in_temporary = {Path(*path.parts[:3]) for path in (*shown, *hidden) if Path("/tmp") in path.parents}
+        for path in sorted(path for path in in_temporary - mounts.keys() - scratch if path.is_dir()):
+            mounts[path] = ["--tmpfs", path]
+            sealed.append(path)
         if not self.one_process:
             mounts |= {Path("/proc"): ["--proc", "/proc"], Path("/dev"): ["--dev", "/dev"]}
             scratch.add(Path("/dev/shm"))
