@@ -7,7 +7,7 @@ CUDA := $(if $(HAS_CUDA_12),cuda,$(shell nvidia-smi --query-gpu=driver_version,c
 	| awk -F, '/^[0-9]/ { found = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (found) print old ? "cuda" : "cuda13" }'))
 # The tests' PyTorch may bring CUDA 13's wheels. So beside CUDA 12 they get an environment of their own, for the CPU.
 ifeq ($(CUDA),cuda)
-ifneq ($(filter test test-slow soak lint estimate bench bench-long,$(MAKECMDGOALS)),)
+ifneq ($(filter test test-slow soak lint estimate bench bench-long bench-host,$(MAKECMDGOALS)),)
 VENV := .venv-tests
 CUDA :=
 endif
@@ -22,7 +22,7 @@ RECENT_PYTHON = $(shell for python in $(PYTHONS); do \
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python $(addprefix --find-links ,$(PIP_FIND_LINKS))
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: quickstart test test-slow soak lint estimate gpu-check bench-gpu vllm bubblewrap chromium bench bench-long
+.PHONY: quickstart test test-slow soak lint estimate gpu-check bench-gpu vllm bubblewrap chromium bench bench-long bench-host
 
 quickstart: $(BIN)/mtgrpo
 	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python -m mtgrpo_jax.train --config quickstart $(ARGS)
@@ -57,7 +57,10 @@ gpu-check:
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu_speed $(ARGS)
 
-# Both want an idle machine.
+# These want an idle machine.
+bench-host: $(VENV)/installed-for-tests
+	$(BIN)/python -m benchmarks.host $(ARGS)
+
 bench: $(VENV)/installed-for-tests .venv-trl/installed
 	$(BIN)/python -m benchmarks.versus.step --trl-python .venv-trl/bin/python $(ARGS)
 

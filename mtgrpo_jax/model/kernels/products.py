@@ -6,9 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-# `jax.jit` for a program with matrix products. By default XLA would generate and time Triton kernels for each product,
-# which takes a card minutes for each bucket of shapes. `product_onto` relies on cuBLAS too.
-jit_with_cublas: Any = functools.partial(jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False})
+_COMPILER_OPTIONS = {
+    # XLA would generate and time Triton kernels for each product, which takes a card minutes for each bucket of shapes.
+    # `product_onto` relies on cuBLAS too.
+    "xla_gpu_enable_triton_gemm": False,
+    # The memory plan chooses what to recompute. This pass counts offloaded arrays as if they were on the device.
+    "xla_disable_hlo_passes": "rematerialization",
+}
+# `jax.jit` for a program with matrix products.
+jit_with_cublas: Any = functools.partial(jax.jit, compiler_options=_COMPILER_OPTIONS)
 
 
 def product(subscripts: str, left: jax.Array, right: jax.Array, out: Any = None) -> jax.Array:
