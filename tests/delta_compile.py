@@ -1,10 +1,9 @@
 """Compiles a burst of Qwen3.5's decoding for an H100, with no GPU, and prints what touches the recurrent states.
 
-PYTHONPATH=.:.venv-gpu JAX_PLATFORMS=cpu .venv/bin/python tests/delta_compile.py [plain]
+PYTHONPATH=.:.venv-gpu JAX_PLATFORMS=cpu .venv/bin/python tests/delta_compile.py
 """
 
 import json
-import sys
 
 from benchmarks import gpu_cases
 from benchmarks.estimate import hlo
@@ -18,9 +17,9 @@ from mtgrpo_jax.sampling.embedded import bursts
 ROWS = 64
 
 
-def report(kernels):
+def report():
     architecture = Architecture.from_hf(gpu_cases.QWEN3_5_4B)
-    programs = Programs(resolve({"model.kernels": kernels}), architecture, gpus("h100", 1))
+    programs = Programs(resolve(), architecture, gpus("h100", 1))
     cache, _, burst = programs.sampler(16384, ROWS)
     compiled = burst.compile()
     workload = Workload(spans=programs.burst_reads(16384, [[row] * 64 for row in range(ROWS)]))
@@ -45,4 +44,4 @@ def report(kernels):
 
 
 if __name__ == "__main__":
-    print(json.dumps(report(kernels=sys.argv[1:] != ["plain"])))
+    print(json.dumps(report()))

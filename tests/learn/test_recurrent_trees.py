@@ -150,7 +150,7 @@ def bfloat16(plain, monkeypatch):
 def test_the_kernels_are_sound_in_bfloat16(bfloat16, decay, gate_bias):
     """One branch repeats a token, so its keys are equal, which is the hardest case for the triangular inverse."""
     start = np.random.default_rng(0).integers(IDS, size=90).tolist()
-    rows = start + [3] * 80, start[:70] + start[:40], start[:30] + [5, 6, 7]
+    rows = start + [3] * 80, start[:70] + start[:40], [*start[:30], 5, 6, 7]
     episodes = [Episode(Task("", []), token_ids=row, turns=[Turn(1, len(row))]) for row in rows]
     assert 1e-4 < largest_error(bfloat16, episodes, decay=decay, gate_bias=gate_bias) < tolerance(bfloat16)
 

@@ -101,10 +101,11 @@ def _training_trial(spec: ModelSpec) -> tuple[Callable, tuple]:
 
 def _decoding_trial(spec: ModelSpec) -> tuple[Callable, tuple]:
     """Many steps in one call, so that they outweigh the copy of the states with which it begins."""
-    rows, random = np.arange(_TRIAL_ROWS, dtype=np.int32), functools.partial(_on_device, spec)
+    random = functools.partial(_on_device, spec)
     matrices, recent = (random(*shape) for shape in _state_shapes(spec, 1, _TRIAL_ROWS))
 
     def run(states: States, *arrays: Array) -> Array:
+        rows = jnp.arange(_TRIAL_ROWS)
         advance = decoding_recurrence(Moves(sources=rows, targets=rows), jnp.ones(_TRIAL_ROWS, bool))
 
         def step(states: States, _: None) -> tuple[States, Array]:
