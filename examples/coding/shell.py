@@ -28,7 +28,7 @@ def get_config() -> Any:
     config.sft.batch_size = 4
     config.sft.learning_rate = 2e-3
 
-    config.optim.learning_rate = 2e-4
+    config.optim.learning_rate = 3e-4
     config.optim.decay = "linear"
     config.train.steps = 24
     config.train.groups_per_step = 6

@@ -190,7 +190,13 @@ class Server:
         cause = self._mask(str(failure))
         message = f"Server {self.name}, tool {tool.remote_name}: {cause}"
         is_mistake = channel.ended_by_model
-        if isinstance(failure, AmbiguousFault) and caller.has_called and not is_mistake:
+        if channel.folder and self._spec.command and caller.has_called:
+            # The process is the episode's own, so other episodes' failures prove nothing about it.
+            is_mistake |= isinstance(failure, AmbiguousFault)
+            is_slow = channel.connection and channel.connection.start_timed_out
+            if isinstance(failure, Refused) and channel.folder.uses > 1 and not is_slow:
+                raise SessionLost(message)  # the model may have removed what it needs to start
+        elif isinstance(failure, AmbiguousFault) and caller.has_called and not is_mistake:
             is_mistake = not await self._health.is_down(tool.remote_name, caller, failure)
         if self._throttle.out_of_patience() and (not is_mistake or self._health.fails_for_many()):
             raise RunStopped(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import time
 
 import pytest
@@ -221,3 +222,14 @@ def test_a_server_that_names_the_folder_cannot_be_shared_or_escape_the_sandbox_b
     remote = {"url": "http://127.0.0.1:1/mcp", "headers": {"Folder": "${episodeFolder}"}}
     with pytest.raises(UserError, match=r"env.sandbox=false"):
         folder_run(tmp_path, servers={"remote": remote}).__enter__()
+
+
+def test_a_model_that_ends_its_server_or_keeps_it_from_starting_is_scored_for_that(tmp_path):
+    needs_a_file = {"command": "sh", "args": ["-c", 'test -e "$3/needed" && exec "$0" "$@"', sys.executable]}
+    needs_a_file["args"] += shell_server()["args"]
+    rows, settings = [{"files": {"needed": ""}}], {"tools.retries": 0}
+    with folder_run(tmp_path, rows, settings, servers={"shell": needs_a_file}, tools=[bash]) as run:
+        killers = run.play_all([[sh(f"kill -9 $PPID # {number}")] for number in range(3)])
+        run.pool.shared.ahead_permits = asyncio.Semaphore(0)  # so the server starts with its first call
+        breaker = run.play(sh("rm needed", "bash"), sh("true"))
+    assert [(episode.end_reason, episode.reward) for episode in (*killers, breaker)] == [("error", 0)] * 4

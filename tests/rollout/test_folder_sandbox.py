@@ -19,7 +19,7 @@ link = http.client.HTTPConnection(os.environ["ANTHROPIC_BASE_URL"].removeprefix(
 body = json.dumps({"model": "any", "max_tokens": 3000, "messages": [{"role": "user", "content": sys.argv[1]}]})
 link.request("POST", "/v1/messages", body, {"X-Api-Key": os.environ["ANTHROPIC_API_KEY"]})
 line = json.load(link.getresponse())["content"][0]["text"]
-own = helper.WORD + (pathlib.Path(__file__).parent / "prompts" / "system.txt").read_text()
+own = helper.WORD + (pathlib.Path(__file__).parent / "." / "prompts" / "system.txt").read_text()
 print(json.dumps([sys.argv[1:], os.getcwd(), own, subprocess.getoutput(line)]))
 """
 PRIVATE = ("tasks.jsonl", "run/notes", ".env", "hidden_tests/test_a.py", "rewards.py", "home/.ssh/id_rsa")
@@ -27,6 +27,7 @@ PRIVATE = ("tasks.jsonl", "run/notes", ".env", "hidden_tests/test_a.py", "reward
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
+    tmp_path = tmp_path / "project"  # a name that does not speak of tests
     own = {"agent.py": AGENT, "helper.py": "WORD = 'tea'", "prompts/system.txt": "pot", "notes.txt": "cup"}
     for name, text in (dict.fromkeys(PRIVATE, "KEY=pelican") | own).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -63,9 +64,9 @@ def test_a_server_that_is_given_the_whole_project_still_cannot_read_what_is_priv
     server = shell_server()
     server["args"] += ["${workspaceFolder}", "${workspaceFolder}/tasks.jsonl", "${userHome}/.ssh/id_rsa"]
     (project / "home/.ssh/id_rsa").chmod(0o600)
-    inner = project / "project"
+    inner = project / "inner"
     inner.mkdir()
-    for entry in (each for each in project.iterdir() if each.name not in ("home", "project")):
+    for entry in (each for each in project.iterdir() if each.name not in ("home", "inner")):
         entry.rename(inner / entry.name)
     with folder_run(inner, [{"hidden_tests": "pelican"}], servers={"shell": server}) as run:
         episode = run.play(sh(f"{prying(inner)}; cat {inner}/notes.txt; cat ~/.ssh/id_rsa 2>/dev/null; ls .."))

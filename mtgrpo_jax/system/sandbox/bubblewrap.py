@@ -66,7 +66,9 @@ class Sandbox:
                 words.append("--share-net")
             mounts, sealing = self._layout
             own = ["--bind", str(writable), str(writable)] if writable else []
-            place = ["--dir", str(cwd), "--chdir", str(cwd)]
+            place = ["--chdir", str(cwd)]
+            if not (writable and cwd.is_relative_to(writable)):  # there, the model may have put a link on the way
+                place += ["--dir", str(cwd)]
             yield Launch([*words, *mounts, *own, *place, *sealing, "--", *command], [rules.fileno()])
 
     @functools.cached_property

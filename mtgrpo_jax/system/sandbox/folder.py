@@ -38,6 +38,7 @@ class EpisodeFolder:
         self.path = path
         self.loop = asyncio.get_running_loop()
         self.problem = ""  # why its episode cannot go on
+        self.uses = 0  # how often programs have had it
         self._limit = limit
         self._commands = commands
         self._shelf_path = path.with_name(f"{path.name}.shelf")
@@ -129,6 +130,9 @@ class EpisodeFolder:
         self, command: str | Sequence[Any], files: Mapping[str, str | bytes], stdin: str, seconds: float
     ) -> CommandResult:
         """See `Episode.run`. If the caller is cancelled the command goes on, so that its files are still removed."""
+        if asyncio.get_running_loop() is not self.loop:  # as in a plain reward that calls asyncio.run
+            running_there = asyncio.run_coroutine_threadsafe(self.run(command, files, stdin, seconds), self.loop)
+            return await asyncio.wrap_future(running_there)
         try:
             added = checked_files(files)
         except UserError as error:
@@ -199,6 +203,7 @@ class EpisodeFolder:
         self.resume()
 
     def _unshelve(self) -> None:
+        self.uses += 1
         if self._shelved:
             self._make_safe()
             self._shelved = self._shelf.put_back(self._shelved)

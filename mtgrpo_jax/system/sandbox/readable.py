@@ -125,7 +125,7 @@ class ReadablePaths:
 
     def _named_neighbours(self, folder: Path, names: set[str]) -> None:
         """Adds the files whose names a script holds, such as its prompt.txt."""
-        for entry in (folder / name for name in names):
+        for entry in (folder / name for name in names if not name.startswith(".")):
             if os.path.isfile(entry) and "." in entry.name and not _has_private_name(entry):
                 self.add(entry)
             elif os.path.isdir(entry) and not _has_private_name(entry):
