@@ -1,7 +1,6 @@
 """`mtgrpo collect`: the episodes that training would sample, from a model that stays as it is."""
 
 import argparse
-import json
 import logging
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from mtgrpo_jax.config import DataConfig, changed
 from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.monitor.console import steps_with_bar
-from mtgrpo_jax.monitor.episode_text import masked_record
+from mtgrpo_jax.monitor.episode_lines import EpisodeMasker, as_line
 from mtgrpo_jax.run import model_names
 from mtgrpo_jax.run.start import open_session
 from mtgrpo_jax.system.files import new_folder, writing_to
@@ -39,16 +38,16 @@ def run(args: argparse.Namespace) -> None:
     written = {folder / "episodes.jsonl": 0, folder / "successful.jsonl": 0}
     with open_session(config, folder) as session:
         session.scorer.require_success(session.data.tasks, "mtgrpo collect")
-        write_config(folder, config, mask := session.pool.mask)
+        write_config(folder, config, session.pool.mask)
+        masker = EpisodeMasker(session.pool.mask, session.tokenizer)
         logger.info("Collecting from %s into %s.", name, folder)
         total = session.data.steps
         for batch in session.batches(steps_with_bar("Collect", 0, total), total):
             episodes = [episode for group in batch.groups for episode in group]
             successful = [episode for episode in episodes if episode.success and not episode.cut_off]
             for path, chosen in zip(written, (episodes, successful), strict=True):
-                records = (masked_record(episode, mask, session.tokenizer) for episode in chosen)
-                with writing_to(path), path.open("a", encoding="utf-8") as file:  # a stop keeps the steps before it
-                    file.write("".join(json.dumps(record) + "\n" for record in records))
+                with writing_to(path), path.open("ab") as file:  # a stop keeps the steps before it
+                    file.writelines(as_line(masker.record(episode)) for episode in chosen)
                 written[path] += len(chosen)
     for path, count in written.items():
         print(f"{count} in {path}")

@@ -22,6 +22,7 @@ from mtgrpo_jax.model.files.locate import checkpoint_folders
 from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.model.files.tensor_files import TensorFiles
 from mtgrpo_jax.monitor import trackers
+from mtgrpo_jax.monitor.episode_files import stored_bytes
 from mtgrpo_jax.rollout.environment import Environment, restore_state
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.run import stages
@@ -45,6 +46,7 @@ stage = stages.stage(Scope.TRAINING, DOCTORS_STAGES)
 
 _GIB = 2**30
 _ANSWER_SECONDS = 10
+_BYTES_PER_TOKEN = 32  # in an episode file: its text, id, mark, log-prob and advantage
 
 
 @stage
@@ -160,7 +162,7 @@ def memory(plan: "Plan") -> str:
 
 
 @stage
-def disk(plan: "Plan", gpus: SidecarGpus | None, workdir: Path) -> str:
+def disk(plan: "Plan", gpus: SidecarGpus | None, data: Data, saved: Progress | None, workdir: Path) -> str:
     import jax
 
     from mtgrpo_jax.learn.step import state_shapes
@@ -181,9 +183,21 @@ def disk(plan: "Plan", gpus: SidecarGpus | None, workdir: Path) -> str:
         sends_adapter = plan_serving(config, gpus, spec.architecture).adapter_rank
         needed += 2 * size(state.trained if sends_adapter else weight_shapes(spec), spec.dtype.itemsize)
     free = shutil.disk_usage(nearest_existing(workdir)).free
-    if needed > free:
+    episodes = _episode_bytes(config, data, saved.grpo_step if saved else 0, workdir)
+    needs = f"need {needed / _GIB:.1f} GiB, and episodes up to about {episodes / _GIB:.1f}"
+    if needed + episodes > free:
         raise UserError(
-            f"Checkpoints and exports need {needed / _GIB:.1f} GiB, and the disk of {workdir} has {free / _GIB:.1f}. "
-            "Make room, lower checkpoint.keep, or choose another --workdir."
+            f"Checkpoints and exports {needs}, and the disk of {workdir} has {free / _GIB:.1f}. "
+            "Make room, lower checkpoint.keep or train.keep_episodes_gib, or choose another --workdir."
         )
-    return f"checkpoints and exports need {needed / _GIB:.1f} of the {free / _GIB:.1f} GiB that are free"
+    return f"checkpoints and exports {needs}, of the {free / _GIB:.1f} GiB that are free"
+
+
+def _episode_bytes(config: Config, data: Data, steps_done: int, workdir: Path) -> float:
+    """What the steps and evaluations that are left will store, if each episode is one sequence of the most tokens."""
+    each = config.rollout.max_episode_tokens * _BYTES_PER_TOKEN
+    steps = max(0, data.steps - steps_done)
+    training = steps * config.train.groups_per_step * config.rollout.group_size * each
+    allowed = max(0, config.train.keep_episodes_gib * _GIB - stored_bytes(workdir))
+    evaluations = (not steps_done) + math.ceil(steps / (config.eval.every or max(steps, 1)))
+    return min(training, allowed) + evaluations * len(data.eval_tasks) * each

@@ -136,6 +136,8 @@ def batch_metrics(batch: Batch, version: int, algo: AlgoConfig) -> Metrics:
 
 
 class Stopwatch:
+    """Times the parts of one step after another."""
+
     def __init__(self) -> None:
         self._start = time.perf_counter()
         self._parts: dict[str, float] = collections.defaultdict(float)
@@ -146,5 +148,9 @@ class Stopwatch:
         yield
         self._parts[f"time/{part}"] += time.perf_counter() - start
 
-    def read(self) -> Metrics:
-        return {**self._parts, "time/step": time.perf_counter() - self._start}
+    def lap(self) -> Metrics:
+        """Returns the times since the last lap."""
+        start, self._start = self._start, time.perf_counter()
+        times = {**self._parts, "time/step": self._start - start}
+        self._parts.clear()
+        return times

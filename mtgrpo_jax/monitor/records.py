@@ -12,14 +12,13 @@ from typing import Any, Protocol
 from mtgrpo_jax.episode import Episode, Metrics
 from mtgrpo_jax.monitor import Monitor
 from mtgrpo_jax.monitor.console import StepLog
-from mtgrpo_jax.monitor.episode_text import masked_record
+from mtgrpo_jax.monitor.episode_files import FOLDERS, EpisodeFiles
+from mtgrpo_jax.monitor.episode_lines import EpisodeMasker
 from mtgrpo_jax.monitor.health import Health
 from mtgrpo_jax.monitor.tensorboard import SHOWN_EPISODES, EventFile
 from mtgrpo_jax.monitor.trackers import Trackers
 from mtgrpo_jax.report.metrics import read_lines
 from mtgrpo_jax.system.files import write_text, writing_to
-
-_FOLDERS = {"grpo": "episodes", "eval": "eval"}
 
 
 class _Progress(Protocol):
@@ -36,9 +35,9 @@ class Records:
     def __init__(
         self, workdir: Path, progress: _Progress, *, mask: Callable[[str], str] = str, tokenizer: Any = None
     ) -> None:
-        self._tokenizer = tokenizer
+        self.episodes = EpisodeFiles(workdir, EpisodeMasker(mask, tokenizer))
         self._workdir = workdir
-        self._mask = mask
+        self._text_masker = EpisodeMasker(mask)
         self._health = Health(workdir / "export_best")
         self._path = workdir / "metrics.jsonl"
         resumed = bool(progress.sft_step or progress.grpo_step)
@@ -53,24 +52,24 @@ class Records:
         self._monitors: list[Monitor] = [self._events, StepLog()]
         write_text(self._path, "".join(json.dumps(line) + "\n" for line in kept))
         for line in kept:
-            shown = read_lines(self._episode_file(line["phase"], line["step"])) if line["phase"] in _FOLDERS else ()
+            shown = read_lines(self.episodes.path(line["phase"], line["step"])) if line["phase"] in FOLDERS else ()
             self._events.write(line, list(itertools.islice(shown, SHOWN_EPISODES)))
-        for phase, folder in _FOLDERS.items():
-            for path in (self._workdir / folder).glob("step_[0-9][0-9][0-9][0-9][0-9][0-9].jsonl"):
-                if int(path.stem.removeprefix("step_")) > last[phase]:
-                    path.unlink()
+        self.episodes.drop_after(last)
 
     def write(self, phase: str, step: int, metrics: Metrics, episodes: Sequence[Episode] = ()) -> None:
-        records = [masked_record(episode, self._mask, self._tokenizer) for episode in episodes]
-        if records:
-            write_text(self._episode_file(phase, step), "".join(json.dumps(record) + "\n" for record in records))
+        """A GRPO step's episodes are stored in the background, and are there after `episodes.wait()`."""
+        shown = list(map(self._text_masker.record, episodes[:SHOWN_EPISODES]))
+        if episodes and phase == "eval":
+            self.episodes.write_evaluation(step, episodes)
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
         line = {"step": step, "phase": phase, **finite, "timestamp": round(time.time(), 3)}
         with writing_to(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
         self.lines[phase].append(line)
+        if episodes and phase == "grpo":
+            self.episodes.start_writing(step, episodes)
         for monitor in self._monitors:
-            monitor.write(line | metrics, records)
+            monitor.write(line | metrics, shown)
         self._trackers.write(line, episodes)
         if phase == "grpo":
             self._health.check(self.lines[phase], episodes)
@@ -84,9 +83,6 @@ class Records:
             self._reopen(sft=len(self.lines["sft"]), grpo=since, eval=since - 1)
 
     def close(self) -> None:
-        with contextlib.closing(self._trackers):
+        with contextlib.closing(self._trackers), contextlib.closing(self.episodes):
             for monitor in self._monitors:
                 monitor.close()
-
-    def _episode_file(self, phase: str, step: int) -> Path:
-        return self._workdir / _FOLDERS[phase] / f"step_{step:06d}.jsonl"

@@ -35,10 +35,10 @@ class Speedometer:
         speed = {name: total - before[name] for name, total in self._compiled.items()}
         speed["speed/tokens_per_s"] = metrics["tokens/episodes"] / metrics["time/step"]
         if nodes := metrics.get("tokens/computed"):
-            seconds = metrics.get("time/update", metrics["time/step"])
+            seconds = metrics["time/update"]
             speed["speed/computed_tokens_per_s"] = nodes / seconds
             length = statistics.fmean(len(sequence.token_ids) for episode in episodes for sequence in episode.sequences)
-            edges = min(nodes, metrics["tokens/sampled"] * (self._passes if "time/update" in metrics else 1))
+            edges = min(nodes, metrics["tokens/sampled"] * (self._passes if "time/rollout" in metrics else 1))
             flops = update_flops(self._spec, nodes=nodes, edges=edges, length=length)
             speed["speed/utilisation"] = flops / seconds / self._ceiling
         return speed

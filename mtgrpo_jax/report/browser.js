@@ -7,7 +7,11 @@ const FILTERS = ["phase", "source", "step", "task", "outcome", "end"];
 // Files number their rows alike, so an id names a task only within its set and source.
 const taskOf = (group) => JSON.stringify([group.phase, group.source, group.task]);
 
-function selectionNotices({ groups, phases, unreadable, hasTokens }, name) {
+const sampledNotice = ({ steps, stored, episodes }) =>
+  steps > 0 &&
+  `For ${counted(steps, "step")}, the work folder holds only ${whole(stored)} of ${counted(episodes, "episode")} (see train.keep_episodes_gib). The curves cover them all.`;
+
+function selectionNotices({ groups, phases, unreadable, hasTokens }, name, sampledSteps) {
   const partial = Object.entries(phases).filter(([, phase]) => !phase.whole).map(([phase, { steps }]) => {
     const own = groups.filter((group) => group.phase === phase);
     const episodes = sum(own.map((group) => group.results.length));
@@ -17,7 +21,8 @@ function selectionNotices({ groups, phases, unreadable, hasTokens }, name) {
     return phase === "eval" ? `${from} evaluations, the first tasks of each` : `${from} steps, spread evenly over the run`;
   });
   return [
-    partial.length > 0 && `This is a sample, to keep the page small: ${partial.join("; ")}. The work folder has them all.`,
+    partial.length > 0 && `This is a sample, to keep the page small: ${partial.join("; ")}. The work folder has more.`,
+    sampledNotice(sampledSteps),
     groups.length > 0 && !hasTokens && "Tokens can't be shown: the model's tokenizer was out of reach when this report was written.",
     unreadable > 0 && `Left out as half written or damaged: ${counted(unreadable, "group")}.`,
   ];
@@ -37,11 +42,11 @@ function groupNames(groups) {
 }
 
 // Returns `show(place)` for the address, and `pick(step, phase, source)` for the charts.
-function episodeBrowser(selection, hasTrained, turnRewardNames) {
+function episodeBrowser(selection, hasTrained, turnRewardNames, sampledSteps) {
   const { groups } = selection;
   const name = (phase) => (hasTrained ? PHASE_NAMES[phase] : "");
   const origin = (group) => line(hasTrained && `step ${whole(group.step)}`, name(group.phase), group.source);
-  fill(byId("episode-notices"), present(selectionNotices(selection, name)).map((text) => el("p.notice", text)));
+  fill(byId("episode-notices"), present(selectionNotices(selection, name, sampledSteps)).map((text) => el("p.notice", text)));
   if (!groups.length) {
     byId("browser").replaceWith(el("p.quiet", "No episodes to show."));
     return { show: () => {} };

@@ -1,7 +1,6 @@
 """A group of episodes as the page holds it: a few facts for the filters, and its messages and tokens compressed."""
 
 import base64
-import functools
 import itertools
 import json
 import logging
@@ -18,46 +17,16 @@ from mtgrpo_jax.model.files.locate import locate
 from mtgrpo_jax.model.files.source import find_model
 from mtgrpo_jax.old_formats import upgrade_episode
 from mtgrpo_jax.report.metrics import Line, parsed
+from mtgrpo_jax.report.token_text import TokenText
 
 logger = logging.getLogger(__name__)
 
 QUESTION_LENGTH = 200  # characters, for the lists and the task filter
-_BROKEN = "\ufffd"  # what a part of a UTF-8 character decodes to
-_LONGEST_JOIN = 16  # tokens
 
 
 class StoredGroup(NamedTuple):
     step: int
     lines: list[bytes]
-
-
-class TokenText:
-    """The text of token ids, from the tokenizer of the run's model."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        # Some tokenizers drop the space that starts a text, so ids are decoded after these.
-        self._lead = tokenizer.encode("a", add_special_tokens=False).ids
-        self._lead_length = len(tokenizer.decode(self._lead, skip_special_tokens=False))
-        self._piece = functools.cache(lambda token: self.text([token]) or f"⟨id {token}⟩")
-
-    def text(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(self._lead + ids, skip_special_tokens=False)[self._lead_length :]
-
-    def pieces(self, ids: list[int]) -> list[str]:
-        """A text for each id. Where ids share a character, the last has their whole text and the others none."""
-        alone = list(map(self._piece, ids))
-        pieces: list[str] = []
-        while (start := len(pieces)) < len(ids):
-            end, text = start + 1, alone[start]
-            limit = min(len(ids), start + _LONGEST_JOIN)
-            while text.endswith(_BROKEN) and end < limit and alone[end].startswith(_BROKEN):
-                end += 1
-                text = self.text(ids[start:end])
-            if text.replace(_BROKEN, "") == "".join(alone[start:end]).replace(_BROKEN, ""):
-                end, text = start + 1, alone[start]  # joining made no character: the bytes are not UTF-8
-            pieces += [""] * (end - start - 1) + [text]
-        return pieces
 
 
 def find_token_text(workdir: Path, model_name: str) -> TokenText | None:

@@ -118,13 +118,13 @@ function timeAccount({ parts, compiling, elapsed }) {
 function showPage(data) {
   const hasTrained = data.counts.grpo + data.counts.sft > 0 || data.episodes.groups.some((group) => group.step > 0);
   showSummary(data);
-  const { show, pick } = episodeBrowser(data.episodes, hasTrained, data.turnRewardNames);
+  const { show, pick } = episodeBrowser(data.episodes, hasTrained, data.turnRewardNames, data.sampledSteps);
   const draw = (chart) => lineChart(chart, chart.axis === "step" && pick, data.changes);
   const holds = (filters) => data.episodes.groups.some((group) => Object.entries(filters).every(([name, value]) => group[name] === value));
   showCurves(data, draw, pick, hasTrained, data.sources.length > 0 && sourceTable(data.sources, hasTrained, holds));
   const timed = data.charts.filter((chart) => chart.section === "time" && chartSteps(chart).length > 1);
   byId("time").append(el("div.charts", timeAccount(data.time), timed.map(draw)));
-  byId("unsolved").append(...present(unsolvedTasks(data.unsolved, data.replacesGroups, hasTrained, holds)));
+  byId("unsolved").append(...present(unsolvedTasks(data.unsolved, data.replacesGroups, data.sampledSteps, hasTrained, holds)));
   if (data.changes.length) byId("settings").append(changeTable(data.changes));
   const settings = () => el("div.card.settings", pairs(data.settings));
   byId("settings").append(data.settings.length ? folded("config.json", settings) : el("p.quiet", "The run has not written its config.json yet."));

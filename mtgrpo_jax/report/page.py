@@ -7,6 +7,7 @@ import itertools
 import json
 import string
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from mtgrpo_jax.config.saved import read_config
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.old_formats import stored_failures_without_a_rule
 from mtgrpo_jax.report.metrics import (
+    Line,
     Phases,
     counts,
     headlines,
@@ -64,18 +66,20 @@ def _gather(workdir: Path) -> dict[str, Any]:
     if stored_failures_without_a_rule(settings, itertools.chain(*phases.values())):
         unsolved["phases"] = {}
     compared = _compared(phases, ScoringLog(workdir))
+    is_finished = (workdir / "summary.json").is_file()
     has_teacher = settings.get("teacher.name") or settings.get("teacher.url")
     data = {
         "format": REPORT_FORMAT,
         "name": workdir.resolve().name,
         "model": model,
         "written": time.time(),
-        "finished": (workdir / "summary.json").is_file(),
+        "finished": is_finished,
         "counts": totals,
         "headlines": headlines(compared, functools.partial(held_out_outcomes, workdir)),
         "time": time_spent(phases),
         "charts": make_charts(phases),
         "sources": source_rows(phases, compared),
+        "sampledSteps": _sampled_steps(phases["grpo"], unsolved.pop("stored"), unsolved["since"], is_finished),
         "unsolved": unsolved,
         "replacesGroups": bool(settings.get("algo.replace_rounds")) and not has_teacher,
         "turnRewardNames": turn_reward_names(phases),
@@ -83,6 +87,18 @@ def _gather(workdir: Path) -> dict[str, Any]:
         "settings": [(name, json.dumps(value, ensure_ascii=False)) for name, value in settings.items()],
     }
     return data | {"episodes": select_episodes(workdir, model, MAX_DATA_BYTES - len(as_json(data)), sources)}
+
+
+def _sampled_steps(steps: list[Line], stored: Counter[int], since: int | None, is_finished: bool) -> dict[str, int]:
+    """Counts the steps after `since` whose files lack some of their episodes, and the episodes of those steps."""
+    if steps and not is_finished and not stored[steps[-1]["step"]]:
+        steps = steps[:-1]  # its file may still be on the way
+    sampled = [line for line in steps if line["step"] > (since or 0) and stored[line["step"]] < line.get("episodes", 0)]
+    return {
+        "steps": len(sampled),
+        "stored": sum(stored[line["step"]] for line in sampled),
+        "episodes": sum(line["episodes"] for line in sampled),
+    }
 
 
 def _compared(phases: Phases, log: ScoringLog) -> Phases:

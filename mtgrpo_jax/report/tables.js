@@ -53,13 +53,15 @@ function unsolvedList(phase, { tried, unsolved, listed }, hasTrained, holds) {
   return [el("h3", `${whole(unsolved)} of ${tasks}`), first, more];
 }
 
-function unsolvedTasks({ phases, since, limit }, replacesGroups, hasTrained, holds) {
+function unsolvedTasks({ phases, since, limit }, replacesGroups, sampledSteps, hasTrained, holds) {
   const scope =
     since === null
-      ? el("p.quiet", "Tasks that were scored and never succeeded, over all the run's episodes. Those tried most come first.")
+      ? el("p.quiet", "Tasks that were scored and never succeeded, over all the run's stored episodes. Those tried most come first.")
       : el("p.notice", `Only the newest ${number(limit / 1e9)} GB of episodes were read, back to step ${whole(since)}. The rest may have solved some of these.`);
   const replaced = "Groups that were replaced for their equal rewards are not stored, and so are not counted here.";
-  return [scope, replacesGroups && el("p.notice", replaced), Object.entries(phases).map(([phase, tasks]) => unsolvedList(phase, tasks, hasTrained, holds))];
+  const sampled = sampledSteps.steps > 0 && `${sampledNotice(sampledSteps)} Episodes that are not stored may have solved some of these tasks.`;
+  const notices = present([replacesGroups && replaced, sampled]).map((text) => el("p.notice", text));
+  return [scope, notices, Object.entries(phases).map(([phase, tasks]) => unsolvedList(phase, tasks, hasTrained, holds))];
 }
 
 const changeTime = ({ axis, step }) => (step ? `after ${axis} ${whole(step)}` : "after SFT");

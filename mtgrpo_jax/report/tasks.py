@@ -61,16 +61,18 @@ def _held_out_attempts(workdir: Path, step: int) -> Iterator[_Attempt]:
 def unsolved_tasks(workdir: Path) -> dict[str, Any]:
     """For each phase, the tasks that have scored episodes and no successful one. Those tried most come first.
 
-    `since` is the oldest step that was read, if older ones were not.
+    `since` is the oldest step that was read, if older ones were not. `stored` counts each training step's episodes.
     """
     files = [(step, phase, path) for phase, found in files_by_phase(workdir).items() for step, path in found]
     lines = ((step, phase, line) for step, phase, path in sorted(files, reverse=True) for line in _lines(path))
     tallies: dict[str, dict[_TaskKey, _Tally]] = {"grpo": {}, "eval": {}}
     left, since = MAX_READ_BYTES, None
+    stored = collections.Counter[int]()
     for step, phase, line in lines:
         if (left := left - len(line)) < 0:
             since = step
             break
+        stored[step] += phase == "grpo"
         if (attempt := _attempt(line)) and attempt.is_scored and attempt.success is not None:
             first = _Tally(step, attempt.question[:QUESTION_LENGTH])
             tally = tallies[phase].setdefault((attempt.source, attempt.task, attempt.digest), first)
@@ -78,7 +80,7 @@ def unsolved_tasks(workdir: Path) -> dict[str, Any]:
             if attempt.success:
                 tally.solved, tally.question = True, ""
     phases = {phase: _unsolved(found) for phase, found in tallies.items() if found}
-    return {"phases": phases, "since": since, "limit": MAX_READ_BYTES}
+    return {"phases": phases, "since": since, "limit": MAX_READ_BYTES, "stored": stored}
 
 
 def _unsolved(tallies: dict[_TaskKey, _Tally]) -> dict[str, Any]:

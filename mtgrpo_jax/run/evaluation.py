@@ -101,7 +101,7 @@ def _play(
         write_config(folder, config, mask)
         watch = Stopwatch()
         episodes = session.wait_for(evaluate(config, session.runner, tasks, 0, samples, is_baseline=is_baseline))
-        metrics = held_out_metrics(episodes) | watch.read()
+        metrics = held_out_metrics(episodes) | watch.lap()
         note_scoring(session.provenance, folder, 0)
         with contextlib.closing(Records(folder, Progress({}), mask=mask, tokenizer=session.tokenizer)) as records:
             records.write("eval", 0, metrics, episodes)

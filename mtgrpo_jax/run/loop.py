@@ -30,6 +30,7 @@ from mtgrpo_jax.learn.samples import (
 )
 from mtgrpo_jax.learn.teacher import Distillation, LocalTeacher, Teacher
 from mtgrpo_jax.monitor.console import steps_with_bar
+from mtgrpo_jax.monitor.episode_files import DiskLimit
 from mtgrpo_jax.monitor.metrics import Stopwatch, batch_metrics, held_out_metrics, token_counts
 from mtgrpo_jax.monitor.records import Records
 from mtgrpo_jax.monitor.speed import Speedometer, traced
@@ -73,21 +74,23 @@ class Run:
         self._speed = Speedometer(self.worker.learner.spec, self.config.algo.passes)
         self._teacher = make_distillation(self.session, self.session.prompts.chat, self.session.tokenizer)
         self.progress.environment = saved_state(self.session.environment)
+        self.records.episodes.limit = DiskLimit(self.config.train.keep_episodes_gib * 2**30, self.data.steps)
+        # A line of metrics has the times since the line before it, so each wait is in one.
+        self._watch = Stopwatch()
 
     def train(self) -> dict[str, Any]:
         if finished := results.is_finished(self.data, self.workdir, self.progress):
             logger.info("This work folder has taken all its steps, so its config.json and export stay as they are.")
         try:
-            self.sft()
-            self.grpo()
-        except _StoppedByCallback:
-            logger.info("A callback ended the run after %s.", self.progress)
-            self.save()
+            try:
+                self.sft()
+                self.grpo()
+            except _StoppedByCallback:
+                logger.info("A callback ended the run after %s.", self.progress)
+                self.save()
         except (UserError, OSError) as error:
             if not isinstance(error, SaveFailed):  # safe to save: no error interrupts a weight update
-                self.save(wait=True)
-                if self._saved:
-                    logger.info("Saved after %s. The same command goes on from there.", self.progress)
+                self.save_before_stopping()
             raise
         finally:
             self._reserve.release()
@@ -103,12 +106,15 @@ class Run:
         if progress.sft_step < total:
             self.records.forget_evaluations()  # their model is no longer the one that GRPO starts from
         for step in steps_with_bar("SFT", progress.sft_step, total):
-            self.reserve_checkpoint_space()
-            watch, rate = Stopwatch(), _rate(self.config.sft, step, total)
-            episodes = self.session.prompts.demonstrations(self.data.conversations, progress.sft_position)
-            metrics = finish(self.worker.sft_update(sft_samples(episodes), step, rate))
+            with self._watch("checkpoint"):
+                self.reserve_checkpoint_space()
+            rate = _rate(self.config.sft, step, total)
+            with self._watch("data"):
+                episodes = self.session.prompts.demonstrations(self.data.conversations, progress.sft_position)
+            with self._watch("update"):
+                metrics = finish(self.worker.sft_update(sft_samples(episodes), step, rate))
             metrics |= token_counts(episodes) | {"learning_rate": rate}
-            metrics |= {"skipped": self.config.sft.batch_size - len(episodes)} | watch.read()
+            metrics |= {"skipped": self.config.sft.batch_size - len(episodes)} | self._watch.lap()
             progress.sft_step = step
             progress.sft_position += self.config.sft.batch_size
             self.end_step("sft", step, metrics | self._speed.read(metrics, episodes))
@@ -117,7 +123,8 @@ class Run:
     def grpo(self) -> None:
         progress, total = self.progress, self.data.steps
         if not progress.grpo_step:
-            self.worker.start_grpo()
+            with self._watch("update"):
+                self.worker.start_grpo()
             if results.scoring_has_changed(self.session.provenance, self.workdir, 0):
                 self.records.forget_evaluations()  # the model is still the same, so it is scored again
         if progress.environment is not None and progress.grpo_step < total and self.is_evaluation_due(total):
@@ -126,11 +133,13 @@ class Run:
         self.evaluate_if_due(total)
         if progress.grpo_step >= total:
             return
-        collector = self.session.collector(progress.cursor)
+        with self._watch("rollout"):
+            collector = self.session.collector(progress.cursor)
         profiled = self.profile and min(progress.grpo_step + _PROFILED_STEP, total)
         try:
             for step in steps_with_bar("GRPO", progress.grpo_step, total):
-                self.reserve_checkpoint_space()
+                with self._watch("checkpoint"):
+                    self.reserve_checkpoint_space()
                 with traced(self.workdir / "tensorboard", step) if step == profiled else contextlib.nullcontext():
                     self.grpo_step(collector, step, total)
                 self.save_if_due(step, total)
@@ -140,12 +149,14 @@ class Run:
 
     def grpo_step(self, collector: Collector, step: int, total: int) -> None:
         config, session, worker = self.config, self.session, self.worker
-        watch, rate = Stopwatch(), _rate(config.optim, step, total)
+        watch, rate = self._watch, _rate(config.optim, step, total)
         with watch("sync"):
             metrics = self.sync()  # engine.load(learner.weights, version=step - 1)
         with watch("rollout"):
             batch = session.wait_for(collector.batch(version=step - 1, steps_left=total - step + 1))
         episodes = [episode for group in batch.groups for episode in group]
+        with watch("records"):
+            self.records.episodes.check()
 
         with watch("update"):
             samples = to_samples(batch.groups, config)
@@ -155,14 +166,16 @@ class Run:
         if samples and self._teacher:
             with watch("teacher"):
                 teacher_logprobs = self._teacher.logprobs(samples)
-            metrics["teacher/kl"] = -float(teacher_gap(samples, teacher_logprobs).mean(dtype=np.float64))
-            samples = with_teacher_advantage(samples, teacher_logprobs, config.teacher.coef)
+                metrics["teacher/kl"] = -float(teacher_gap(samples, teacher_logprobs).mean(dtype=np.float64))
+                samples = with_teacher_advantage(samples, teacher_logprobs, config.teacher.coef)
         with watch("update"):
             metrics |= session.serve_during(worker.update(without_zero_advantages(samples, config.algo), step, rate))
 
-        note_advantages(episodes, samples)
-        metrics |= batch_metrics(batch, step - 1, config.algo) | self.session.pool.metrics()
-        metrics |= worker.engine.metrics() | {"learning_rate": rate} | watch.read()
+        with watch("records"):
+            note_advantages(episodes, samples)
+            metrics |= batch_metrics(batch, step - 1, config.algo) | self.session.pool.metrics()
+            metrics |= worker.engine.metrics() | {"learning_rate": rate}
+        metrics |= watch.lap()
         self.progress.grpo_step = step
         self.progress.cursor = batch.cursor
         self.end_step("grpo", step, metrics | self._speed.read(metrics, episodes), episodes)
@@ -175,15 +188,20 @@ class Run:
         step, earlier = self.progress.grpo_step, self.records.lines["eval"]
         if not self.is_evaluation_due(total) or any(line["step"] == step for line in earlier):
             return
-        watch = Stopwatch()
-        metrics = self.sync()
-        episodes = self.session.wait_for(evaluate(self.config, self.session.runner, self.data.eval_tasks, step))
-        metrics |= held_out_metrics(episodes) | self.session.pool.metrics()
-        metrics |= self.worker.engine.metrics() | watch.read()
-        results.note_scoring(self.session.provenance, self.workdir, step, earlier)
+        watch = self._watch
+        with watch("sync"):
+            metrics = self.sync()
+        with watch("rollout"):
+            episodes = self.session.wait_for(evaluate(self.config, self.session.runner, self.data.eval_tasks, step))
+        with watch("records"):
+            metrics |= held_out_metrics(episodes) | self.session.pool.metrics() | self.worker.engine.metrics()
+            results.note_scoring(self.session.provenance, self.workdir, step, earlier)
         if self.config.eval.export_best:
-            results.keep_if_best(self.session, self.workdir, {"step": step} | metrics, earlier)
-        self.records.write("eval", step, metrics | self._speed.read(metrics), episodes)
+            with watch("export"):
+                results.keep_if_best(self.session, self.workdir, {"step": step} | metrics, earlier)
+        metrics |= watch.lap()
+        with watch("records"):
+            self.records.write("eval", step, metrics | self._speed.read(metrics), episodes)
         self.run_callbacks("eval")
 
     def end_step(self, phase: str, step: int, metrics: Metrics, episodes: Sequence[Episode] = ()) -> None:
@@ -193,16 +211,18 @@ class Run:
         The state is noted now, since a run that is stopped saves in the middle of the next step.
         """
         try:
-            self.records.write(phase, step, metrics, episodes)
+            with self._watch("records"):
+                self.records.write(phase, step, metrics, episodes)
             self.run_callbacks(phase)
         finally:
-            self.progress.environment = saved_state(self.session.environment)
+            with self._watch("checkpoint"):
+                self.progress.environment = saved_state(self.session.environment)
 
     def run_callbacks(self, phase: str) -> None:
         """Each callback gets its own copy of the phase's newest line of metrics.jsonl."""
         answers = []
         for callback in self.callbacks:
-            with wrap_user_errors(callback, f"A callback failed after {self.progress}"):
+            with self._watch("callbacks"), wrap_user_errors(callback, f"A callback failed after {self.progress}"):
                 answer = callback(dict(self.records.lines[phase][-1]))
                 answers.append(self.session.loop.submit(answer).result() if inspect.iscoroutine(answer) else answer)
         if any(answer is False or answer is np.False_ for answer in answers):
@@ -238,15 +258,27 @@ class Run:
             self.save()
         self.signals.check()
 
-    def save(self, *, wait: bool = False) -> None:
-        self._reserve.release()
-        if self.progress.number > self._saved:
-            self.progress.tools = self.session.pool.state()
-            self.worker.save(self.progress)
-            self._saved = self.progress.number
-            self._saved_at = time.monotonic()
-        if wait:
-            self.worker.finish_saving()
+    def save(self) -> None:
+        with self._watch("records"):
+            self.records.episodes.wait()  # a resumed run would not take these steps again
+        with self._watch("checkpoint"):
+            self._reserve.release()
+            if self.progress.number > self._saved:
+                self.progress.tools = self.session.pool.state()
+                self.worker.save(self.progress)
+                self._saved = self.progress.number
+                self._saved_at = time.monotonic()
+
+    def save_before_stopping(self) -> None:
+        """Saves what was learnt, even if its episodes cannot be stored."""
+        try:
+            self.records.episodes.wait()
+        except OSError as error:
+            logger.warning("The last step's episodes could not be stored: %s", error)
+        self.save()
+        self.worker.finish_saving()
+        if self._saved:
+            logger.info("Saved after %s. The same command goes on from there.", self.progress)
 
 
 def make_distillation(session: Session, chat: Chat, tokenizer: Any) -> Distillation | None:

@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from mtgrpo_jax.errors import UserError, refuse_url
 
@@ -58,16 +58,25 @@ def writing_to(path: Path) -> Iterator[None]:
         raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
 
 
-def write_text(path: Path, text: str, *, private: bool = False) -> None:
-    """`private` is for a file with tasks or episodes that lies outside a private folder."""
+@contextlib.contextmanager
+def whole_file(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+    """Opens a file that gets its name when the block ends without an error.
+
+    `private` is for a file with tasks or episodes that lies outside a private folder.
+    """
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with writing_to(path), open(partial, "w", encoding="utf-8", opener=_private if private else None) as file:
-            file.write(text)
+        with writing_to(path), open(partial, "wb", opener=_private if private else None) as file:
+            yield file
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, *, private: bool = False) -> None:
+    with whole_file(path, private=private) as file:
+        file.write(text.encode())
 
 
 def _private(path: str, flags: int) -> int:

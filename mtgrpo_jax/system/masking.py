@@ -50,7 +50,7 @@ def without_url_logins(text: str) -> str:
 
 def without_endpoint_keys(text: str) -> str:
     """Each episode of a user's agent gets a new key, so these are known by their form."""
-    return _ENDPOINT_KEY.sub(MASK, text)
+    return _ENDPOINT_KEY.sub(MASK, text) if ENDPOINT_KEY_PREFIX in text else text
 
 
 def secrets_in(name: str, value: str) -> Iterator[str]:

@@ -21,7 +21,7 @@ from mtgrpo_jax.agents import find_agent, function
 from mtgrpo_jax.agents.function import _Call
 from mtgrpo_jax.config import EnvConfig, resolve
 from mtgrpo_jax.errors import RunStopped
-from mtgrpo_jax.monitor.episode_text import masked_record
+from mtgrpo_jax.monitor.episode_lines import EpisodeMasker
 from mtgrpo_jax.rollout import collector
 from mtgrpo_jax.system import concurrency
 from mtgrpo_jax.system.masking import Masker
@@ -128,7 +128,7 @@ def test_its_key_is_stored_nowhere():
         task.extra["note"] = text = f"With {endpoint.api_key}."
         return ask(endpoint, [{"role": "user", "content": text}]) and text
 
-    record = masked_record(play(agent, "hello"), Masker([]), QWEN)
+    record = EpisodeMasker(Masker([]), QWEN).record(play(agent, "hello"))
     assert record["answer"] == record["extra"]["note"] == record["messages"][0]["content"] == "With [secret]."
     assert "sk-mtgrpo" not in QWEN.decode(record["token_ids"])
 

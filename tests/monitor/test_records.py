@@ -11,7 +11,7 @@ from mtgrpo_jax import Episode, Task, Turn
 from mtgrpo_jax.episode import Branch
 from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.monitor import console
-from mtgrpo_jax.monitor.episode_text import masked_record
+from mtgrpo_jax.monitor.episode_lines import EpisodeMasker
 from mtgrpo_jax.monitor.extras import LARGEST_EXTRA, storable
 from mtgrpo_jax.monitor.metrics import episode_metrics
 from mtgrpo_jax.monitor.records import Records
@@ -68,7 +68,7 @@ def test_the_ids_of_a_secret_are_hidden_too_and_keep_their_positions(tmp_path, p
     asked, said = tokenizer.encode(prompt), tokenizer.encode("ok hunter2é!")
     messages, turns = [{"role": "user", "content": prompt}], [Turn(len(asked), len(asked + said))]
     episode = Episode(Task("", []), messages=messages, token_ids=asked + said, turns=turns)
-    ids = masked_record(episode, lambda text: text.replace("hunter2é", "[secret]"), tokenizer)["token_ids"]
+    ids = EpisodeMasker(lambda text: text.replace("hunter2é", "[secret]"), tokenizer).record(episode)["token_ids"]
     assert len(ids) == len(episode.token_ids)
     assert tokenizer.decode(ids[len(asked) :]) == "ok *********!"
     assert not set("hunt2é") & set(tokenizer.decode(ids).replace("now", ""))
@@ -78,7 +78,7 @@ def test_branches_the_answer_extra_and_notes_are_masked_too():
     tokenizer, said = byte_tokenizer(), [{"role": "user", "content": "hunter2"}]
     branch, task = Branch(said, tokenizer.encode("a hunter2")), Task("", [], extra={"seen": [{"hunter2": "hunter2"}]})
     episode = Episode(task, branches=[branch], given_answer="hunter2", notes={"judge": {"reason": "hunter2"}})
-    record = masked_record(episode, lambda text: text.replace("hunter2", "[secret]"), tokenizer)
+    record = EpisodeMasker(lambda text: text.replace("hunter2", "[secret]"), tokenizer).record(episode)
     assert str(record).count("[secret]") == 5 and "hunter2" not in str(record)
     assert tokenizer.decode(record["branches"][0]["token_ids"]) == "a *******"
 

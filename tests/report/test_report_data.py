@@ -21,11 +21,11 @@ from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.episode import EPISODE_FORMAT
 from mtgrpo_jax.model.files.random_model import byte_tokenizer
 from mtgrpo_jax.report import tasks
-from mtgrpo_jax.report.groups import TokenText
 from mtgrpo_jax.report.intervals import gain, success
 from mtgrpo_jax.report.page import write_report
 from mtgrpo_jax.report.scoring_log import setting_changes
 from mtgrpo_jax.report.selection import as_json, drawn_groups, episode_files, select_episodes
+from mtgrpo_jax.report.token_text import TokenText
 from mtgrpo_jax.run.evaluation import outcomes
 from mtgrpo_jax.run.workdir import locked
 from mtgrpo_jax.system.files import write_text

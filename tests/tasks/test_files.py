@@ -19,7 +19,7 @@ from task_files import write_rows
 from mtgrpo_jax import Task, UserError
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import SeveralErrors
-from mtgrpo_jax.monitor.episode_text import masked_record
+from mtgrpo_jax.monitor.episode_lines import EpisodeMasker
 from mtgrpo_jax.tasks import json_rows, open_conversations, open_tasks
 
 ROWS = [{"question": "Café, or tea?", "answer": "1,200"}, {"question": 'Say\n"no"', "answer": "007"}]
@@ -186,7 +186,7 @@ def test_a_row_is_refused_unless_a_run_can_copy_and_save_it(tmp_path, depth):
             open_tasks(str(tmp_path / "a.jsonl"))
     else:
         [task] = open_tasks(str(tmp_path / "a.jsonl"))
-        assert masked_record(Episode(copy.deepcopy(task)), str, None)["task_id"] == "row-1"
+        assert EpisodeMasker().record(Episode(copy.deepcopy(task)))["task_id"] == "row-1"
 
 
 def test_squad_questions_are_rows(tmp_path):
