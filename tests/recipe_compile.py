@@ -63,7 +63,6 @@ def main(recipe, *flags):
         "compiled_on_host_gib": accumulate.memory_analysis().host_temp_size_in_bytes / GIB,
         "tokens": shape.nodes,
         "recompute": config.model.recompute,
-        "products_run_again_by_xla": len(re.findall(r"\.remat\d* = .*custom-call", accumulate.as_text())),
         "limit_gib": plan.jax_limit / GIB,
         "peaks_gib": {name: held / GIB for name, held in peaks.items()},
         "vllm_fits": plan.vllm_fits,

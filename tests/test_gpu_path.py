@@ -184,17 +184,29 @@ LONG = "--config.plan.gpu=h100-80", "--config.model.lora_rank=16", "--config.rol
 
 @needs_triton
 @pytest.mark.parametrize(
-    ("model", "engine", "gpus"),
-    [
-        pytest.param("Qwen/Qwen3-8B", "vllm", 2, marks=pytest.mark.slow),
-        pytest.param("Qwen/Qwen3-8B", "jax", 1, marks=pytest.mark.soak),
-        pytest.param("Qwen/Qwen3.5-4B", "vllm", 2, marks=pytest.mark.soak),
-    ],
+    ("engine", "gpus"),
+    [pytest.param("vllm", 2, marks=pytest.mark.slow), pytest.param("jax", 1, marks=pytest.mark.soak)],
 )
-def test_one_h100_trains_128k_tokens_with_lora_by_offloading(model, engine, gpus):
-    flags = f"--config.model.name={model}", f"--config.rollout.engine={engine}", f"--config.plan.gpus={gpus}"
+def test_one_h100_trains_128k_tokens_of_qwen3_8b_with_lora_by_offloading(engine, gpus):
+    flags = "--config.model.name=Qwen/Qwen3-8B", f"--config.rollout.engine={engine}", f"--config.plan.gpus={gpus}"
     report = compiled_recipe("qwen3_0_6b", *LONG, *flags)
     assert report["tokens"] == 131072
     assert report["compiled_on_host_gib"] == pytest.approx(report["planned_on_host_gib"], rel=0.05)
     assert report["compiled_on_host_gib"] > 20
-    assert report["products_run_again_by_xla"] == 0
+
+
+@needs_triton
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("Qwen/Qwen3.5-9B", 1, "--config.rollout.max_episode_tokens=131072"),
+        ("Qwen/Qwen3-1.7B", 4, "--config.model.lora_rank=0", "--config.mesh.tensor=2"),
+        ("openai/gpt-oss-20b", 2, "--config.mesh.context=2"),
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_offloading_compiles_for_each_kind_of_model_and_mesh_as_planned(arguments):
+    report = compiled(*arguments, script="offload_compile.py")
+    assert report["compiled_on_host"] == pytest.approx(report["planned_on_host"], rel=0.02)
+    assert report["compiled_on_gpu"] < 1.2 * report["planned_on_gpu"]

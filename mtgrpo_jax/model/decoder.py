@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -199,14 +198,21 @@ class Decoder(nnx.Module):
             (x, cache, _), _ = jax.lax.scan(body, (x, cache, jnp.int32(0)), stack)
             return self.norm(x), cache
 
-        recurrent_body, recurrent_stack = _scanned(spec, self.recurrent_layers, recurrent_layer)
         before_each = arch.recurrent.period - 1
         # XLA's GPU compiler fails on results that are offloaded from a loop inside another.
-        inner_scan = _unrolled_scan if spec.offload_activations else jax.lax.scan
+        unrolled = before_each if spec.offload_activations and spec.layout.gather_weights else 0
+        recurrent_body, recurrent_stack = _scanned(spec, self.recurrent_layers, recurrent_layer, unrolled)
+
+        def recurrent_layers(carry: Any, weights: Any) -> Any:
+            if not unrolled:
+                return jax.lax.scan(recurrent_body, carry, weights)[0]
+            for _ in range(unrolled):
+                carry = recurrent_body(carry, weights)[0]
+            return carry
 
         def period(carry: Any, weights: Any) -> tuple[Any, None]:
             x, (stored, states), number = carry
-            (x, states, _), _ = inner_scan(recurrent_body, (x, states, number * before_each), weights[0])
+            x, states, _ = recurrent_layers((x, states, number * before_each), weights[0])
             (x, stored, number), _ = body((x, stored, number), weights[1])
             return (x, (stored, states), number), None
 
@@ -215,15 +221,14 @@ class Decoder(nnx.Module):
         return self.norm(x), cache
 
 
-def _unrolled_scan(body: Callable, carry: Any, stack: Any) -> tuple[Any, None]:
-    """Unlike `lax.scan(unroll=True)`, this does not stack what the backward pass needs."""
-    for number in range(len(jax.tree.leaves(stack)[0])):
-        carry, _ = body(carry, jax.tree.map(operator.itemgetter(number), stack))
-    return carry, None
+def _scanned(
+    spec: ModelSpec, layers: Layer, run: Callable[..., tuple[Hidden, Any]], unrolled: int = 0
+) -> tuple[Callable, Any]:
+    """The body of a scan over a stack of layers, and the weights to scan over.
 
-
-def _scanned(spec: ModelSpec, layers: Layer, run: Callable[..., tuple[Hidden, Any]]) -> tuple[Callable, Any]:
-    """The body of a scan over a stack of layers, and the weights to scan over."""
+    With `unrolled`, the body gets the weights of so many layers and picks its own. A slice that its caller took would
+    be kept for the backward pass.
+    """
     structure, outside, stack = nnx.split(layers, lambda path, _: spec.stays_stacked(".".join(path)), ...)  # type: ignore[misc]
 
     def sampler_body(carry: tuple[Hidden, Any, Array], _: Any) -> tuple[tuple[Hidden, Any, Array], None]:
@@ -241,6 +246,8 @@ def _scanned(spec: ModelSpec, layers: Layer, run: Callable[..., tuple[Hidden, An
     def body(carry: tuple[Hidden, Any, Array], weights: Any) -> tuple[tuple[Hidden, Any, Array], None]:
         x, cache, number = carry  # a GPU would copy the number out of a scanned range, outside its CUDA graph
         x = checkpoint_name(x, _LAYER_INPUT)
+        if unrolled:
+            weights = jax.tree.map(lambda weight: weight[number % unrolled], weights)
         return (*run(nnx.merge(structure, outside, weights), x, cache, number), number + 1), None
 
     # Where a loop's turn has several layers, XLA would otherwise recompute them all before the first backward pass.

@@ -45,7 +45,7 @@ def forward_bytes(spec: ModelSpec, shape: Shape) -> int:
 
 
 def _working(spec: ModelSpec, shape: Shape) -> float:
-    layer = max(_attention(spec, shape) + _mlp(spec, shape), _delta_net(spec, shape)) + _layer_weights(spec)
+    layer = max(_attention(spec, shape), _delta_net(spec, shape)) + _mlp(spec, shape) + _layer_weights(spec)
     return max(_head(spec, shape), layer)
 
 
