@@ -1,6 +1,6 @@
 """Qwen3.5-0.8B with LoRA. It needs no vLLM, and has not been run on a GPU.
 
-Hardware: one A100-40, with the embedded sampler. Planned: 22.4 GiB on each training GPU.
+Hardware: one A100-40, with the embedded sampler. Planned: 23.8 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config qwen3_5_0_8b
 

@@ -1,6 +1,6 @@
 """Qwen3.5-35B-A3B, a mixture of experts, with LoRA on all but its routed experts. It has not been run on a GPU.
 
-Hardware: four H100-80s, of which two train and two hold one vLLM replica. Planned: 48.6 GiB on each training GPU.
+Hardware: four H100-80s, of which two train and two hold one vLLM replica. Planned: 51.0 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config qwen3_5_35b_a3b
 

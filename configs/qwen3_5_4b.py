@@ -1,6 +1,6 @@
 """Qwen3.5-4B with LoRA, sampled by vLLM. It has not been run on a GPU.
 
-Hardware: one H100-80, shared with vLLM. Planned: 23.6 GiB on each training GPU.
+Hardware: one H100-80, shared with vLLM. Planned: 27.0 GiB on each training GPU.
 
 python -m mtgrpo_jax.train --config qwen3_5_4b
 
