@@ -9,6 +9,7 @@ from mtgrpo_jax.config import Config
 from mtgrpo_jax.distributed.hosts import HostGroup
 from mtgrpo_jax.learn.advantages import has_signal
 from mtgrpo_jax.learn.passes import Yielding, finish
+from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.rollout.collector import Batch, Collector, Cursor
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
@@ -33,6 +34,7 @@ class Session:
     pool: ToolPool
     data: Data
     provenance: Provenance
+    model: ModelSource
     tokenizer: Any
     prompts: Prompts
     worker: HostWorker
