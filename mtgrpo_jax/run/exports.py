@@ -26,6 +26,7 @@ from mtgrpo_jax.model.sharding import make_layout
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.run.checkpoints import read_part
 from mtgrpo_jax.run.earlier_releases import as_trained
+from mtgrpo_jax.run.model_card import ModelCard
 from mtgrpo_jax.run.progress import Damaged, read_manifest
 from mtgrpo_jax.run.provenance import check_base_weights
 from mtgrpo_jax.system.files import new_folder, read_json, replace_folder, writing_to
@@ -98,8 +99,8 @@ def _generation_config(source: ModelSource, stop_ids: list[int], config: Config)
 
 
 @contextlib.contextmanager
-def export_folder(output: Path, chat: Chat, partial: Path) -> Iterator[None]:
-    """Once the body has written the model into `partial`, this adds the chat template and makes the whole `output`.
+def export_folder(output: Path, chat: Chat, partial: Path, card: ModelCard) -> Iterator[None]:
+    """Once the body has written the model into `partial`, this adds the chat template and card, and makes `output`.
 
     A `partial` inside an empty `output` is moved up instead, since a user's folder may be a mount point.
     """
@@ -108,6 +109,7 @@ def export_folder(output: Path, chat: Chat, partial: Path) -> Iterator[None]:
             yield
             for folder in (partial, *partial.glob("adapter")):
                 _write_template(folder, chat.template)
+            card.write(partial, replaced=output)
         if partial.parent == output:
             for path in list(partial.iterdir()):
                 path.rename(output / path.name)
@@ -145,7 +147,11 @@ def export_checkpoint(
     elif merge or best or spec.merges_cheaply or (output / "config.json").is_file():  # a merged export stays merged
         whole = export.merged_tensors(spec, source.weight_files(), trained)
     partial = output / ".exporting" if given else output.with_name(f".{output.name}.exporting")
-    with export_folder(output, chat, partial):
+    if best:
+        card = ModelCard.of_best(workdir, source, read_json(workdir / "export_best" / "evaluation.json"))
+    else:
+        card = ModelCard.after(workdir, source, manifest["progress"]["sft_step"], manifest["progress"]["grpo_step"])
+    with export_folder(output, chat, partial, card):
         write_model(partial, spec, source, trained, whole, sorted(chat.stop_ids), config)
     return output
 

@@ -12,7 +12,8 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.report.scoring_log import MOST_UNSCORED, ScoringLog, is_complete
 from mtgrpo_jax.run.data import Data
 from mtgrpo_jax.run.earlier_releases import was_scored_as_today
-from mtgrpo_jax.run.progress import Progress
+from mtgrpo_jax.run.model_card import ModelCard
+from mtgrpo_jax.run.progress import Progress, newest_progress
 from mtgrpo_jax.run.provenance import Provenance, scoring_digest
 from mtgrpo_jax.system.files import new_folder, read_json, write_text
 
@@ -35,16 +36,26 @@ def is_finished(data: Data, workdir: Path, progress: Progress) -> bool:
 
 
 def export(session: "Session", folder: Path, evaluation: dict[str, Any] | None = None) -> None:
-    """Exports the session's weights. `evaluation` is their line of metrics, which is noted beside them."""
+    """Exports the session's weights to a folder of its work folder.
+
+    They are the best so far if `evaluation` gives their line of metrics, and otherwise those of the newest checkpoint.
+    """
     from mtgrpo_jax.run.exports import export_folder  # it imports JAX
 
+    workdir, note = folder.parent, {}
+    if evaluation:
+        note = {"format": SUMMARY_FORMAT, "step": evaluation["step"], "scoring": scoring_digest(session.provenance)}
+        note |= {name: evaluation[name] for name in ("episodes", "unscored")} | _ranked_scores(evaluation)
+        card = ModelCard.of_best(workdir, session.model, note)
+    else:
+        saved = newest_progress(workdir) or Progress({})
+        card = ModelCard.after(workdir, session.model, saved.sft_step, saved.grpo_step)
     folder = folder.resolve()  # it may be a link to a larger disk
     partial = folder.with_name(".export.partial")
-    with export_folder(folder, session.prompts.chat, partial):
+    with export_folder(folder, session.prompts.chat, partial, card):
         session.worker.export(partial, sorted(session.prompts.chat.stop_ids))
-        if evaluation:
-            note = {"format": SUMMARY_FORMAT, "step": evaluation["step"], "scoring": scoring_digest(session.provenance)}
-            write_text(partial / "evaluation.json", json.dumps(note | _ranked_scores(evaluation), indent=2) + "\n")
+        if note:
+            write_text(partial / "evaluation.json", json.dumps(note, indent=2) + "\n")
 
 
 def note_scoring(run: Provenance, folder: Path, step: int, earlier: Sequence[dict[str, Any]] = ()) -> None:

@@ -1,11 +1,13 @@
 """`mtgrpo export`, on a run of a mixture with an int8 base."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import ModelCard
 from in_process import train
 from running import episodes, metrics
 from tiny_models import torch_model
@@ -44,6 +46,20 @@ def test_a_quantised_run_exports_the_adapter_and_merge_gives_the_policy_that_sam
     assert templates[0] == templates[1]
     for name in ("generation_config.json", "adapter/adapter_config.json", "adapter/adapter_model.safetensors"):
         assert (tmp_path / name).read_bytes() == (run / "export" / name).read_bytes()
+
+
+def test_each_card_has_the_result_of_its_own_weights(run, tmp_path):
+    def reward_in_card(folder):
+        card = ModelCard.load(folder / "README.md")
+        assert str(run) not in card.content and str(tmp_path) not in card.content
+        return {result.metric_type: result.metric_value for result in card.data.eval_results or ()}.get("reward_mean")
+
+    copy = shutil.copytree(run, tmp_path / "run")
+    assert reward_in_card(copy / "export") is None  # an adapter that was scored on another base
+    assert main(["export", str(copy), "--merge"]) == main(["export", str(copy), "--best"]) == 0
+    best = json.loads((copy / "export_best" / "evaluation.json").read_text())
+    assert reward_in_card(copy / "export") == round(metrics(run, "eval")[-1]["reward/mean"], 4)
+    assert reward_in_card(copy / "export_best_merged") == round(best["reward/mean"], 4)
 
 
 def test_a_merged_export_stays_merged_and_one_that_is_not_says_how(run, tmp_path):
