@@ -7,8 +7,8 @@ import os
 import socket
 import sys
 
-from processes import Host, launch, place
-from variables import Refusal, import_path, new_parser, parse
+from processes import Host, launch, place, replace_process
+from variables import Refusal, new_parser, parse
 
 
 def main() -> int:
@@ -18,11 +18,9 @@ def main() -> int:
     count, command = args.processes, training.command()
     if count < 1:
         raise Refusal("--processes must be at least 1.")
-    if count == 1 and not args.dry_run:
-        try:
-            os.execvpe(command[0], command, os.environ | import_path())
-        except OSError as error:
-            raise Refusal(f"{command[0]} cannot be run: {error.strerror}.") from error
+    if count == 1:
+        replace_process(command, {}, dry_run=args.dry_run)
+        return 0
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
     hosts = [Host(f"host {n}", command, place(coordinator, count, n) | _gpus(count, n)) for n in range(count)]

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 
 from variables import CHECKOUT, Refusal, import_path, python
 
+PORT = 29400  # where the first host listens, unless it is given another
 _POLL = 0.1  # seconds, as below
 _OWN_ACCORD = 10  # for the rest to stop by themselves, as they do once they have all joined
 _STUCK = 15
@@ -37,11 +38,25 @@ class Host:
 
     def describe(self) -> str:
         """As a shell command that does the same."""
-        assignments = [f"{name}={value}" for name, value in (import_path() | self.variables).items()]
-        line = shlex.join(["env", *assignments, *self.command])
         notes = [f"in {os.getcwd()!r}", *[f"through {shlex.join(self.ssh)}"] * bool(self.ssh)]
         notes += [f"with your {name}" for name in self.hidden]
-        return f"# {self.name}: {', '.join(notes)}\n{line}"
+        return f"# {self.name}: {', '.join(notes)}\n{_shell_line(self.command, self.variables)}"
+
+
+def _shell_line(command: list[str], variables: dict[str, str]) -> str:
+    assignments = [f"{name}={value}" for name, value in (import_path() | variables).items()]
+    return shlex.join(["env", *assignments, *command])
+
+
+def replace_process(command: list[str], variables: dict[str, str], *, dry_run: bool, advice: str = "") -> None:
+    """Becomes the command, which so gets all signals itself. `advice` is for a program that cannot be run."""
+    if dry_run:
+        print(_shell_line(command, variables))
+        return
+    try:
+        os.execvpe(command[0], command, os.environ | import_path() | variables)
+    except OSError as error:
+        raise Refusal(f"{command[0]} cannot be run: {error.strerror}. {advice}".rstrip()) from error
 
 
 def place(coordinator: str, count: int, number: int) -> dict[str, str]:

@@ -5,13 +5,11 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import re
-import sys
 import time
-from pathlib import PurePosixPath
 from typing import Any
 
+from jobs import add_job_arguments, entry_command, job_name, mention_unsent_secrets, positive
 from sagemaker_entry import CHANNELS, SHARED
 from sagemaker_secrets import HYPERPARAMETER, check_reference
 from variables import Refusal, Training, new_parser, parse
@@ -19,13 +17,11 @@ from variables import Refusal, Training, new_parser, parse
 
 def main() -> None:
     parser = new_parser(__doc__)
-    parser.add_argument("--image", required=True, metavar="URI", help="in ECR")
-    parser.add_argument("--checkout", default="/opt/mtgrpo_jax", metavar="DIR", help="where the image has it")
+    add_job_arguments(parser)
     parser.add_argument("--role", required=True, metavar="ARN", help="the job's execution role")
     parser.add_argument("--s3", required=True, metavar="URI", help="for the model and the checkpoints; reuse to resume")
     parser.add_argument("--instance-type", required=True, metavar="TYPE", help="such as ml.p5.48xlarge")
-    parser.add_argument("--instances", type=int, default=1, metavar="N", help="more than 1 needs --file-system")
-    parser.add_argument("--volume-gb", type=int, default=200, metavar="GB")
+    parser.add_argument("--instances", type=positive, default=1, metavar="N", help="more than 1 needs --file-system")
     parser.add_argument("--hours", type=float, default=24, help="the time limit")
     parser.add_argument("--spot", action="store_true", help="use spot instances, and wait as long again for them")
     parser.add_argument("--channel", action="append", default=[], metavar="NAME=URI", help=", ".join(CHANNELS))
@@ -43,9 +39,7 @@ def main() -> None:
     parser.add_argument("--region", help="default: boto3's")
     args, training = parse(parser)
     request = _request(args, training)
-    for name in ("HF_TOKEN", "WANDB_API_KEY"):
-        if os.environ.get(name) and name not in dict(args.secret):
-            print(f"Your {name} is not sent. If the job needs it, give --secret {name}=ARN.", file=sys.stderr)
+    mention_unsent_secrets(dict(args.secret), "ARN")
     print(json.dumps(request, indent=2) if args.dry_run else _submit(request, args.region))
 
 
@@ -55,17 +49,16 @@ def _request(args: argparse.Namespace, training: Training) -> dict[str, Any]:
     if (args.file_system or args.subnet or args.security_group) and not (args.subnet and args.security_group):
         raise Refusal("A job in your network, as --file-system needs, takes both --subnet and --security-group.")
     s3, seconds = _s3(args.s3).rstrip("/"), round(args.hours * 3600)
-    name = re.sub("[^a-zA-Z0-9]+", "-", f"mtgrpo-{PurePosixPath(training.config).stem}")[:40].rstrip("-")
     settings = {f"config.{name}": value for name, value in training.settings.items()}
-    extras = {"OUTPUT_DIR": training.workdir, "debug": "true" * training.debug}
+    extras = {"OUTPUT_DIR": training.workdir, "mirror": training.mirror, "debug": "true" * training.debug}
     extras |= {HYPERPARAMETER + variable: arn for variable, arn in args.secret}
     request: dict[str, Any] = {
-        "TrainingJobName": name + time.strftime("-%Y%m%d-%H%M%S", time.gmtime()),
+        "TrainingJobName": job_name(training.config) + time.strftime("-%Y%m%d-%H%M%S", time.gmtime()),
         "RoleArn": args.role,
         "AlgorithmSpecification": {
             "TrainingImage": args.image,
             "TrainingInputMode": "File",
-            "ContainerEntrypoint": ["python3", f"{args.checkout}/launch/sagemaker_entry.py"],
+            "ContainerEntrypoint": entry_command(args.checkout, "sagemaker_entry.py"),
         },
         "HyperParameters": {"config": training.config} | settings | {k: v for k, v in extras.items() if v},
         "ResourceConfig": {

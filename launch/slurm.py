@@ -3,10 +3,10 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 
-from variables import CHECKOUT, Refusal, import_path, new_parser, parse
+from processes import replace_process
+from variables import CHECKOUT, new_parser, parse
 
 
 def main() -> None:
@@ -18,13 +18,7 @@ def main() -> None:
     script = CHECKOUT / "launch" / "slurm_job.sh"
     # sbatch hands a script its arguments as they are, so nothing is quoted for a shell.
     command = ["sbatch", f"--nodes={args.nodes}", *args.sbatch, str(script), *training.command()]
-    if args.dry_run:
-        print(shlex.join(["env", *(f"{name}={value}" for name, value in import_path().items()), *command]))
-        return
-    try:
-        os.execvpe(command[0], command, os.environ | import_path())
-    except OSError as error:
-        raise Refusal(f"sbatch cannot be run: {error.strerror}. Start this on the cluster's login node.") from error
+    replace_process(command, {}, dry_run=args.dry_run, advice="Start this on the cluster's login node.")
 
 
 if __name__ == "__main__":

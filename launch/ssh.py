@@ -10,17 +10,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-from processes import Host, launch, place
+from processes import PORT, Host, launch, place
 from variables import Refusal, new_parser, parse
 
-_PORT = 29400
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15", "ServerAliveCountMax=6")
 
 
 def main() -> int:
     parser = new_parser(__doc__)
     parser.add_argument("--hosts", required=True, type=Path, metavar="FILE", help="a host a line; the first leads")
-    parser.add_argument("--coordinator", metavar="HOST:PORT", help=f"default: the first host, port {_PORT}")
+    parser.add_argument("--coordinator", metavar="HOST:PORT", help=f"default: the first host, port {PORT}")
     parser.add_argument("--ssh", type=shlex.split, default=["ssh"], metavar="COMMAND", help="such as 'ssh -i key'")
     parser.add_argument("--env", action="append", default=[], metavar="NAME", help="a variable of yours to pass on")
     args, training = parse(parser)
@@ -28,7 +27,7 @@ def main() -> int:
         raise Refusal(f"--env takes the name of a variable that is set here, and {unset[0]} is not given so.")
     names = _read_hosts(args.hosts)
     ssh = [*args.ssh, "-T", *(f"-o{option}" for option in _OPTIONS)]
-    coordinator = args.coordinator or f"{_address(ssh, names[0])}:{_PORT}"
+    coordinator = args.coordinator or f"{_address(ssh, names[0])}:{PORT}"
     hidden = {name: os.environ[name] for name in args.env}
     hosts = [
         Host(f"{n} {name}", training.command(), place(coordinator, len(names), n), hidden, [*ssh, name])

@@ -43,11 +43,16 @@ class Training:
     workdir: str
     settings: dict[str, str]
     debug: bool = False
+    mirror: str = ""
+
+    def flags(self) -> list[str]:
+        named = {"config": self.config, "workdir": self.workdir, "mirror": self.mirror}
+        flags = [f"--{name}={value}" for name, value in named.items() if value]
+        flags += [f"--config.{name}={value}" for name, value in self.settings.items()]
+        return flags + ["--debug"] * self.debug
 
     def command(self) -> list[str]:
-        flags = [f"--config={self.config}"] + [f"--workdir={self.workdir}"] * bool(self.workdir)
-        flags += [f"--config.{name}={value}" for name, value in self.settings.items()]
-        return [python(), "-m", "mtgrpo_jax.train", *flags, *["--debug"] * self.debug]
+        return [python(), "-m", "mtgrpo_jax.train", *self.flags()]
 
 
 def python() -> str:
@@ -68,6 +73,7 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
     )
     parser.add_argument("--config", required=True, metavar="FILE_OR_RECIPE", help="a config file, or a recipe's name")
     parser.add_argument("--workdir", metavar="DIR", help="the work folder; default: OUTPUT_DIR, else the config's name")
+    parser.add_argument("--mirror", default="", metavar="URL", help="an object store that keeps the work folder")
     parser.add_argument("--debug", action="store_true", help="passed on to training")
     parser.add_argument("--dry-run", action="store_true", help="print what would be started, and start nothing")
     return parser
@@ -77,6 +83,7 @@ def parse(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Training
     args, rest = parser.parse_known_args()
     training = plan(args.config, os.environ, _flags(rest), args.workdir)
     training.debug = args.debug
+    training.mirror = args.mirror
     return args, training
 
 

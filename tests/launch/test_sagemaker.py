@@ -41,7 +41,8 @@ def container(root, hyperparameters, hosts=("algo-1",), number=0):
 
 
 def test_what_the_job_launcher_sends_becomes_the_entry_points_command(tmp_path):
-    request = json.loads(job("--dry-run", "--spot", "--hours=2", MODEL_NAME=AWKWARD, OUTPUT_DIR="first"))
+    mirror = "--mirror=gs://bucket/run"
+    request = json.loads(job("--dry-run", "--spot", "--hours=2", mirror, MODEL_NAME=AWKWARD, OUTPUT_DIR="first"))
     assert request["CheckpointConfig"] == {"S3Uri": "s3://bucket/run/checkpoints", "LocalPath": "/opt/ml/checkpoints"}
     assert request["EnableManagedSpotTraining"]
     assert request["StoppingCondition"] == {"MaxRuntimeInSeconds": 7200, "MaxWaitTimeInSeconds": 14400}
@@ -51,7 +52,7 @@ def test_what_the_job_launcher_sends_becomes_the_entry_points_command(tmp_path):
     with Started([*entry, "--dry-run"], tmp_path, BETA="0.5") as run:
         words = shlex.split(run.finish(0).splitlines()[-1])
     given = flags({"model.name": AWKWARD, "algo.kl_coef": 0.5, "data.train": tasks})
-    assert {f"--workdir={tmp_path}/checkpoints/first", *given} <= set(words)
+    assert {f"--workdir={tmp_path}/checkpoints/first", mirror, *given} <= set(words)
 
 
 @pytest.mark.parametrize(

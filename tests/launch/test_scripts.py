@@ -56,8 +56,8 @@ def settings(words):
 @pytest.mark.parametrize("launcher", [["local"], ["ssh", "--hosts=hosts"], ["slurm", "--nodes=2"]])
 def test_each_variable_becomes_an_override_and_is_printed(tmp_path, launcher):
     (tmp_path / "hosts").write_text("localhost\n")
-    (command,), printed = dry_run(tmp_path, *launcher, **ALL)
-    assert settings(command) == BECOME and "--workdir=my run" in command
+    (command,), printed = dry_run(tmp_path, *launcher, "--mirror", "s3://bucket/run", **ALL)
+    assert settings(command) == BECOME and {"--workdir=my run", "--mirror=s3://bucket/run"} <= set(command)
     assert "BATCH_SIZE=3 GRADIENT_ACCUMULATION_STEPS=4 -> --config.train.groups_per_step=12" in printed
     assert all(f"{name}=" in printed for name in ALL)
     assert [path.name for path in tmp_path.iterdir()] == ["hosts"]
