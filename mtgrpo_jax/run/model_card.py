@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
 from mtgrpo_jax.config import settings
@@ -76,8 +77,8 @@ class ModelCard:
             before, after = found.groups()
         kept = {name: value for name, value in card_metadata(earlier).items() if name not in _ABOUT_THE_WEIGHTS}
         metadata, text = self._render(place, licence)
-        block = ModelCardData(**metadata.to_dict() | kept).to_yaml()
-        return f"---\n{block}\n---\n{before}{_BEGIN}\n\n{text}\n{_END}{after}".encode()
+        block = yaml.safe_dump(metadata.to_dict() | kept, sort_keys=False, allow_unicode=True)
+        return f"---\n{block}---\n{before}{_BEGIN}\n\n{text}\n{_END}{after}".encode()
 
     def _render(self, place: Path, licence: Licence) -> tuple[ModelCardData, str]:
         config, has_changed = self._settings()
@@ -104,7 +105,7 @@ class ModelCard:
             base_model_relation=("finetune" if is_whole else "adapter") if base else None,
             library_name="transformers" if is_whole else "peft",
             pipeline_tag="text-generation",
-            tags=["mtgrpo_jax", *["grpo"] * bool(self.grpo_steps)],
+            tags=["mtgrpo_jax"],
             model_name=name if results else None,
             eval_results=results or None,
         )

@@ -1,6 +1,8 @@
 """What a base model's card and licence files say, as far as a model that is trained from it must repeat it."""
 
 import contextlib
+import functools
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,8 @@ from huggingface_hub import metadata_load
 from mtgrpo_jax.model.files import hub
 from mtgrpo_jax.model.files.locate import ModelNotFound, locate
 from mtgrpo_jax.model.files.source import ModelSource
+
+logger = logging.getLogger(__name__)
 
 CARD = "README.md"
 _FILES = ("LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "[Nn]otice*", "USE_POLICY*", "USAGE_POLICY*")
@@ -39,8 +43,7 @@ class Licence:
 def read_licence(source: ModelSource) -> Licence:
     """Fetches a hub model's card and licence files. If the hub cannot be reached, those in the cache count."""
     if locate(source.name).kind == "hub":
-        with contextlib.suppress(ModelNotFound):
-            hub.download(source.name, [CARD, *_FILES], commit=source.folder.name)
+        _download(source.name, source.folder)
     paths = sorted({path for pattern in _FILES for path in source.folder.glob(pattern) if path.is_file()})
     files = {path.name: path.read_bytes() for path in paths if path.suffix.lower() in _TEXT_SUFFIXES}
     text = " ".join(b" ".join(files.values()).decode(errors="replace").split())
@@ -54,6 +57,17 @@ def read_licence(source: ModelSource) -> Licence:
     else:  # copies of Llama often name its licence and leave out the file
         credit = "Built with Llama" if metadata.get("license", "").startswith("llama3") else ""
     return Licence(metadata=metadata, files=files, credit=credit, ancestor=ancestor)
+
+
+@functools.cache  # a run exports many times
+def _download(name: str, folder: Path) -> None:
+    with contextlib.suppress(ModelNotFound):
+        hub.download(name, [CARD, *_FILES], commit=folder.name)
+    if not (folder / CARD).is_file():
+        logger.warning(
+            "The card of %s could not be fetched, so exports may lack its licence. Before you publish one, "
+            "run `mtgrpo export` where the hub can be reached.", name,
+        )  # fmt: skip
 
 
 def card_metadata(path: Path) -> dict[str, Any]:
