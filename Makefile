@@ -22,7 +22,7 @@ RECENT_PYTHON = $(shell for python in $(PYTHONS); do \
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python $(addprefix --find-links ,$(PIP_FIND_LINKS))
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: quickstart test test-slow soak lint estimate gpu-check bench-gpu vllm bubblewrap chromium bench bench-long bench-host
+.PHONY: quickstart test test-slow soak lint estimate gpu-check bench-gpu vllm bubblewrap chromium seaweedfs bench bench-long bench-host
 
 quickstart: $(BIN)/mtgrpo
 	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python -m mtgrpo_jax.train --config quickstart $(ARGS)
@@ -30,12 +30,12 @@ quickstart: $(BIN)/mtgrpo
 test: $(VENV)/installed-for-tests bubblewrap
 	$(PYTEST) $(ARGS)
 
-test-slow: $(VENV)/installed-for-tests .venv-gpu/installed .venv-openenv/installed vllm bubblewrap chromium
+test-slow: $(VENV)/installed-for-tests .venv-gpu/installed .venv-openenv/installed vllm bubblewrap chromium seaweedfs
 	tests/tools/install_servers.sh
 	$(PYTEST) -m slow $(ARGS)
 
 # The launchers' drills need root, and Debian's openssh-server, slurm-wlm, munge and iproute2.
-soak: $(VENV)/installed-for-tests vllm
+soak: $(VENV)/installed-for-tests vllm seaweedfs
 	$(BIN)/pytest -m soak -s $(ARGS)
 
 lint: $(VENV)/installed-for-tests
@@ -79,6 +79,11 @@ bubblewrap:
 chromium:
 	@command -v chromium >/dev/null || { [ $$(id -u) = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
 		|| { echo "The slow tests need Chromium: sudo apt-get install chromium" >&2; exit 1; }
+
+# A real S3 server, for the mirror's tests.
+seaweedfs:
+	@[ -x .venv-seaweedfs/bin/weed ] || micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-seaweedfs" -c conda-forge seaweedfs \
+		|| { echo "The slow tests need micromamba, to install SeaweedFS from conda-forge." >&2; exit 1; }
 
 $(BIN)/uv:
 	$(or $(PYTHON),$(RECENT_PYTHON),python3) -m venv $(VENV)
