@@ -4,7 +4,7 @@ import csv
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple, TextIO
 
 from mtgrpo_jax.errors import UserError
@@ -70,7 +70,7 @@ def csv_rows(text: TextIO, name: str, prompt_names: Set[str], *, tabs: bool) -> 
         for cells in reader:
             try:
                 if is_row(cells := list(map(str.strip, cells))):
-                    yield unit, line, _row(empty_row, keys, cells)
+                    yield unit, line, table_row(empty_row, zip(keys, cells, strict=False))
             except BadRow as problem:
                 yield unit, line, problem
             line = end + 1 + reader.line_num
@@ -128,10 +128,11 @@ def _is_header_again(cells: list[str], header: list[str], known: Set[str]) -> bo
     return names == header
 
 
-def _row(empty_row: dict[str, None], keys: list[str], cells: list[str]) -> CsvRow:
-    row = CsvRow(empty_row)
+def table_row(start: Mapping[str, Any], texts: Iterable[tuple[str, str]]) -> CsvRow:
+    """A copy of `start` with these cells filled in, each from its column's name and its text."""
+    row = CsvRow(start)
     row.texts = {}
-    for key, cell in zip(keys, cells, strict=False):
+    for key, cell in texts:
         if cell and cell[0] in "[{":
             row[key], row.texts[key] = _structure(cell), cell
         elif cell:

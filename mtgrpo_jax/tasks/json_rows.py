@@ -30,6 +30,11 @@ def json_rows(text: TextIO, name: str, prompt_names: Set[str]) -> Iterator[Place
             yield unit, line, value
 
 
+def json_line(row: Row) -> bytes:
+    """A row as JSON Lines has it. Half a surrogate pair, which UTF-8 cannot hold, gets JSON's escape."""
+    return (json.dumps(row, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
 def _values(text: TextIO, name: str) -> Iterator[tuple[int, Any]]:
     """Each value at the top, or in a list at the top, with the line on which it starts. Broken JSON is a `BadRow`."""
     buffer, start, counted, line, in_list = "", 0, 0, 1, False

@@ -5,13 +5,14 @@ import itertools
 import logging
 import marshal
 import math
+import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from mtgrpo_jax.config import DataConfig
-from mtgrpo_jax.config.source_syntax import format_of, without_limit
+from mtgrpo_jax.config.source_syntax import format_of, is_local, without_limit
 from mtgrpo_jax.episode import Conversation, Task
 from mtgrpo_jax.errors import Problems, UserError
 from mtgrpo_jax.tasks.columns import PROMPT, BadRow, PlacedRow, Row, names_of, snake_case
@@ -20,6 +21,7 @@ from mtgrpo_jax.tasks.json_rows import json_rows
 from mtgrpo_jax.tasks.messages import messages_in
 from mtgrpo_jax.tasks.padding import unpadded_rows
 from mtgrpo_jax.tasks.row_formats import RowReader, used_columns
+from mtgrpo_jax.tasks.screened_rows import SourceRow, is_screened, unscreened, with_note
 from mtgrpo_jax.tasks.sft_rows import sequence_rows
 from mtgrpo_jax.tasks.sources import source_files, source_names
 from mtgrpo_jax.tasks.store import Store, Without
@@ -58,14 +60,16 @@ def open_tasks(
     name = name or ("" if listed else source_names([str(source)])[str(source)])
 
     def read(row: Row | Task, unit: str, line: int) -> _Record:
-        number = next(numbers)
+        number, source_name = next(numbers), name
+        row = _as_row(row) if listed and not isinstance(row, Task) else row
+        if not isinstance(row, Task) and is_screened(row):
+            row, number, source_name, _ = unscreened(row)
         fields: _Record
         if isinstance(row, Task):
-            fields = (*_task_fields(row), str(row.source or name))
+            fields = (*_task_fields(row), str(row.source or source_name))
         else:
-            row = _as_row(row) if listed else row
             task_id, messages, answers, extra = reader.task(row, number)
-            fields = (task_id, messages, answers, extra, name, used_columns(row, extra))
+            fields = (task_id, messages, answers, extra, source_name, used_columns(row, extra))
         _check_depth(fields)
         if check and (problem := check(Task(*fields))):
             raise BadRow(problem)
@@ -88,6 +92,8 @@ def open_conversations(
 
     def read(row: Row, unit: str, line: int) -> _Record | None:
         row = _as_row(row) if isinstance(source, Listed) else row
+        if is_screened(row) and not isinstance(before := unscreened(row).row, Task):
+            row = before
         if not (fields := reader.conversation(row)):
             return None
         _check_depth(fields)
@@ -106,6 +112,37 @@ def open_conversations(
         raise UserError(f"{source} has no rows that can be used: column label marks each as bad.")
     _log_notice(stored[bad[0]].place, len(bad), "a row that column label marks as bad is left out")
     return Without(stored, bad)
+
+
+def source_rows(source: str, columns: DataConfig) -> Iterator[SourceRow]:
+    """The row behind each of a source's tasks. Its `origin` is absolute, or empty for the hub."""
+    own_origin = os.path.realpath(os.path.expanduser(source)) if is_local(source) else ""
+    for number, (path, (unit, line, row)) in enumerate(_rows_with_files(source, columns), 1):
+        try:
+            if isinstance(row, BadRow):
+                raise row
+            found = unscreened(row) if is_screened(row) else None
+        except BadRow as problem:
+            raise UserError(f"{unit} {line}: {problem}") from None
+        if found is None:
+            yield SourceRow(row, number, origin=own_origin)
+        elif found.origin and own_origin:
+            yield found._replace(origin=os.path.normpath(path.resolve().parent / found.origin))
+        else:
+            yield found._replace(origin="")
+
+
+def rows_to_screen(rows: Iterable[SourceRow]) -> Sequence[Row]:
+    """A copy on disk of each row, as `with_note` gives it."""
+
+    def record(found: SourceRow) -> bytes:
+        row = with_note(found)
+        try:
+            return _marshalled((_as_json(row) if isinstance(found.row, Task) else row,))
+        except (BadRow, RecursionError) as problem:
+            raise UserError(f"Task number {found.number} cannot be written to a file: {problem}") from None
+
+    return Store(map(record, rows), dict)
 
 
 def _records(
@@ -171,13 +208,17 @@ def _marshalled(fields: _Record) -> bytes:
 def _rows(source: str | Listed, columns: DataConfig) -> Iterator[tuple[str, int, Any]]:
     if isinstance(source, Listed):
         return ((f"{source}, item", number, item) for number, item in enumerate(unpadded_rows(source.items)))
-    source, prompt_names = str(source), names_of(PROMPT)
+    return (row for _, row in _rows_with_files(str(source), columns))
+
+
+def _rows_with_files(source: str, columns: DataConfig) -> Iterator[tuple[Path, PlacedRow]]:
+    prompt_names = names_of(PROMPT)
     if named := snake_case(columns.prompt_column):
         prompt_names |= {named, named.partition(".")[0]}
     whole, limit = without_limit(source)
     files = source_files(whole, held_out=source in columns.held_out)
-    rows = itertools.chain.from_iterable(_file_rows(path, name, prompt_names) for path, name in files)
-    return rows if limit is None else itertools.islice(rows, limit)
+    rows = ((path, row) for path, name in files for row in _file_rows(path, name, prompt_names))
+    return itertools.islice(rows, limit)
 
 
 def _file_rows(path: Path, name: str, prompt_names: Set[str]) -> Iterator[PlacedRow]:

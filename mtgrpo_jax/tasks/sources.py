@@ -37,6 +37,11 @@ def source_files(source: str, *, held_out: bool) -> Iterator[tuple[Path, str]]:
         raise UserError(f"There is no file {source}.{close or hint}")
 
 
+def is_pipe(source: str) -> bool:
+    """Whether it can be read only once."""
+    return Path(os.path.expanduser(without_limit(source)[0])).is_fifo()
+
+
 def hub_files(
     repo: str, revision: str | None, pattern: str | None, choice: list[str], *, held_out: bool
 ) -> Iterator[tuple[Path, str]]:
