@@ -1,0 +1,1 @@
+"""`mtgrpo draft`: a model looks at a server's tools, and writes tasks and a rubric for them."""
