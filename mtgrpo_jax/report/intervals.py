@@ -1,4 +1,4 @@
-"""How sure a rate of success is, and a gain between two. `mtgrpo eval` and the report give the same intervals.
+"""How sure a rate of success is, and a model's gain over another. `eval` and the report share these intervals.
 
 Episodes of one task succeed or fail together, so a task counts once and intervals go by the tasks' means.
 """
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
 Outcomes = Mapping[Any, Sequence[bool]]  # whether each episode of each task succeeded
+Rewards = Mapping[Any, Sequence[float]]  # of each episode of each task
 
 
 class Estimate(NamedTuple):
@@ -48,3 +49,15 @@ def gain(before: Outcomes, after: Outcomes) -> Estimate | None:
     value = new.value - old.value
     down, up = reach(new.value - new.low, old.high - old.value), reach(new.high - new.value, old.value - old.low)
     return Estimate(value, value - down, value + up)
+
+
+def reward_gain(before: Rewards, after: Rewards) -> Estimate | None:
+    """The gain in mean reward on the tasks that both have, with Student's paired interval. That takes two tasks."""
+    from scipy.special import stdtrit  # slow to import
+
+    gains = [statistics.fmean(after[task]) - statistics.fmean(before[task]) for task in before if task in after]
+    if len(gains) < 2:
+        return None
+    value = statistics.fmean(gains)
+    reach = float(stdtrit(len(gains) - 1, 0.975)) * statistics.stdev(gains) / math.sqrt(len(gains))
+    return Estimate(value, value - reach, value + reach)
