@@ -199,8 +199,9 @@ class Decoder(nnx.Module):
             return self.norm(x), cache
 
         before_each = arch.recurrent.period - 1
-        # XLA's GPU compiler fails on results that are offloaded from a loop inside another.
-        unrolled = before_each if spec.offload_activations and spec.layout.gather_weights else 0
+        # From a loop inside another, XLA's GPU compiler copies kept results twice, and fails on offloaded ones.
+        keeps_results = spec.offload_activations or (spec.layout.on_gpu and not spec.recompute)
+        unrolled = before_each if keeps_results and spec.layout.gather_weights else 0
         recurrent_body, recurrent_stack = _scanned(spec, self.recurrent_layers, recurrent_layer, unrolled)
 
         def recurrent_layers(carry: Any, weights: Any) -> Any:
