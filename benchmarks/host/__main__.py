@@ -27,6 +27,12 @@ PARTS = {
     "agent_200_tools": "agent:with_200_tools",
     "branching": "branching:in_our_loop",
     "branching_agent": "branching:through_an_agent",
+    "writing": "writing:all_episodes",
+    "writing_limited": "writing:within_the_limit",
+    "first_run": "commands:first_run",
+    "commands_with_a_model": "commands:with_a_model",
+    "commands_without_a_model": "commands:without_a_model",
+    "long_run": "commands:of_a_long_run",
 }
 
 

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 FOLDERS = {"grpo": "episodes", "eval": "eval"}
 
+_FEWEST_BYTES = 8  # that a token takes in a line
+
 _Group = list[tuple[Episode, Record]]  # each episode with its user values
 
 
@@ -97,9 +99,12 @@ class EpisodeFiles:
     def _write_step(self, step: int, groups: list[_Group]) -> None:
         """Stores all groups if they fit the step's share. If not, it stores them in a seeded order while they fit."""
         share = self.limit.share(step, self._used)
+        tokens = sum(len(sequence.token_ids) for group in groups for each, _ in group for sequence in each.sequences)
+        may_all_fit = tokens * _FEWEST_BYTES <= share
         try:
             with whole_file(self.path("grpo", step)) as file:
-                if (stored := self._write_while_they_fit(file, groups, share)) < len(groups):
+                stored = self._write_while_they_fit(file, groups, share) if may_all_fit else 0
+                if stored < len(groups):
                     file.seek(0)
                     stored = self._write_while_they_fit(file, random.Random(step).sample(groups, len(groups)), share)
                 if not stored:

@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 
 _BROKEN = "\ufffd"  # what a part of a UTF-8 character decodes to
 _LONGEST_JOIN = 16  # tokens
+_REMEMBERED_JOINS = 2**16
 
 
 class TokenText:
@@ -17,6 +18,7 @@ class TokenText:
         self._lead = tokenizer.encode("a", add_special_tokens=False).ids
         self._lead_length = len(tokenizer.decode(self._lead, skip_special_tokens=False))
         self._piece = functools.cache(lambda token: self.text([token]) or f"⟨id {token}⟩")
+        self._joined = functools.lru_cache(_REMEMBERED_JOINS)(lambda *ids: self.text(list(ids)))
 
     def text(self, ids: list[int]) -> str:
         return self._tokenizer.decode(self._lead + ids, skip_special_tokens=False)[self._lead_length :]
@@ -34,7 +36,7 @@ class TokenText:
             limit = min(len(ids), start + _LONGEST_JOIN)
             while text.endswith(_BROKEN) and end < limit and pieces[end].startswith(_BROKEN):
                 end += 1
-                text = self.text(ids[start:end])
+                text = self._joined(*ids[start:end])
             if text.replace(_BROKEN, "") != "".join(pieces[start:end]).replace(_BROKEN, ""):  # else they are not UTF-8
                 pieces[start:end], joined_until = [""] * (end - start - 1) + [text], end
         return pieces

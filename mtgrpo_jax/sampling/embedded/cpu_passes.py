@@ -6,12 +6,14 @@ A pass computes new tokens and drafts of further ones (`drafts.py`), in tiles th
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
+from mtgrpo_jax.model.decoder import weight_shapes
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.sampling.embedded import decoding
 from mtgrpo_jax.sampling.embedded.drafts import Drafts
@@ -28,6 +30,8 @@ DRAWS_PER_ROW = 8  # in a pass, when all rows are in use
 _READ_BLOCK = 256
 _RARE = 1 / 50  # of the work of all passes so far
 _PASS_ROWS = 16  # a pass reads the weights whatever its size, which costs about as much as these rows
+_COMPILE_COST = 5e10  # compiling a pass takes about as long as computing so many rows times weights
+_MOST_PATIENCE = 4096  # rows; even a tiny model's have a cost, and a program from the disk costs little
 
 
 class CpuPasses:
@@ -40,7 +44,8 @@ class CpuPasses:
         self._drafts = Drafts()
         self._most_tokens = max(256, _bucket(rows))
         self._most_draws = rows * DRAWS_PER_ROW
-        self._extend_buckets = BucketChooser[NewTokens]()
+        weights = sum(math.prod(like.shape) for like in weight_shapes(spec).values())
+        self._extend_buckets = BucketChooser[NewTokens](patience=min(_MOST_PATIENCE, _COMPILE_COST / weights))
         self._sample_buckets = BucketChooser[decoding.Draws]()
 
     def advance(self, weights: Weights, requests: list[Request]) -> int:
@@ -136,9 +141,13 @@ class CpuPasses:
 
 
 class BucketChooser(Generic[T]):
-    """Avoids compiling rare shapes. They depend on when tool results arrive, so one can first come hours into a run."""
+    """Avoids compiling rare shapes. They depend on when tool results arrive, so one can first come hours into a run.
 
-    def __init__(self) -> None:
+    `patience` is the work, in rows, that costs as much as compiling. Until it is done, any new shape is padded.
+    """
+
+    def __init__(self, patience: float = 0) -> None:
+        self._patience = patience
         self._work: collections.Counter[_Shape] = collections.Counter()
         self._compiled: set[_Shape] = set()
 
@@ -152,8 +161,10 @@ class BucketChooser(Generic[T]):
         # A shape counts with the work that is done in its place, so one that would be padded far is soon compiled.
         self._work[shape] += _PASS_ROWS + _shape(best if other is None else other)[0][0]
         rare = shape not in self._compiled and self._work[shape] < _RARE * self._work.total()
-        if rare and (other is not None or divisible):
+        if other is not None and (rare or self._work[shape] < self._patience):
             return other
+        if rare and divisible:
+            return None
         self._compiled.add(shape)
         return best
 

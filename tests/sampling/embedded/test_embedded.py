@@ -206,6 +206,12 @@ def test_a_shape_is_compiled_once_it_is_no_longer_rare():
     assert chosen == [8] * 20 + [4] * 10  # 21 is the first that reaches a fiftieth of all
 
 
+def test_a_shape_is_padded_until_that_has_cost_as_much_as_compiling():
+    chooser, small, large = cpu_passes.BucketChooser(patience=100), np.zeros(4), np.zeros(8)
+    assert len(chooser.choose(large, list, divisible=True)) == 8
+    assert [len(chooser.choose(small, lambda: [large], divisible=False)) for _ in range(6)] == [8] * 4 + [4] * 2
+
+
 def test_a_shape_that_would_be_padded_far_is_compiled_sooner():
     chooser, decode, tail, prefill = cpu_passes.BucketChooser(), np.zeros(4), np.zeros(16), np.zeros(256)
     for each in [prefill] + [decode] * 1000:
