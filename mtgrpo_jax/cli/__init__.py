@@ -17,6 +17,8 @@ COMMANDS = {
     "doctor": ("mtgrpo_jax.cli.doctor", "Check a config without training, and list every problem."),
     "eval": ("mtgrpo_jax.cli.eval", "Score a model on the held-out tasks, or several side by side."),
     "collect": ("mtgrpo_jax.cli.collect", "Write episodes without training."),
+    "screen": ("mtgrpo_jax.cli.screen", "Play each training task several times, and write those that can teach."),
+    "draft": ("mtgrpo_jax.cli.draft", "Have a model write tasks and a rubric for the tools of a server file."),
     "report": ("mtgrpo_jax.cli.report", "Write a run's curves and episodes as one HTML page."),
     "plan": ("mtgrpo_jax.cli.plan", "Say whether a run fits the GPUs that plan.gpu and plan.gpus name."),
     "export": ("mtgrpo_jax.cli.export", "Write a checkpoint as a Hugging Face folder."),

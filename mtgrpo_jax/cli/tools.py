@@ -12,6 +12,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from mtgrpo_jax.cli.server_arguments import add_server_arguments, server_settings
 from mtgrpo_jax.config import resolve
 from mtgrpo_jax.errors import UserError, printable
 from mtgrpo_jax.tools.catalog import Tool
@@ -19,8 +20,6 @@ from mtgrpo_jax.tools.faults import ToolFault
 from mtgrpo_jax.tools.pool import ToolPool
 
 _CHARS_PER_TOKEN = 4
-_CHOICES = ("include", "exclude", "allow", "read_only", "stateful", "shared")
-_TIMEOUTS = ("start_timeout", "call_timeout")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,20 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="hub name or folder whose tokenizer counts tokens; else they are estimated")
     parser.add_argument("--call", nargs=2, metavar=("NAME", "JSON"), help="call a tool and print what a model reads")
     parser.add_argument("--json", action="store_true", help="print the offered schemas, one on a line")
-    for name in _CHOICES:
-        parser.add_argument(
-            f"--{name.replace('_', '-')}", action="append", metavar="NAME", help=f"as tools.{name}; may be repeated"
-        )
-    for name in _TIMEOUTS:
-        parser.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="SECONDS", help=f"as tools.{name}")
-    parser.add_argument("--no-sandbox", action="store_true", help="as env.sandbox=false")
+    add_server_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    if not args.file:
-        raise UserError("Name a server file.")
-    given = {name: getattr(args, name) for name in (*_CHOICES, *_TIMEOUTS)}
-    config = resolve({"tools": {"servers": str(args.file), **given}, "env": {"sandbox": not args.no_sandbox}})
+    config = resolve(server_settings(args))
     pool = ToolPool(config.tools, env=config.env)
     if args.call:
         print(printable(asyncio.run(_call(pool, args.call[0], _arguments(args.call[1])))))

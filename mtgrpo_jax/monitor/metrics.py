@@ -47,13 +47,19 @@ def episode_metrics(episodes: Sequence[Episode], sources: Sequence[str] = ()) ->
     )
 
 
-def held_out_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """Success and rewards cover every episode: one that stayed unscored counts as one that ended with an error."""
+def with_unscored_as_errors(episodes: Sequence[Episode]) -> list[Episode]:
+    """Copies in which an episode that stayed unscored has the reward of one that ended with an error."""
     counted = [dataclasses.replace(episode) for episode in episodes]
     for episode in counted:
         if not episode.scored:
             episode.error = episode.fault or "unscored"
     rank_errors_last(counted)
+    return counted
+
+
+def held_out_metrics(episodes: Sequence[Episode]) -> Metrics:
+    """Success and rewards cover every episode: one that stayed unscored counts as one that ended with an error."""
+    counted = with_unscored_as_errors(episodes)
     unplayed = sum(bool(episode.error) and not episode.turns for episode in episodes)
     metrics = episode_metrics(counted) | _failure_counts(episodes) | {"unplayed": unplayed}
     if all(episode.error for episode in counted):  # their 0 would be the best score where rewards are negative

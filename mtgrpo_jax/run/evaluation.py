@@ -8,15 +8,15 @@ import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mtgrpo_jax.config import Config, changed
 from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.monitor.metrics import Stopwatch, held_out_metrics
+from mtgrpo_jax.monitor.metrics import Stopwatch, held_out_metrics, with_unscored_as_errors
 from mtgrpo_jax.monitor.records import Records
-from mtgrpo_jax.report.intervals import Outcomes, gain, success
+from mtgrpo_jax.report.intervals import Outcomes, Rewards, gain, reward_gain, success
 from mtgrpo_jax.report.scoring_log import MOST_UNSCORED, ScoringLog, is_complete
 from mtgrpo_jax.rollout.collector import evaluate
 from mtgrpo_jax.run.given import NOTHING, Given
@@ -31,6 +31,16 @@ logger = logging.getLogger(__name__)
 FORMAT = 1
 
 
+class _Scores(NamedTuple):
+    """One model's, by task."""
+
+    outcomes: Outcomes
+    rewards: Rewards
+
+
+_NO_SCORES = _Scores({}, {})
+
+
 def evaluate_models(
     config: Config, models: Sequence[str], folder: Path, samples: int, given: Given = NOTHING
 ) -> dict[str, Any]:
@@ -38,29 +48,29 @@ def evaluate_models(
     config = changed(config, {"train.steps": 0, "train.epochs": None, "eval.enabled": True})
     configs = [with_model(config, model) for model in models]
     summary: dict[str, Any] = {"format": FORMAT, "samples": samples, "models": []}
-    first: Outcomes = {}
+    first = _NO_SCORES
     for number, (model, own) in enumerate(zip(models, configs, strict=True), 1):
         own_folder = folder / f"model_{number}" if len(models) > 1 else folder
         episodes, metrics = _play(own, own_folder, samples, given, model, is_baseline=number < len(models))
-        tasks = outcomes(episodes)
+        scores = _scores(episodes)
         sizes = {"tasks": len(episodes) // samples, "held_out_tasks": ScoringLog(own_folder).at(0)["held_out"]}
         result = {"model": model, "folder": str(own_folder)} | sizes | metrics
-        baseline = first if is_complete(metrics) else {}
+        baseline = first if is_complete(metrics) else _NO_SCORES
         if len(models) > 1 and not is_complete(metrics):
             logger.warning(
                 "%d of the %d episodes of %s stayed unscored, which is over %s, so no gain is shown for it.",
                 metrics["unscored"], len(episodes), model, f"{MOST_UNSCORED:.0%}",
             )  # fmt: skip
-        result |= _estimated(tasks, baseline)
-        if tasks:
+        result |= _estimated(scores, baseline)
+        if scores.outcomes:
             shown = [k for k in range(1, samples + 1) if k == samples or k.bit_count() == 1]
-            result |= {f"pass@{k}": pass_at(k, tasks) for k in shown}
+            result |= {f"pass@{k}": pass_at(k, scores.outcomes) for k in shown}
         for source in dict.fromkeys(episode.task.source for episode in episodes):
             if f"sources/{source}/episodes" in metrics:
-                of_source = outcomes([episode for episode in episodes if episode.task.source == source])
+                of_source = _scores([episode for episode in episodes if episode.task.source == source])
                 result |= {f"sources/{source}/{name}": value for name, value in _estimated(of_source, baseline).items()}
         if number == 1 and is_complete(metrics):
-            first = tasks
+            first = scores
         summary["models"].append(result)
         write_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
     return summary
@@ -80,14 +90,25 @@ def pass_at(k: int, tasks: Outcomes) -> float:
     return statistics.fmean(1 - math.comb(task.count(False), k) / math.comb(len(task), k) for task in tasks.values())
 
 
-def _estimated(tasks: Outcomes, first: Outcomes) -> dict[str, Any]:
-    """Success, and the gain over the first model, with their intervals."""
+def _scores(episodes: Sequence[Episode]) -> _Scores:
+    counted, rewards = with_unscored_as_errors(episodes), collections.defaultdict(list)
+    if not all(episode.error for episode in counted):  # else no reward was ever given
+        for episode in counted:
+            rewards[episode.group].append(episode.reward or 0.0)
+    return _Scores(outcomes(episodes), rewards)
+
+
+def _estimated(scores: _Scores, first: _Scores) -> dict[str, Any]:
+    """Success, and the gain over the first model, with intervals. With no rule of success, it is the gain in reward."""
     found: dict[str, Any] = {}
-    if tasks:
-        rate = success(tasks)
+    if scores.outcomes:
+        rate = success(scores.outcomes)
         found |= {"success_rate": rate.value, "success_interval": rate[1:]}
-    if gained := gain(first, tasks):
-        found |= {"gain": gained.value, "gain_interval": gained[1:]}
+        measure, gained = "success_rate", gain(first.outcomes, scores.outcomes)
+    else:
+        measure, gained = "reward/mean", reward_gain(first.rewards, scores.rewards)
+    if gained:
+        found |= {"gain": gained.value, "gain_interval": gained[1:], "gain_in": measure}
     return found
 
 
