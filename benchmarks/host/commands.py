@@ -1,9 +1,11 @@
 """The commands and `Trainer`, each as a process of its own. A figure is its CPU time, with that of its children.
 
 Those that run a model take a tiny one. The size sets the task file, the number of tools and the reported run.
+`draft` and `install-vllm` are left out, since they wait for the network.
 """
 
 import contextlib
+import importlib.util
 import json
 import os
 import random
@@ -81,6 +83,9 @@ def with_a_model(size: Size) -> Figures:
         shell.mtgrpo("export", "export", "run", "--output=exported")
         shell.mtgrpo("serve", "serve", "run", "--port=0", is_server=True)
         shell.python("trainer", "-c", _TRAINER)
+        if importlib.util.find_spec("mtgrpo_jax.cli.screen"):  # earlier commits lack it
+            few_tasks = "--config.data.train=tasks.jsonl[:8]"
+            shell.mtgrpo("screen", "screen", "--config=smoke", "--workdir=run", few_tasks, "--output=screened.jsonl")
         return shell.figures
 
 

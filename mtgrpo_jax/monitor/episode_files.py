@@ -1,5 +1,6 @@
 """Stores episodes a line at a time. A training step's are written beside the next step, within a limit on disk."""
 
+import contextlib
 import itertools
 import logging
 import math
@@ -12,7 +13,9 @@ from typing import BinaryIO, NamedTuple
 
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.monitor.episode_lines import EpisodeMasker, Record, as_line
+from mtgrpo_jax.report.metrics import parsed
 from mtgrpo_jax.report.selection import episode_files
+from mtgrpo_jax.report.tasks import file_lines, parsed_up_to_ids
 from mtgrpo_jax.system.files import whole_file
 
 logger = logging.getLogger(__name__)
@@ -20,6 +23,7 @@ logger = logging.getLogger(__name__)
 FOLDERS = {"grpo": "episodes", "eval": "eval"}
 
 _FEWEST_BYTES = 8  # that a token takes in a line
+_NO_BRANCHES = b'"branches": []}\n'
 
 _Group = list[tuple[Episode, Record]]  # each episode with its user values
 
@@ -58,6 +62,12 @@ class EpisodeFiles:
 
     def path(self, phase: str, step: int) -> Path:
         return self._workdir / FOLDERS[phase] / f"step_{step:06d}.jsonl"
+
+    def first(self, phase: str, step: int, count: int) -> list[Record]:
+        """Reads a step's first episodes for their text. They may lack their ids."""
+        with contextlib.closing(file_lines(self.path(phase, step))) as lines:
+            records = (parsed_up_to_ids(line) if line.endswith(_NO_BRANCHES) else parsed(line) for line in lines)
+            return list(itertools.islice(filter(None, records), count))
 
     def drop_after(self, last: dict[str, int]) -> None:
         """Removes each phase's files after its `last` step, and what a killed run was writing."""
@@ -99,8 +109,7 @@ class EpisodeFiles:
     def _write_step(self, step: int, groups: list[_Group]) -> None:
         """Stores all groups if they fit the step's share. If not, it stores them in a seeded order while they fit."""
         share = self.limit.share(step, self._used)
-        tokens = sum(len(sequence.token_ids) for group in groups for each, _ in group for sequence in each.sequences)
-        may_all_fit = tokens * _FEWEST_BYTES <= share
+        may_all_fit = _FEWEST_BYTES * sum(len(each.token_ids) for group in groups for each, _ in group) <= share
         try:
             with whole_file(self.path("grpo", step)) as file:
                 stored = self._write_while_they_fit(file, groups, share) if may_all_fit else 0

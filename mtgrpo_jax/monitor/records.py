@@ -1,7 +1,6 @@
 """What a run writes as it goes: `metrics.jsonl` and the episodes, which it also hands to each monitor."""
 
 import contextlib
-import itertools
 import json
 import math
 import time
@@ -52,8 +51,8 @@ class Records:
         self._monitors: list[Monitor] = [self._events, StepLog()]
         write_text(self._path, "".join(json.dumps(line) + "\n" for line in kept))
         for line in kept:
-            shown = read_lines(self.episodes.path(line["phase"], line["step"])) if line["phase"] in FOLDERS else ()
-            self._events.write(line, list(itertools.islice(shown, SHOWN_EPISODES)))
+            shown = self.episodes.first(line["phase"], line["step"], SHOWN_EPISODES) if line["phase"] in FOLDERS else []
+            self._events.write(line, shown)
         self.episodes.drop_after(last)
 
     def write(self, phase: str, step: int, metrics: Metrics, episodes: Sequence[Episode] = ()) -> None:

@@ -13,6 +13,7 @@ from mtgrpo_jax.monitor.episode_text import transcript
 from mtgrpo_jax.system.files import writing_to
 
 SHOWN_EPISODES = 2
+_SHOWN_END = 20_000  # characters from each end of an episode; TensorBoard takes a record's checksum in Python
 
 
 class EventFile(Monitor):
@@ -40,7 +41,9 @@ class EventFile(Monitor):
 
 
 def _text(tag: str, text: str) -> dict[str, Any]:
+    if (left_out := len(text) - 2 * _SHOWN_END) > 0:
+        text = f"{text[:_SHOWN_END]}\n[{left_out:,} characters are left out]\n{text[-_SHOWN_END:]}"
     # TensorBoard renders Markdown. Nothing can close an indented block, so the text stays text.
-    block = "\n".join(f"    {line}" for line in text.splitlines()).encode(errors="replace")
+    block = ("    " + "\n    ".join(text.splitlines())).encode(errors="replace")
     tensor = {"dtype": "DT_STRING", "string_val": [block]}
     return {"tag": tag, "metadata": {"plugin_data": {"plugin_name": "text"}}, "tensor": tensor}

@@ -3,14 +3,14 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mtgrpo_jax.old_formats import upgrade_episode
 from mtgrpo_jax.report.groups import QUESTION_LENGTH, question_of
 from mtgrpo_jax.report.intervals import Outcomes
-from mtgrpo_jax.report.metrics import parsed
+from mtgrpo_jax.report.metrics import Line, parsed
 from mtgrpo_jax.report.selection import files_by_phase
 
 MAX_READ_BYTES = 10_000_000_000  # of episode files, from the newest step backwards
@@ -55,7 +55,7 @@ def held_out_questions(workdir: Path, step: int) -> dict[int, tuple[str, str]]:
 
 
 def _held_out_attempts(workdir: Path, step: int) -> Iterator[_Attempt]:
-    return filter(None, map(_attempt, _lines(workdir / "eval" / f"step_{step:06d}.jsonl")))
+    return filter(None, map(_attempt, file_lines(workdir / "eval" / f"step_{step:06d}.jsonl")))
 
 
 def unsolved_tasks(workdir: Path) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def unsolved_tasks(workdir: Path) -> dict[str, Any]:
     `since` is the oldest step that was read, if older ones were not. `stored` counts each training step's episodes.
     """
     files = [(step, phase, path) for phase, found in files_by_phase(workdir).items() for step, path in found]
-    lines = ((step, phase, line) for step, phase, path in sorted(files, reverse=True) for line in _lines(path))
+    lines = ((step, phase, line) for step, phase, path in sorted(files, reverse=True) for line in file_lines(path))
     tallies: dict[str, dict[_TaskKey, _Tally]] = {"grpo": {}, "eval": {}}
     left, since = MAX_READ_BYTES, None
     stored = collections.Counter[int]()
@@ -103,20 +103,23 @@ def _unsolved(tallies: dict[_TaskKey, _Tally]) -> dict[str, Any]:
     return {"tried": len(tasks), "unsolved": len(unsolved), "listed": listed, "onlySource": only}
 
 
-def _lines(path: Path) -> Iterator[bytes]:
+def file_lines(path: Path) -> Generator[bytes, None, None]:
     with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=1 << 20) as file:
         yield from file
 
 
-def _attempt(line: bytes) -> _Attempt | None:
-    """Parses a line up to its ids. Those and their values come last, and are most of it.
+def parsed_up_to_ids(line: bytes) -> Line:
+    """Parses an episode's line without its ids, their values and its branches, which come last and are most of it.
 
     If a tool's arguments have a key of the same name, the part before it is no whole object, and all is parsed.
     """
     record = parsed(line[:end] + b"}") if (end := line.find(_IDS)) > 0 else {}
-    record = record if "success" in record else parsed(line)
+    return record if "success" in record else parsed(line)
+
+
+def _attempt(line: bytes) -> _Attempt | None:
     with contextlib.suppress(LookupError, TypeError, AttributeError):  # half written, or not an episode
-        record = upgrade_episode(record)
+        record = upgrade_episode(parsed_up_to_ids(line))
         return _Attempt(
             source=record["source"],
             task=str(record["task_id"]),

@@ -62,6 +62,22 @@ def test_the_log_shows_a_metric_that_is_not_finite_and_tensorboard_leaves_it_out
     assert events.Tags()["scalars"] == ["sft/loss", "sft/other"]
 
 
+def test_tensorboard_has_the_ends_of_a_long_episode_also_after_a_resume(tmp_path):
+    def texts():
+        events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+        return [events.Tensors(f"episode/{n}")[0].tensor_proto.string_val[0].decode() for n in (0, 1)]
+
+    said = [{"role": "user", "content": f"first {'x' * 100_000} last"}]
+    played = [Episode(Task("t", []), messages=said), Episode(Task("t", []), branches=[Branch(said)])]
+    records = Records(tmp_path, Progress({}))
+    records.write("grpo", 1, {"unscored": 0, "episodes": 2}, played)
+    records.close()
+    before = texts()
+    assert all(len(text) < 41_000 and "first" in text and "left out" in text and "last" in text for text in before)
+    Records(tmp_path, Progress({}, grpo_step=1)).close()
+    assert texts() == before
+
+
 @pytest.mark.parametrize("prompt", ["Use hunter2é now", "hunter2é", "a hunter2é b hunter2é"])
 def test_the_ids_of_a_secret_are_hidden_too_and_keep_their_positions(tmp_path, prompt):
     tokenizer = byte_tokenizer()
