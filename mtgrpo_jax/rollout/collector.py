@@ -150,11 +150,13 @@ class Collector:
             faults += [episode.fault for group in groups for episode in group]
             if is_first:
                 deadline = time.monotonic() + patience
-                logger.warning("No episode of a batch got a score, so it takes no step. %s", _commonest(faults))
+                logger.warning("No episode of a batch got a score, so it takes no step. %s", describe_commonest(faults))
             left = deadline - time.monotonic()
             if left <= 0 and len(passed_over) >= max(MIN_FAILED_BATCHES * count, MIN_FAILED_GROUPS):
                 limit = f" for {patience:g} s (tools.fault_patience)" if self._has_scored else ""
-                raise RunStopped(f"No episode got a score{limit}, so there is nothing to learn. {_commonest(faults)}")
+                raise RunStopped(
+                    f"No episode got a score{limit}, so there is nothing to learn. {describe_commonest(faults)}"
+                )
             await asyncio.sleep(min(pause, max(left, 0)))
             pause = min(2 * pause, _LONGEST_PAUSE)
         self._has_scored = True
@@ -207,21 +209,17 @@ class Collector:
         return group
 
 
-async def evaluate(
-    config: Config, runner: Runner, tasks: Sequence[Task], step: int, samples: int = 1, *, is_baseline: bool = False
-) -> list[Episode]:
-    """Plays `samples` episodes for each task, whose index is their `group`. An unscored one gets a second try.
-
-    At step 0, it stops the run if nearly all end with the same error, which is most likely a bug in the user's code.
-    It does not for a baseline, since the model that is compared with it may get past that error.
-    """
+async def play_groups(
+    runner: Runner, tasks: Sequence[Task], first: EpisodeKey, samples: int, temperature: float
+) -> list[Group]:
+    """Plays `samples` episodes for each task. An unscored one gets a second try. Groups count up from `first.group`."""
     room = asyncio.Semaphore(_EVALUATED_AT_ONCE)  # an episode's deadline should not run while it queues
     played: dict[tuple[int, int], Episode] = {}
 
     async def play(number: int, index: int) -> None:
-        key = EpisodeKey(config.seed, "eval", step, number, index)  # the same in each try, so luck is not drawn again
+        key = first._replace(group=first.group + number, number=index)  # the same in each try, so luck is drawn once
         async with room:
-            played[number, index] = await runner.run(tasks[number], key, config.eval.temperature)
+            played[number, index] = await runner.run(tasks[number], key, temperature)
 
     async def play_group(number: int, *, is_last_try: bool) -> None:
         """Plays those that have no score yet. Group rewards follow at once, since they keep the episodes open."""
@@ -233,12 +231,24 @@ async def evaluate(
     def lacks_score(number: int, index: int) -> bool:
         return (number, index) not in played or not played[number, index].scored
 
-    pairs = list(itertools.product(range(len(tasks)), range(samples)))
     await gather_or_cancel(play_group(number, is_last_try=False) for number in range(len(tasks)))
-    if any(lacks_score(*pair) for pair in pairs):
+    if any(lacks_score(*pair) for pair in played):
         await asyncio.sleep(_FIRST_PAUSE)
         await gather_or_cancel(play_group(number, is_last_try=True) for number in range(len(tasks)))
-    episodes = [played[pair] for pair in pairs]
+    return [[played[number, index] for index in range(samples)] for number in range(len(tasks))]
+
+
+async def evaluate(
+    config: Config, runner: Runner, tasks: Sequence[Task], step: int, samples: int = 1, *, is_baseline: bool = False
+) -> list[Episode]:
+    """Plays `samples` episodes for each task, whose index is their `group`. An unscored one gets a second try.
+
+    At step 0, it stops the run if nearly all end with the same error, which is most likely a bug in the user's code.
+    It does not for a baseline, since the model that is compared with it may get past that error.
+    """
+    first = EpisodeKey(config.seed, "eval", step, 0, 0)
+    groups = await play_groups(runner, tasks, first, samples, config.eval.temperature)
+    episodes = [episode for group in groups for episode in group]
     if step == 0 and not is_baseline:
         errors = [episode.error for episode in episodes if episode.turns]  # the others had no room, or no reply
         stop_if_nearly_all_failed(errors, f"{len(errors)} held-out episodes", "their score would say little")
@@ -251,13 +261,13 @@ def _mention_failures(episodes: Sequence[Episode]) -> None:
     start = f"of {len(episodes)} held-out episodes"
     if faults := [episode.fault for episode in episodes if not episode.scored]:
         logger.warning(
-            "%d %s got no score in two tries, and count as failed. %s", len(faults), start, _commonest(faults)
+            "%d %s got no score in two tries, and count as failed. %s", len(faults), start, describe_commonest(faults)
         )
     if errors := [episode.error for episode in episodes if episode.error]:
-        example = _commonest(errors, "error")
+        example = describe_commonest(errors, "error")
         logger.warning("%d %s ended with an error, and count as failed. %s", len(errors), start, example)
 
 
-def _commonest(problems: Sequence[str], what: str = "fault") -> str:
+def describe_commonest(problems: Sequence[str], what: str = "fault") -> str:
     text, times = commonest(problems)
     return f"The commonest {what}, in {times} of {len(problems)} episodes: {text}"
