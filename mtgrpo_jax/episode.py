@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.packed import ListField, Packed
 
 # A chat message as transformers' templates take it. Calls are under "tool_calls", each
 # {"type": "function", "function": {"name": str, "arguments": dict}}.
@@ -15,6 +16,8 @@ Message = dict[str, Any]
 # "done" is an end by a tool or the environment. "error" is a crash or a time-out that the model may have caused: the
 # episode is scored, and ranks last. "fault" is never the model's doing, and leaves the episode unscored.
 EndReason = Literal["answer", "done", "max_turns", "max_turn_tokens", "max_episode_tokens", "error", "fault"]
+
+PerToken = Literal["token_ids", "logprobs", "advantages"]  # the fields with a value for each id
 
 Metrics = dict[str, float]  # by name, as in metrics.jsonl
 
@@ -74,13 +77,20 @@ class Turn:
 
 @dataclass
 class Branch:
-    """A further sequence of an episode. Ids that it takes over from another sequence are context, and no turn of it."""
+    """A further sequence of an episode. Ids that it takes over from another sequence are context, and no turn of it.
+
+    A rollout's branches keep their numbers packed, and share their first ids. The lists are made when they are read.
+    """
 
     messages: list[Message] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    advantages: list[float] = field(default_factory=list)
+    token_ids: ListField = ListField()  # noqa: RUF009
+    logprobs: ListField = ListField()  # noqa: RUF009
+    advantages: ListField = ListField()  # noqa: RUF009
     tools: list[dict[str, Any]] | None = None  # the schemas in its prompt; None: those of the run
+
+    def stored(self, name: PerToken) -> list[Any] | Packed:
+        """Returns that field without making a list of it."""
+        return vars(self)[name]
 
 
 @dataclass(frozen=True)
@@ -143,6 +153,16 @@ class Episode:
     def sequences(self) -> "list[Episode | Branch]":
         """The episode itself, and then its branches."""
         return [self, *self.branches]
+
+    @property
+    def lengths(self) -> list[int]:
+        """The number of ids in each sequence."""
+        return [len(self.token_ids), *(len(branch.stored("token_ids")) for branch in self.branches)]
+
+    def per_token(self, sequence: int, name: PerToken) -> Sequence[Any]:
+        """That field of a sequence, in the form that is quickest to make a NumPy array of."""
+        values = self.branches[sequence - 1].stored(name) if sequence else getattr(self, name)
+        return values.joined() if isinstance(values, Packed) else values
 
     @property
     def answer(self) -> str:
@@ -243,12 +263,17 @@ class Episode:
         }
 
     def _sequence_record(self, number: int) -> dict[str, Any]:
-        sequence, sampled = self.sequences[number], set(self.sampled_in(number))
+        sequence = self.sequences[number]
+        ids = sequence.token_ids
+        sampled = [0] * len(ids)
+        for turn in self.turns:
+            if turn.sequence == number:
+                sampled[turn.start : turn.end] = [1] * len(ids[turn.start : turn.end])
         return {
             "messages": sequence.messages,
             "tools": sequence.tools,
-            "token_ids": sequence.token_ids,
-            "sampled": [int(position in sampled) for position in range(len(sequence.token_ids))],
+            "token_ids": ids,
+            "sampled": sampled,
             "logprobs": sequence.logprobs,
-            "advantages": sequence.advantages or [0.0] * len(sequence.token_ids),
+            "advantages": sequence.advantages or [0.0] * len(ids),
         }

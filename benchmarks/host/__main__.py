@@ -33,6 +33,8 @@ PARTS = {
     "commands_with_a_model": "commands:with_a_model",
     "commands_without_a_model": "commands:without_a_model",
     "long_run": "commands:of_a_long_run",
+    "vllm_client": "samplers:vllm_client",
+    "embedded_sampler": "samplers:embedded_sampler",
 }
 
 

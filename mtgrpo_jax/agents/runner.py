@@ -75,7 +75,7 @@ class AgentRunner(Runner):
         try:
             async with self._sampler.deadline(key), self._session(episode) as tools:
                 await self._start(episode, tools)
-                with contextlib.closing(model), endpoint.key(model) as api_key:
+                with contextlib.closing(model), endpoint.key(model, model.note_too_large) as api_key:
                     crash_cause = await self._hand_over(
                         episode, model, AgentEndpoint(endpoint.base_url, api_key, folder=episode.folder), output
                     )

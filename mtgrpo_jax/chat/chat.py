@@ -39,16 +39,18 @@ class Chat:
         today: date | None = None,
         trains_head: bool = False,
         expects_tools: bool = False,
-        _notices: set[str] | None = None,  # those that the chat which makes this one has given
+        _maker: "Chat | None" = None,  # the chat that makes this one, and shares its notices and tokens with it
     ) -> None:
-        self._tokens = tokens = Tokens(tokenizer)
+        self._tokens: Tokens = _maker._tokens if _maker else Tokens(tokenizer)
+        tokens = self._tokens
         stop_ids, today = list(stop_ids), today or date.today()
         self._like = functools.partial(
             Chat, tokenizer, thinking=thinking, stop_ids=stop_ids, today=today, trains_head=trains_head
         )
         self._with_tools = functools.lru_cache(_TOOL_SETS)(self._for_tools)
+        self._tool_texts: dict[tuple[int, ...], tuple[tuple[Any, ...], str]] = {}
         self._own_tools, self._expects_tools = json.dumps(tools), expects_tools
-        self._notices = set() if _notices is None else _notices
+        self._notices: set[str] = _maker._notices if _maker else set()
         with_tools = expects_tools or bool(tools)
         self._template = template = Template(
             tokenizer, tokens, with_tools=with_tools, thinking=thinking, today=today, notice=self.notice
@@ -69,18 +71,33 @@ class Chat:
     def with_tools(self, tools: list[dict[str, Any]], *, expects_tools: bool = False) -> "Chat":
         """The same model's chat for other tools. One that has or expects tools passes its template on."""
         expects_tools |= self._expects_tools
-        if (text := json.dumps(tools)) == self._own_tools and (tools or expects_tools == self._expects_tools):
+        if (text := self._text_of(tools)) == self._own_tools and (tools or expects_tools == self._expects_tools):
             return self
         return self._with_tools(text, expects_tools or bool(self._tools))
 
-    def _for_tools(self, tools: str, expects_tools: bool) -> "Chat":
-        return self._like(json.loads(tools), expects_tools=expects_tools, _notices=self._notices)
+    def _text_of(self, tools: list[dict[str, Any]]) -> str:
+        """The tools as JSON. Nobody changes a schema, so the same objects have the same text as before."""
+        key = tuple(map(id, tools))
+        if not (known := self._tool_texts.get(key)):
+            if len(self._tool_texts) >= _TOOL_SETS:
+                self._tool_texts.clear()
+            # The schemas are kept too, so that no other object gets one of their ids.
+            known = self._tool_texts[key] = (tuple(tools), json.dumps(tools))
+        return known[1]
 
-    def prompt(self, messages: list[Message], prefill: str = "") -> list[int]:
-        """The first prompt, up to the assistant's header and any text that its first message starts with."""
+    def _for_tools(self, tools: str, expects_tools: bool) -> "Chat":
+        return self._like(json.loads(tools), expects_tools=expects_tools, _maker=self)
+
+    def prompt(
+        self, messages: list[Message], prefill: str = "", earlier: dict[str, list[int]] | None = None
+    ) -> list[int]:
+        """The first prompt, up to the assistant's header and any text that its first message starts with.
+
+        A caller with many prompts that are much alike passes the same `earlier` for each, which saves tokenising.
+        """
         key, ids = self._last_prompt
         if key != (asked := repr((messages, prefill))):
-            ids = self._prompt(self._format.in_turns(messages), self._tools, self._format.opened(prefill))
+            ids = self._prompt(self._format.in_turns(messages), self._tools, self._format.opened(prefill), earlier)
             self._last_prompt = (asked, ids)
         return list(ids)
 
@@ -118,8 +135,15 @@ class Chat:
         except UserError as error:
             raise UserError(f"{conversation.place or 'An SFT conversation'}: {error}") from error
 
-    def _prompt(self, messages: list[Message], tools: list[dict[str, Any]], prefill: str) -> list[int]:
-        return self._tokens.encode(self._template.render(self._defused(messages), tools) + prefill)
+    def _prompt(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        prefill: str,
+        earlier: dict[str, list[int]] | None = None,
+    ) -> list[int]:
+        text = self._template.render(self._defused(messages), tools) + prefill
+        return self._tokens.encode(text) if earlier is None else self._tokens.encode_again(text, earlier)
 
     def _defused(self, messages: list[Message], *, after_reply: bool = False) -> list[Message]:
         """An assistant's own content may hold thinking and call tags. No other text holds any control token.

@@ -1,5 +1,6 @@
 """The formats in which models write tool calls. To add one, subclass `CallFormat` and list it in `FORMATS`."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -64,6 +65,7 @@ class CallFormat:
             calls = [ParsedToolCall(problem=f"A call inside the thinking is not run. Write it after {END_THINK}.")]
         return Reply(thinking, body, content, calls)
 
+    @functools.cached_property
     def schemas(self) -> dict[str, Any]:
         """Each tool's parameters, by its name."""
         functions = [tool.get("function", tool) for tool in self.tools]
@@ -71,7 +73,7 @@ class CallFormat:
 
     def holds_json_call(self, text: str) -> bool:
         """Whether the text holds a call to one of the tools as JSON, wherever that stands."""
-        return any(name in self.schemas() for name in _JSON_CALL.findall(text))
+        return any(name in self.schemas for name in _JSON_CALL.findall(text))
 
     def with_parallel_calls(self, message: Message) -> Message:
         """A message that has several calls, in a form that the template takes."""
@@ -144,7 +146,7 @@ class XmlCalls(CallFormat):
         self._trims_answers = " Padded " not in written({"role": "assistant", "content": " Padded "})
 
     def read(self, body: str) -> tuple[str, list[ParsedToolCall]]:
-        content, calls = xml_calls.read(body, self.schemas(), python_words=self._python_words)
+        content, calls = xml_calls.read(body, self.schemas, python_words=self._python_words)
         if not calls and self.holds_json_call(content):
             calls.append(ParsedToolCall(problem=f"A call must start with {CALL} and <function=NAME>, not with JSON."))
         return content, calls

@@ -70,8 +70,6 @@ class Template:
 
     def render(self, messages: list[Message], tools: list[Tool], thinking: bool | None = None) -> str:
         """The conversation and the header of the next assistant message."""
-        # The templates of Llama 3.2 and gpt-oss read the clock, and the latter has no setting for the date.
-        dated = _CLOCK.sub(lambda found: json.dumps(self._today.strftime(found[2])), self.source)
         messages = [
             self._history_format.with_parallel_calls(message) if len(message.get("tool_calls") or ()) > 1 else message
             for message in messages
@@ -80,7 +78,7 @@ class Template:
         arguments |= self.format.thinking_switch(self._thinking if thinking is None else thinking)
         try:
             return self._tokenizer.apply_chat_template(
-                **arguments, chat_template=dated, add_generation_prompt=True, tokenize=False
+                **arguments, chat_template=_dated(self.source, self._today), add_generation_prompt=True, tokenize=False
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(f"{self._name} failed: {type(error).__name__}: {error}") from error
@@ -140,6 +138,12 @@ class Template:
 
     def _shows_tools(self) -> bool:
         return "Probes." in self.render([_QUESTION], PROBE_TOOLS)
+
+
+@functools.lru_cache(16)
+def _dated(source: str, today: date) -> str:
+    """The templates of Llama 3.2 and gpt-oss read the clock, and the latter has no setting for the date."""
+    return _CLOCK.sub(lambda found: json.dumps(today.strftime(found[2])), source)
 
 
 def _calling(name: str) -> Message:

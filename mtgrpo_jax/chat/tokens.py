@@ -5,8 +5,9 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
+from mtgrpo_jax.chat.words import TokenBytes, Words, encode_whole, splits_into_words
 from mtgrpo_jax.errors import UserError
 
 # Put inside a control token to break it. `defuse` replaces all surrogates first, so no outside text holds this one.
@@ -17,7 +18,7 @@ _MARKUP = re.compile(r"<.+>|\[.+\]")  # added tokens such as <tool_call>, as opp
 
 def without_surrogates(text: str) -> str:
     """JSON can spell a lone surrogate, but no tokenizer or UTF-8 file takes one."""
-    return _SURROGATE.sub("\ufffd", text)
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def undefused(text: str) -> str:
@@ -42,6 +43,14 @@ class Tokens:
         backend.no_padding()
         self._plain = Tokenizer(backend.model)  # shares the vocabulary, but knows no added token
         self._plain.normalizer, self._plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        self._control_ids = frozenset(self.controls.values())
+        is_cut_at_controls = all(
+            token.content in self.controls
+            and not (token.lstrip or token.rstrip or token.single_word or (token.normalized and backend.normalizer))
+            for token in backend.get_added_tokens_decoder().values()
+        )
+        self._words = Words(self._plain) if is_cut_at_controls and splits_into_words(backend) else None
+        self._bytes = TokenBytes(backend) if isinstance(backend.decoder, decoders.ByteLevel) else None
 
     def defuse(self, value: Any, keep: Collection[str] = ()) -> Any:
         """A copy of JSON-like data in which no control token is whole, apart from those in `keep`."""
@@ -57,13 +66,30 @@ class Tokens:
 
     def encode(self, text: str) -> list[int]:
         """What the tokenizer gives, except that a defused token is spelt out like any other text."""
-        if _BREAK not in text:
-            # Unlike `encode`, this lets the sampler's thread run meanwhile.
-            return self._backend.encode_batch([text], add_special_tokens=False)[0].ids
+        if self._words is None and _BREAK not in text:
+            return encode_whole(self._backend, text)
         ids: list[int] = []
         for piece in self._control.split(text):
-            ids += self._plain.encode(undefused(piece)).ids if _BREAK in piece else self.encode(piece)
+            ids += self._encode_piece(piece)
         return ids
+
+    def encode_again(self, text: str, earlier: dict[str, list[int]]) -> list[int]:
+        """`encode`, for a text much like the last. `earlier` has the ids of that one's pieces, and gets this one's."""
+        if self._words is None:
+            return self.encode(text)
+        pieces = self._control.split(text)
+        known = {piece: earlier.get(piece) or self._encode_piece(piece) for piece in pieces}
+        earlier.clear()
+        earlier.update(known)
+        return list(itertools.chain.from_iterable(map(known.__getitem__, pieces)))
+
+    def _encode_piece(self, piece: str) -> list[int]:
+        """The ids of a control token, or of the text between two."""
+        if piece in self.controls:
+            return [self.controls[piece]]
+        if self._words is not None:
+            return self._words.encode(undefused(piece))
+        return encode_whole(self._plain if _BREAK in piece else self._backend, undefused(piece))
 
     def encode_after(self, control: str, text: str) -> list[int]:
         """The ids of `text` where it follows a control token. Some tokenizers treat the start of a text specially."""
@@ -71,10 +97,10 @@ class Tokens:
 
     def decode(self, ids: list[int]) -> str:
         """Ids beyond the tokenizer, which a model with a padded vocabulary can sample, read as nothing."""
-        return self._backend.decode(ids, skip_special_tokens=False)
+        return self._backend.decode(ids, skip_special_tokens=False) if self._bytes is None else self._bytes.decode(ids)
 
     def decode_defused(self, ids: list[int]) -> str:
         """The text in which a control token is whole only where its own id stands, and not where it is spelt out."""
-        runs = itertools.groupby(ids, set(self.controls.values()).__contains__)
+        runs = itertools.groupby(ids, self._control_ids.__contains__)
         texts = ((is_control, self.decode(list(run))) for is_control, run in runs)
         return "".join(text if is_control else self.defuse(text) for is_control, text in texts)

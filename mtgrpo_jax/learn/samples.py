@@ -12,6 +12,7 @@ from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.learn import gae
 from mtgrpo_jax.learn.advantages import Group, token_advantages
 from mtgrpo_jax.learn.losses import Predictions, Targets
+from mtgrpo_jax.packed import Packed
 
 
 @dataclass
@@ -125,7 +126,7 @@ def _trained_episodes(groups: Sequence[Group], algo: AlgoConfig) -> tuple[list[E
 
 def _samples(episode: Episode, number: int, minibatch: int = 0) -> list[Sample]:
     """Returns a sample for each sequence in which something was sampled. Only a turn's own sequence trains its ids."""
-    ids = [np.array(sequence.token_ids, np.int32) for sequence in episode.sequences]
+    ids = [np.asarray(episode.per_token(n, "token_ids"), np.int32) for n in range(len(episode.sequences))]
     sampled = [np.zeros(len(each), bool) for each in ids]
     for turn in episode.turns:
         sampled[turn.sequence][turn.start : turn.end] = True
@@ -137,7 +138,13 @@ def _samples(episode: Episode, number: int, minibatch: int = 0) -> list[Sample]:
 
 
 def _sampler_logprobs(sample: Sample, episodes: Sequence[Episode]) -> np.ndarray:
-    return np.array(episodes[sample.episode].sequences[sample.sequence].logprobs)[sample.sampled]
+    logprobs = episodes[sample.episode].per_token(sample.sequence, "logprobs")
+    return np.concatenate([logprobs[start:end] for start, end in _sampled_runs(sample)], dtype=np.float64)
+
+
+def _sampled_runs(sample: Sample) -> list[list[int]]:
+    """The start and the end of each stretch of sampled ids."""
+    return np.flatnonzero(np.diff(sample.sampled, prepend=False, append=False)).reshape(-1, 2).tolist()
 
 
 def _by_sequence(episodes: Sequence[Episode]) -> np.ndarray | slice:
@@ -201,8 +208,17 @@ def note_advantages(episodes: Sequence[Episode], samples: Sequence[Sample]) -> N
     """Writes the advantages into the step's episodes, for their files. Ids that were not trained on get 0."""
     trained = {(sample.episode, sample.sequence): sample for sample in samples}
     for number, episode in enumerate(episodes):
-        for index, sequence in enumerate(episode.sequences):
-            per_id = np.zeros(len(sequence.token_ids))
-            if sample := trained.get((number, index)):
-                per_id[sample.sampled] = sample.advantage
-            sequence.advantages = per_id.tolist()
+        first, *others = (_advantages(trained.get((number, n)), length) for n, length in enumerate(episode.lengths))
+        episode.advantages = first.tolist()
+        for branch, advantages in zip(episode.branches, others, strict=True):
+            branch.advantages = advantages
+
+
+def _advantages(sample: Sample | None, length: int) -> Packed:
+    per_id, taken = Packed("d"), 0
+    if sample:
+        values = np.asarray(sample.advantage, np.float64)
+        for start, end in _sampled_runs(sample):
+            per_id = per_id.padded(start).extended(values[taken : taken + end - start].tobytes())
+            taken += end - start
+    return per_id.padded(length)

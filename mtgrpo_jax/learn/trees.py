@@ -11,6 +11,7 @@ The episodes `a b c d` and `a b e f` share `a b`. A last id predicts nothing, so
     subtree_end  4  4  3  4     `e` does not see `c`, since node 3 is not below subtree_end[2]
 """
 
+import bisect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from mtgrpo_jax.model.chunks import CHUNK, ChunkCounter, Chunks, cut_into_chunks
 TARGETS_PER_NODE = 8  # a target is a few scalars, so there is room for many
 ROW_TOKENS_PER_NODE = 4  # bounds the memory that the row route spends on repeating shared tokens
 _BLOCK = 128  # nodes in a tile of the attention kernels
+_KEPT_NODES = 2**24  # in micro-batches that are kept for further passes, at about 150 bytes each
 _FINE_FROM = 16384  # a step has only a few trees of such a budget, so one tree's padding counts
 
 
@@ -117,6 +119,7 @@ def pack(
 class Packing(Sequence[MicroBatch]):
     """The same, but each micro-batch is laid out when it is first asked for: while the one before it runs.
 
+    The first ones are kept. In a very large step, the others are laid out again for each pass.
     `context` devices split each tree.
     """
 
@@ -137,6 +140,7 @@ class Packing(Sequence[MicroBatch]):
         self._planned = _plan(ordered, buckets, trees) if ordered else []
         self._chains = _chain_batches(self._planned, buckets)
         self._laid_out: dict[int, MicroBatch] = {}
+        self._kept = bisect.bisect(np.cumsum([shape.nodes * trees for shape, _ in self._planned]), _KEPT_NODES)
 
     def __len__(self) -> int:
         return len(self._planned)
@@ -144,6 +148,7 @@ class Packing(Sequence[MicroBatch]):
     def __getitem__(self, number: Any) -> Any:
         if number not in self._laid_out:
             shape, cuts = self._planned[number]
+            self._laid_out = {n: batch for n, batch in self._laid_out.items() if n < self._kept}
             batch = _micro_batch(cuts + [_Cut([])] * (self._trees - len(cuts)), shape)
             self._laid_out[number] = batch._replace(chains=self._chains[number])
         return self._laid_out[number]

@@ -117,7 +117,7 @@ def _source_metrics(episodes: Sequence[Episode], sources: Sequence[str]) -> Metr
 def token_counts(episodes: Sequence[Episode]) -> Metrics:
     return {
         "episodes": len(episodes),
-        "tokens/episodes": sum(len(sequence.token_ids) for episode in episodes for sequence in episode.sequences),
+        "tokens/episodes": sum(sum(episode.lengths) for episode in episodes),
         "tokens/sampled": sum(turn.end - turn.start for episode in episodes for turn in episode.turns),
     }
 

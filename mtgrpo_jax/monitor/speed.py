@@ -37,7 +37,7 @@ class Speedometer:
         if nodes := metrics.get("tokens/computed"):
             seconds = metrics["time/update"]
             speed["speed/computed_tokens_per_s"] = nodes / seconds
-            length = statistics.fmean(len(sequence.token_ids) for episode in episodes for sequence in episode.sequences)
+            length = statistics.fmean(length for episode in episodes for length in episode.lengths)
             edges = min(nodes, metrics["tokens/sampled"] * (self._passes if "time/rollout" in metrics else 1))
             flops = update_flops(self._spec, nodes=nodes, edges=edges, length=length)
             speed["speed/utilisation"] = flops / seconds / self._ceiling

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +14,7 @@ from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.environment import Environment, chosen_tools, overrides
 from mtgrpo_jax.rollout.failures import NoRoom
 from mtgrpo_jax.rollout.lengths import excessive_length, with_shorter_results
+from mtgrpo_jax.rollout.message_copies import copy_of
 from mtgrpo_jax.rollout.runner import Runner, check_messages, prompt_of
 from mtgrpo_jax.rollout.task_tools import offered
 from mtgrpo_jax.rollout.transcript import Context, Transcript, chat_with_tools, refused
@@ -149,7 +151,7 @@ class EpisodeRunner(Runner):
     async def _rewritten(self, episode: Episode, messages: list[Message]) -> list[Message]:
         if not overrides(self._environment, "rewrite_history"):
             return messages
-        copied = copy.deepcopy(messages)
+        copied = copy_of(messages)
         given = await self._hook_before_a_turn("rewrite_history", episode, copied)
         check_messages(new := copied if given is None else given, "rewrite_history", episode.task)
         if new[-1]["role"] == "assistant":
@@ -164,6 +166,11 @@ class EpisodeRunner(Runner):
         ending_tools = {tool.name for tool in self._pool.tools if tool.may_end}
         return overrides(self._environment, "should_end") or any(call.name in ending_tools for call in calls)
 
+    @functools.cached_property
+    def _readers(self) -> set[str]:
+        """The tools whose calls may run at once."""
+        return {tool.name for tool in self._pool.tools if tool.read_only and not tool.may_end}
+
     async def _should_end(self, episode: Episode) -> bool:
         is_asked = overrides(self._environment, "should_end")
         return is_asked and bool(await self._hook_before_a_turn("should_end", episode))
@@ -175,12 +182,12 @@ class EpisodeRunner(Runner):
         """
         limit, turn = self._config.max_calls_per_turn, episode.turns[-1]
         turn.ran_calls = True
-        readers = {tool.name for tool in self._pool.tools if tool.read_only and not tool.may_end}
-        for only_read, run in itertools.groupby(calls[:limit], lambda call: call.name in readers):
+        for only_read, run in itertools.groupby(calls[:limit], lambda call: call.name in self._readers):
             neighbours = list(run)
-            results = await gather_or_cancel(_run(call, tools) for call in neighbours) if only_read else []
+            at_once = only_read and len(neighbours) > 1
+            results = await gather_or_cancel(_run(call, tools) for call in neighbours) if at_once else []
             for at, call in enumerate(neighbours):
-                result = results[at] if only_read else await _run(call, tools)
+                result = results[at] if at_once else await _run(call, tools)
                 turn.calls.append(ToolCall(call.name, call.arguments, without_surrogates(result.text), result.ok))
                 if result.done or await self._should_end(episode):
                     turn.calls += [refused(call, "The episode is over.") for call in calls[len(turn.calls) :]]

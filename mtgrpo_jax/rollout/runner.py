@@ -19,6 +19,7 @@ from mtgrpo_jax.rollout.environment import Environment, overrides
 from mtgrpo_jax.rollout.failures import EpisodeError, NoRoom, rank_errors_last
 from mtgrpo_jax.rollout.folder_supply import FolderSupply
 from mtgrpo_jax.rollout.held_episodes import HeldEpisodes
+from mtgrpo_jax.rollout.message_copies import copy_of, fingerprint
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.rollout.user_calls import UserCodeError, call, wrap_user_errors
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampler, Sampling
@@ -217,8 +218,10 @@ class Runner(abc.ABC):
     async def _hook_before_a_turn(self, name: str, episode: Episode, *arguments: Any) -> Any:
         """Runs a hook, and refuses any change to already tokenised messages, which the model would not see."""
 
-        def laid_out() -> str:
-            return repr([episode.task.messages, *(each.messages for each in episode.sequences if episode.turns)])
+        def laid_out() -> list[Any]:
+            # Not the branches between, which never go on: looking at each would take time in the cube of the turns.
+            sequences = [episode, *episode.branches[-1:]] if episode.turns else []
+            return fingerprint([episode.task.messages, *(each.messages for each in sequences)])
 
         before = laid_out()
         value = await self._hook(name, episode, *arguments)
@@ -236,7 +239,7 @@ class Runner(abc.ABC):
         if messages == known:
             return known
         texts = {each["content"] for each in known if isinstance(each.get("content"), str)}
-        messages = copy.deepcopy(messages)
+        messages = copy_of(messages)
         for message in messages:
             if isinstance(text := message.get("content"), str) and text not in texts:
                 message["content"] = self._pool.mask(without_surrogates(text))

@@ -20,8 +20,9 @@ from mtgrpo_jax.chat.replies import ParsedToolCall, Reply
 from mtgrpo_jax.chat.tokens import undefused
 from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.episode import Branch, EndReason, Episode, Message, ToolCall, Turn
-from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.rollout.lengths import excessive_length
+from mtgrpo_jax.rollout.rendered_parts import RenderedParts, render_prompt
+from mtgrpo_jax.rollout.sequences import Sequences
 from mtgrpo_jax.sampling.protocol import EpisodeKey, Generation, Sampler, Sampling
 
 _FIRST_PIECE = 64  # tokens that are sampled before the first look for a stop string
@@ -36,7 +37,9 @@ class RecordedTurn:
     turn: Turn
     prefill: str
     parent: "RecordedTurn | None"
-    since_parent: list[Message]  # the parent's reply and the messages after it, or else all before this turn
+    # The parent's reply and the messages after it, or else all before this turn.
+    since_parent: list[Message] = dataclasses.field(default_factory=list)
+    ids: list[int] = dataclasses.field(default_factory=list)  # as sampled
     message_count: int = 0  # of its sequence, up to and including it
     version: int = 0
     stop_string: str = ""  # the one that ended it
@@ -53,8 +56,8 @@ class Context(NamedTuple):
     parent: RecordedTurn | None  # the turn that it follows, if nothing up to that turn has changed
     messages: list[Message]
     new_messages: list[Message]  # those after the parent, or else all
-    ids: list[int]  # empty if there would be far too many
-    length: int  # an estimate if `ids` is empty
+    ids: list[int]  # of the new messages, and empty if there would be far too many
+    length: int  # of the whole context; an estimate if `ids` is empty
 
 
 class Transcript:
@@ -73,7 +76,11 @@ class Transcript:
         self._key = key
         self._temperature = temperature
         self._identity = identity
-        self._sequences: list[Branch] = []
+        self._sequences = Sequences()
+        self._parts = RenderedParts()
+        self._texts: dict[str, str] = {}  # of the branches' messages, so that equal ones are kept once
+        self._last_asked: tuple[RecordedTurn | None, list[Message]] = (None, [])  # a turn, and the messages before it
+        self._last_tools: tuple[Schemas, bytes] = (None, _tools_digest(None))
         self._growing: set[int] = set()  # sequences in which a turn is being sampled
         self._released = 0  # sequences below this index have been released
         self._by_history: dict[bytes, list[RecordedTurn]] = collections.defaultdict(list)  # with the turn's message
@@ -95,8 +102,7 @@ class Transcript:
         if too_many := excessive_length(chat, unseen, limit or self._config.max_episode_tokens):
             ids = []
         elif parent:
-            ids = self._ids_through(parent, chat)
-            ids += chat.between(new_messages, prefill)
+            ids = _missing_stop(parent, chat) + chat.between(new_messages, prefill)
         else:
             ids = self._ids_of_new_history(chat, tools, messages, prefill)
         return Context(
@@ -107,7 +113,7 @@ class Transcript:
             messages=messages,
             new_messages=new_messages,
             ids=ids,
-            length=too_many + (parent.turn.end if parent else 0) if too_many else len(ids),
+            length=(parent.turn.end if parent else 0) + (too_many or len(ids)),
         )
 
     def continues(self, context: Context) -> bool:
@@ -127,19 +133,21 @@ class Transcript:
             turn=Turn(context.length, context.length, sequence=number),
             prefill=context.prefill,
             parent=context.parent,
-            since_parent=context.messages[-len(context.new_messages) - 1 :],
         )
+        parent = context.parent.turn if context.parent else None
+        ids = self._sequences.context(number, parent, context.ids)
         self.end_reason = "answer"
         self.turns.append(recorded)
         self._growing.add(number)
         try:
-            sampled = await self._generate(context, self._key._replace(branch=number), sampling, stop_strings)
+            sampled = await self._generate(chat, ids, self._key._replace(branch=number), sampling, stop_strings)
         except BaseException:
             self.turns.remove(recorded)
             raise
         finally:
             self._growing.remove(number)
 
+        self._sequences.add_turn(number, parent, ids, sampled)
         reply = self._record(recorded, context, sampled, stop_strings)
         if not recorded.stop_string and sampled.ids[-1] not in chat.stop_ids:
             recorded.cut_off_by = "max_turn_tokens" if len(sampled.ids) >= longest else "max_episode_tokens"
@@ -186,27 +194,24 @@ class Transcript:
         That is (None, 0) if the history before it has changed.
         """
         known = next((at + 1 for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant"), 0)
-        latest = next(reversed(self.turns), None)
+        latest, asked = self._last_asked
         if not (latest and 0 < known < len(messages)):
             return None, 0
         # Most contexts go on from the latest turn, and a comparison finds that sooner than a digest.
         sequence = self._sequences[latest.turn.sequence]
-        if self._ends_its_sequence(latest) and sequence.tools == tools and sequence.messages == messages[:known]:
-            return latest, known
+        if self._ends_its_sequence(latest) and sequence.tools == tools and asked == messages[: known - 1]:
+            said, echo = sequence.messages[latest.message_count - 1], messages[known - 1]
+            if said == echo or self._identity(said) == self._identity(echo):
+                return latest, known
         self._index()
-        if alike := self._by_history.get(self._digest(_tools_digest(tools), messages[:known])):
+        if alike := self._by_history.get(self._digest(self._tools_digest(tools), messages[:known])):
             return next(filter(self._ends_its_sequence, reversed(alike)), alike[-1]), known
         return None, 0
 
     def _ends_its_sequence(self, recorded: RecordedTurn) -> bool:
         number = recorded.turn.sequence
         is_open = number >= self._released and number not in self._growing
-        return is_open and recorded.turn.end == len(self._sequences[number].token_ids)
-
-    def _ids_through(self, recorded: RecordedTurn, chat: Chat, start: int = 0) -> list[int]:
-        """A copy of the ids of a turn's sequence from `start` to the turn's end, closed by a stop token."""
-        ids = self._sequences[recorded.turn.sequence].token_ids[start : recorded.turn.end]
-        return ids if ids[-1] in chat.stop_ids else [*ids, chat.end_of_turn]
+        return is_open and recorded.turn.end == len(self._sequences[number].stored("token_ids"))
 
     def _ids_of_new_history(self, chat: Chat, tools: Schemas, messages: list[Message], prefill: str) -> list[int]:
         """The replies at the end that are still as sampled keep their ids, and the template renders all before them.
@@ -215,17 +220,22 @@ class Transcript:
         those sampled for call 1, the short result's, those sampled for call 2, and result 2's. Had call 1 been edited,
         the template would have rendered everything up to call 2.
         """
-        end, ids = len(messages), list[int]()
+        if not self.turns:
+            return render_prompt(chat_with_tools(chat, tools), messages, prefill)
+        end, parts = len(messages), list[list[int]]()  # the last comes first
         for at in reversed(range(1, end)):
             if messages[at]["role"] != "assistant":
                 continue
             stands_alone = at + 1 < end and messages[at - 1]["role"] != "assistant"
             if not (stands_alone and (recorded := self._turn_that_said(messages[at]))):
                 break
-            sampled = self._ids_through(recorded, chat, start=recorded.turn.start)
-            ids = sampled + chat.between(messages[at + 1 : end], prefill) + ids
+            following = self._parts.after(recorded, chat, messages[at + 1 : end], prefill)
+            parts += [following, _missing_stop(recorded, chat), recorded.ids]
             end, prefill = at, recorded.prefill
-        return _prompt(chat_with_tools(chat, tools), messages[:end], prefill) + ids
+        ids = list(self._parts.prompt(chat_with_tools(chat, tools), messages[:end], prefill))
+        for part in reversed(parts):
+            ids += part
+        return ids
 
     def _turn_that_said(self, message: Message) -> RecordedTurn | None:
         """None also if several turns said it after different thinking, since the message may be any of them."""
@@ -246,10 +256,15 @@ class Transcript:
         while self._unindexed:
             recorded, message = self._unindexed.popleft()
             tools = self._sequences[recorded.turn.sequence].tools
-            start = recorded.parent.history if recorded.parent else _tools_digest(tools)
+            start = recorded.parent.history if recorded.parent else self._tools_digest(tools)
             recorded.history = self._digest(start, recorded.since_parent)
             self._by_history[self._digest(recorded.history, [message])].append(recorded)
             self._by_message[self._identity(message)].append(recorded)
+
+    def _tools_digest(self, tools: Schemas) -> bytes:
+        if tools is not self._last_tools[0]:
+            self._last_tools = (tools, _tools_digest(tools))
+        return self._last_tools[1]
 
     def _digest(self, digest: bytes, messages: Iterable[Message]) -> bytes:
         for message in messages:
@@ -257,7 +272,7 @@ class Transcript:
         return digest
 
     async def _generate(
-        self, context: Context, key: EpisodeKey, sampling: Sampling, stop_strings: Sequence[str]
+        self, chat: Chat, context: list[int], key: EpisodeKey, sampling: Sampling, stop_strings: Sequence[str]
     ) -> Generation:
         """Samples up to a stop token, or up to the token that completes a stop string.
 
@@ -265,22 +280,22 @@ class Transcript:
         reply comes in pieces, each as long as all before it.
         """
         if not stop_strings:
-            return await self._sampler.generate(key, context.ids, sampling)
+            return await self._sampler.generate(key, context, sampling)
         ids, logprobs, versions = list[int](), list[float](), list[int]()
         while True:
             size = min(max(_FIRST_PIECE, len(ids)), sampling.max_tokens - len(ids))
-            piece = await self._sampler.generate(key, context.ids + ids, dataclasses.replace(sampling, max_tokens=size))
+            piece = await self._sampler.generate(key, context + ids, dataclasses.replace(sampling, max_tokens=size))
             ids += piece.ids
             logprobs += piece.logprobs
             versions.append(piece.version)
-            count = _through_stop_string(context.chat, ids, stop_strings)
+            count = _through_stop_string(chat, ids, stop_strings)
             if count or ids[-1] in sampling.stop_ids or len(piece.ids) < size or len(ids) >= sampling.max_tokens:
                 return Generation(ids[:count], logprobs[:count], min(versions))
 
     def _record(
         self, recorded: RecordedTurn, context: Context, sampled: Generation, stop_strings: Sequence[str]
     ) -> Reply:
-        """Reads what was sampled, fills in the turn, and adds it and its context to their sequence."""
+        """Reads what was sampled, fills in the turn, and adds its messages and its context's to their sequence."""
         turn, sequence = recorded.turn, self._sequences[recorded.turn.sequence]
         turn.text = context.chat.text(sampled.ids)
         recorded.stop_string = min(filter(turn.text.__contains__, stop_strings), key=turn.text.index, default="")
@@ -289,13 +304,21 @@ class Transcript:
         turn.content = reply.content
         turn.end = turn.start + len(sampled.ids)
 
-        sequence.messages = [*sequence.messages, *context.new_messages, reply.message()]
-        sequence.token_ids = context.ids + sampled.ids
-        sequence.logprobs += [0.0] * (turn.start - len(sequence.logprobs)) + sampled.logprobs
+        new_messages = list(map(self._with_known_text, context.new_messages)) if turn.sequence else context.new_messages
+        sequence.messages = [*sequence.messages, *new_messages, reply.message()]
+        recorded.since_parent = [*context.messages[: -len(new_messages)][-1:], *new_messages]
+        recorded.ids = sampled.ids
         recorded.message_count = len(sequence.messages)
         recorded.version = sampled.version
+        self._last_asked = (recorded, context.messages)
         self.recognise(recorded, sequence.messages[-1])
         return reply
+
+    def _with_known_text(self, message: Message) -> Message:
+        if not isinstance(text := message.get("content"), str):
+            return message
+        known = self._texts.setdefault(text, text)
+        return message if known is text else message | {"content": known}
 
 
 def chat_with_tools(chat: Chat, tools: Schemas) -> Chat:
@@ -308,15 +331,9 @@ def refused(call: ParsedToolCall, why: str) -> ToolCall:
     return ToolCall(call.name, call.arguments, f"Error: {why}", ok=False)
 
 
-def _prompt(chat: Chat, messages: list[Message], prefill: str) -> list[int]:
-    """A template that needs a user's message, as Qwen3.5's does, gets an empty one if there is none."""
-    try:
-        return chat.prompt(messages, prefill)
-    except UserError:
-        if any(message["role"] == "user" for message in messages):
-            raise
-    at = int(messages[0]["role"] == "system")
-    return chat.prompt([*messages[:at], {"role": "user", "content": ""}, *messages[at:]], prefill)
+def _missing_stop(recorded: RecordedTurn, chat: Chat) -> list[int]:
+    """The id that closes a turn if it was cut off."""
+    return [] if recorded.ids[-1] in chat.stop_ids else [chat.end_of_turn]
 
 
 def _tools_digest(tools: Schemas) -> bytes:

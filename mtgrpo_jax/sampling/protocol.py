@@ -58,7 +58,10 @@ class Sampler(Protocol):
     """Both methods are called on the event loop. A cancelled `generate` abandons its request."""
 
     async def generate(self, key: EpisodeKey, ids: list[int], sampling: Sampling) -> Generation:
-        """Continues `ids` up to a stop token or `sampling.max_tokens`."""
+        """Continues `ids` up to a stop token or `sampling.max_tokens`.
+
+        The list stays the caller's, who adds to it afterwards. A sampler that needs it for longer makes a copy.
+        """
 
     def release(self, key: EpisodeKey) -> None:
         """Says that the sequence is over, so its cache may go."""

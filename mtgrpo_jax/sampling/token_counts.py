@@ -3,9 +3,8 @@
 import dataclasses
 import itertools
 
-import numpy as np
-
 from mtgrpo_jax.episode import Metrics
+from mtgrpo_jax.packed import common_length
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 
 _COMPARED = 64  # of a group's sequences, the newest ones
@@ -35,9 +34,9 @@ class ComputedPrefixes:
         own = group.ids.get(key, [])
         if own and ids[: len(own)] == own:
             return len(own)
-        longest = _common_length(ids, own)
+        longest = common_length(ids, own)
         for other in itertools.islice(reversed(group.ids.values()), _COMPARED):
-            if (longest := max(longest, _common_length(ids, other))) == len(ids):
+            if (longest := max(longest, common_length(ids, other))) == len(ids):
                 break
         return longest
 
@@ -50,16 +49,6 @@ class ComputedPrefixes:
             group.open.discard(key)
             if not group.open:
                 del self._groups[key.group_key]
-
-
-def _common_length(first: list[int], second: list[int], block: int = 512) -> int:
-    """Compares blocks as lists, which is far faster than making arrays of the whole."""
-    length = min(len(first), len(second))
-    for start in range(0, length, block):
-        part = slice(start, min(start + block, length))
-        if first[part] != second[part]:
-            return start + int(np.argmax(np.not_equal(first[part], second[part])))
-    return length
 
 
 class TokenMeter:

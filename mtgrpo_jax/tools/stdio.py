@@ -6,6 +6,7 @@ The SDK's own buffers a line without limit, logs stray output unmasked and doesn
 import asyncio
 import contextlib
 import json
+import math
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -43,7 +44,7 @@ async def child_transport(
     stdin, stdout, stderr = process.stdin, process.stdout, process.stderr
     assert stdin and stdout and stderr
     to_client, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
-    outgoing, from_client = anyio.create_memory_object_stream[SessionMessage]()
+    outgoing, from_client = anyio.create_memory_object_stream[SessionMessage](math.inf)  # the calls in flight are few
 
     async def read() -> None:
         with to_client, contextlib.suppress(anyio.BrokenResourceError):
@@ -62,8 +63,12 @@ async def child_transport(
     async def write() -> None:
         with from_client:
             async for item in from_client:
+                # All that wait go in one write, since each write wakes the server's process.
+                waiting = from_client.statistics().current_buffer_used
+                items = [item, *(from_client.receive_nowait() for _ in range(waiting))]
+                lines = (each.message.model_dump_json(by_alias=True, exclude_unset=True) + "\n" for each in items)
                 with contextlib.suppress(OSError):  # `read` reports the end
-                    stdin.write(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
+                    stdin.write("".join(lines).encode())
                     await stdin.drain()
 
     async def log() -> None:

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from mtgrpo_jax.agents.endpoint.calls import Call, Model, Refusal
 from mtgrpo_jax.agents.endpoint.exchange import Answer
+from mtgrpo_jax.agents.endpoint.repeats import Repeats, ToolList
 from mtgrpo_jax.agents.endpoint.store import ResponseStore
 
 KEPT_CALLS = 1024  # of one key, for retries
@@ -15,7 +16,7 @@ KEPT_CALLS = 1024  # of one key, for retries
 
 @dataclass(eq=False)
 class _Try:
-    digest: bytes
+    digest: int
     task: "asyncio.Task[Answer | Exception]"
     waiting: int = 0
     is_delivered: bool = False
@@ -36,9 +37,11 @@ class Account:
     other client is waiting.
     """
 
-    def __init__(self, model: Model, patience: float | None = None) -> None:
+    def __init__(self, model: Model, tool_lists: list[ToolList], patience: float | None = None) -> None:
         self.model = model
         self.store = ResponseStore()
+        self.repeats = Repeats(tool_lists)
+        self.on_too_large: Callable[[int], None] | None = None
         self.is_open = True
         self._patience = patience
         self._recent: deque[_Try] = deque(maxlen=KEPT_CALLS)
@@ -46,7 +49,7 @@ class Account:
         self._abandoned: set[asyncio.Task[Answer | Exception]] = set()  # those that no client waits for
 
     @contextlib.contextmanager
-    def sampling(self, call: Call, digest: bytes, *, is_retry: bool) -> Iterator["asyncio.Task[Answer | Exception]"]:
+    def sampling(self, call: Call, digest: int, *, is_retry: bool) -> Iterator["asyncio.Task[Answer | Exception]"]:
         """The task that answers the request with this digest. Leaving without an exception counts as delivery.
 
         Not every client marks its retries, so a request also counts as one if its like was hung up on.

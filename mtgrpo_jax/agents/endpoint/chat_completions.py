@@ -21,33 +21,35 @@ _UNSUPPORTED = {
 
 class ChatCompletion(Exchange):
     def read(self) -> Call:
-        body, history = self.body, History()
+        body = self.body
         _refuse_unsupported(body)
         refuse_format(body, "response_format")
         if body.get("modalities", list, default=[]) not in ([], ["text"]):
             raise body.refusal("modalities", "may only be text: the model writes no audio.")
         self._streams_usage = body.object("stream_options", {}).get("include_usage", bool, default=False)
-        for message in body.objects("messages"):
-            if (role := message.get("role", _Role)) == "tool":
-                is_qwen_agents = message.values.get("tool_call_id") is None and "id" in message.values
-                text, is_error = text_of_result(message, "content"), message.get("is_error", bool, default=None)
-                history.result(message, "id" if is_qwen_agents else "tool_call_id", text, is_error=is_error)
-                continue
-            if role != "assistant" or not message.values.get("tool_calls") or text_of(message, "content"):
-                add_message(history, role, message)
-            if role == "assistant":
-                _refuse_unsupported(message)
-                history.think(text_of(message, "reasoning_content") or text_of(message, "reasoning"))
-                for call in message.objects("tool_calls", []):
-                    function = call.object("function")
-                    history.call(call.get("id", str), function.get("name", str), self._arguments(function))
+        history = self._read_messages(History(), self._add)
         prefill = ""
         if body.get("continue_final_message", bool, default=False):  # vLLM's way to ask for a prefill
             prefill = history.take_prefill()
             body.asked.add("add_generation_prompt")
         limit = "max_tokens" if body.values.get("max_completion_tokens") is None else "max_completion_tokens"
-        tools = self._chosen_for_openai(list(map(openai_tool, body.objects("tools", []))))
+        tools = self._chosen_for_openai(self._read_tools(lambda given: list(map(openai_tool, given))))
         return self._call(history.messages(), tools, limit, "stop", prefill)
+
+    def _add(self, history: History, message: Fields) -> None:
+        if (role := message.get("role", _Role)) == "tool":
+            is_qwen_agents = message.values.get("tool_call_id") is None and "id" in message.values
+            text, is_error = text_of_result(message, "content"), message.get("is_error", bool, default=None)
+            history.result(message, "id" if is_qwen_agents else "tool_call_id", text, is_error=is_error)
+            return
+        if role != "assistant" or not message.values.get("tool_calls") or text_of(message, "content"):
+            add_message(history, role, message)
+        if role == "assistant":
+            _refuse_unsupported(message)
+            history.think(text_of(message, "reasoning_content") or text_of(message, "reasoning"))
+            for call in message.objects("tool_calls", []):
+                function = call.object("function")
+                history.call(call.get("id", str), function.get("name", str), self._arguments(function))
 
     def reply(self, answer: Answer) -> Json:
         completion = answer.completion

@@ -1,23 +1,27 @@
 """What the providers' forms of a request and its reply have in common."""
 
-import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, PositiveInt
+from pydantic_core import to_json
 
 from mtgrpo_jax.agents.endpoint.calls import Call, Completion, ContextTooLong, Refusal
 from mtgrpo_jax.agents.endpoint.fields import Fields, parse_json
+from mtgrpo_jax.agents.endpoint.history import History
+from mtgrpo_jax.agents.endpoint.repeats import Checkpoint, Repeats, repeated_count
 from mtgrpo_jax.agents.endpoint.store import ResponseStore
 from mtgrpo_jax.episode import Message
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_TOOLS, MAX_STOPS = 1024, 64
+_UNSETTLED_ITEMS = 2  # at the end of a history; Claude Code moves its marks for caching on from them
 
 Role = Literal["system", "developer", "user", "assistant"]
 _Temperature = Annotated[float, Field(ge=0, le=2)]
@@ -58,16 +62,20 @@ class Exchange(ABC):
     marks_errors: ClassVar[bool] = False
 
     def __init__(
-        self, raw: bytes, model_name: str, store: ResponseStore, notice: Callable[[str], None], client: str = ""
+        self,
+        raw: bytes,
+        model_name: str,
+        store: ResponseStore,
+        notice: Callable[[str], None],
+        client: str = "",
+        repeats: Repeats | None = None,
     ) -> None:
         self.model_name, self.store, self.notice = model_name, store, notice
         self._client = client
         self._size = len(raw)
         self._requires_call = False
-        try:
-            self.body = body = Fields(self._parsed(raw.decode("utf-8-sig"), "The request"))
-        except UnicodeDecodeError:
-            raise Refusal("The request is not UTF-8.") from None
+        self._repeats = repeats or Repeats()
+        self.body = body = Fields(self._request_in(raw))
         self.stream: bool = body.get("stream", bool, default=False)
         self.parallel_calls = True
         if body.get("n", PositiveInt, default=1) > 1:
@@ -112,6 +120,49 @@ class Exchange(ABC):
             if name not in fields.asked and name not in _HARMLESS and value not in (None, [], {}, _NEUTRAL.get(name)):
                 hint = " Only the setting rollout.thinking decides how it thinks." if name in _THINKING else ""
                 self.notice(f"The request field {name!r:.60} has no effect on the model.{hint}")
+
+    def _request_in(self, raw: bytes) -> Any:
+        if request := self._repeats.read(raw, lambda text, depth: self._parsed(text, "The request", depth)):
+            return request
+        try:
+            return self._parsed(raw.decode("utf-8-sig"), "The request")
+        except UnicodeDecodeError:
+            raise Refusal("The request is not UTF-8.") from None
+
+    def _read_tools(self, read: Callable[[Iterator[Fields]], T]) -> T:
+        """Returns what `read` makes of the request's tools, which it sees only if they are new."""
+        given = self.body.objects("tools", [])
+        made = self._repeats.made_of(self.body.values.get("tools"))
+        if type(self) not in made:
+            made[type(self)] = read(given)
+        return made[type(self)]
+
+    def _read_history(
+        self,
+        history: History,
+        items: Sequence[Any],
+        items_from: Callable[[int], Iterable[Fields]],
+        add: Callable[[History, Fields], None],
+        setting: Hashable = None,
+    ) -> History:
+        """Adds the items to `history`, or only the new ones to the history of the request before.
+
+        `setting` is all that decides the result beside the items, such as a system prompt that `history` has already.
+        """
+        repeats, start, setting = self._repeats, 0, (type(self), setting)
+        earlier, repeats.checkpoint = repeats.checkpoint, None
+        if earlier and earlier.setting == setting and repeated_count(earlier.items, items) == len(earlier.items):
+            history, start = earlier.history, len(earlier.items)
+        for count, item in enumerate(items_from(start), start):
+            if count == len(items) - _UNSETTLED_ITEMS:
+                repeats.checkpoint = Checkpoint(setting, items[:count], history.copy())
+            add(history, item)
+        return history
+
+    def _read_messages(self, history: History, add: Callable[[History, Fields], None], system: str = "") -> History:
+        body = self.body
+        items = body.get("messages", list)
+        return self._read_history(history, items, lambda start: body.objects("messages", start=start), add, system)
 
     def _call(self, messages: list[Message], tools: list[Json], max_tokens: str, stop: str, prefill: str = "") -> Call:
         """Adds the settings for sampling. `max_tokens` and `stop` are this provider's names for those fields."""
@@ -163,8 +214,8 @@ class Exchange(ABC):
             raise call.refusal("arguments", "must hold a JSON object.")
         return arguments
 
-    def _parsed(self, text: str, place: str) -> Any:
-        value, mended = parse_json(text, place)
+    def _parsed(self, text: str, place: str, depth: int = 0) -> Any:
+        value, mended = parse_json(text, place, depth)
         if mended:
             self.notice("A request held half a surrogate pair, as from an emoji cut in two. The model sees U+FFFD.")
         return value
@@ -205,4 +256,9 @@ def refuse_format(owner: Fields, name: str) -> None:
 
 def event(data: Json, name: str = "") -> bytes:
     """One server-sent event."""
-    return ((f"event: {name}\n" if name else "") + f"data: {json.dumps(data)}\n\n").encode()
+    return (f"event: {name}\n".encode() if name else b"") + b"data: %b\n\n" % as_json(data)
+
+
+def as_json(data: Json) -> bytes:
+    """In ASCII, since some clients split a stream at any of Unicode's line ends."""
+    return to_json(data, ensure_ascii=True)

@@ -13,6 +13,7 @@ from mtgrpo_jax.chat.tokens import without_surrogates
 from mtgrpo_jax.system.nesting import deeper_than
 
 MAX_NESTING = 100  # leaves room for the deepest arguments that a model may write
+MAX_ENTRIES = 2**17  # of a list of messages, parts or tools
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _REQUIRED: Any = object()
@@ -23,7 +24,7 @@ class Fields:
     """One JSON object at `place` in a request. A field that is null counts as absent."""
 
     def __init__(self, values: Any, place: str = "") -> None:
-        self.values: dict[str, Any] = _validated(values, dict, place)
+        self.values: dict[str, Any] = values if type(values) is dict else _validated(values, dict, place)
         self.place = place
         self.asked: set[str] = set()
 
@@ -39,9 +40,11 @@ class Fields:
     def object(self, name: str, default: Any = _REQUIRED) -> "Fields":
         return Fields(self.get(name, dict, default), self._place_of(name))
 
-    def objects(self, name: str, default: Any = _REQUIRED) -> Iterator["Fields"]:
-        place = self._place_of(name)
-        return (Fields(each, f"{place}[{index}]") for index, each in enumerate(self.get(name, list, default)))
+    def objects(self, name: str, default: Any = _REQUIRED, start: int = 0) -> Iterator["Fields"]:
+        place, entries = self._place_of(name), self.get(name, list, default)
+        if len(entries) > MAX_ENTRIES:
+            raise self.refusal(name, f"may hold at most {MAX_ENTRIES} entries.")
+        return (Fields(each, f"{place}[{index}]") for index, each in enumerate(entries[start:], start))
 
     def refusal(self, name: str, problem: str) -> Refusal:
         return Refusal(f"{self._place_of(name)} {problem}", self._place_of(name))
@@ -59,17 +62,20 @@ def _validated(value: Any, kind: Any, place: str) -> Any:
         raise Refusal(f"{place or 'The request'}: {wanted}.", place or None) from None
 
 
-def parse_json(text: str, place: str) -> tuple[Any, bool]:
-    """The value, and whether it held half a surrogate pair. No tokenizer takes those, so they become U+FFFD."""
-    too_deep = Refusal(f"{place} is nested more than {MAX_NESTING} levels deep.")
+def parse_json(text: str, place: str, depth: int = 0) -> tuple[Any, bool]:
+    """The value, and whether it held half a surrogate pair. No tokenizer takes those, so they become U+FFFD.
+
+    `depth` counts the levels round the value.
+    """
+    too_deep, levels = f"{place} is nested more than {MAX_NESTING} levels deep.", MAX_NESTING - depth
     try:
         value = json.loads(text)
     except RecursionError:
-        raise too_deep from None
+        raise Refusal(too_deep) from None
     except ValueError as error:
         raise Refusal(f"{place} is not valid JSON: {getattr(error, 'msg', 'a number is too long')}.") from None
-    if text.count("{") + text.count("[") > MAX_NESTING and deeper_than(MAX_NESTING, value):
-        raise too_deep
+    if text.count("{") + text.count("[") > levels and deeper_than(levels, value):
+        raise Refusal(too_deep)
     if _SURROGATE.search(text):
         text = json.dumps(value, ensure_ascii=False)
         if (mended := without_surrogates(text)) != text:

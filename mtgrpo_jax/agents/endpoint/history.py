@@ -1,5 +1,6 @@
 """Any provider's messages, put into the order that chat templates expect."""
 
+import copy
 from typing import Any
 
 from mtgrpo_jax.agents.endpoint.calls import OWN_CALL_ID, Refusal
@@ -29,6 +30,20 @@ class History:
         self._results: dict[int, Message] = {}
         self._users: list[Message] = []
         self._reply_id = ""
+
+    def copy(self) -> "History":
+        """Returns a history that goes on by itself. The two share the messages that can no longer change."""
+        other = copy.copy(self)
+        other._system, other._users = list(self._system), list(self._users)
+        other._texts, other._thoughts = list(self._texts), list(self._thoughts)
+        other._calls = {id: list(waiting) for id, waiting in self._calls.items()}
+        other._results = {index: dict(result) for index, result in self._results.items()}
+        other._messages = self._messages[:-1]
+        for last in self._messages[-1:]:
+            other._messages.append(
+                last | {"tool_calls": list(last["tool_calls"])} if "tool_calls" in last else dict(last)
+            )
+        return other
 
     def say(self, role: str, text: str) -> None:
         """A system message in the middle becomes a user's, since many templates refuse it there."""

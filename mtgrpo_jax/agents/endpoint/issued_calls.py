@@ -6,6 +6,7 @@ from typing import Any
 
 from mtgrpo_jax.agents.endpoint.calls import OWN_CALL_ID, Call
 from mtgrpo_jax.agents.endpoint.essence import calls_of
+from mtgrpo_jax.agents.endpoint.repeats import repeated_count
 from mtgrpo_jax.agents.endpoint.verdicts import fits_schema, worked
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.episode import Message
@@ -45,6 +46,8 @@ class IssuedCalls:
         self._waiting: list[_IssuedReply] = []
         self._schemas: dict[str, Any] = {}
         self._chat_of_schemas: Chat | None = None
+        self._last_given: list[Message] = []  # to `as_issued`
+        self._last_restored: list[Message] = []
 
     def add(self, reply_id: str, recorded: RecordedTurn, message: Message, context: Context) -> None:
         if context.chat is not self._chat_of_schemas:  # each set of tools has a chat of its own
@@ -57,8 +60,8 @@ class IssuedCalls:
 
     def as_issued(self, messages: list[Message]) -> list[Message]:
         """A call's messages for the template: without ids and marks, and with our tool calls as they were sampled."""
-        restored = []
-        for message in messages:
+        restored = self._last_restored[: repeated_count(messages, self._last_given)]
+        for message in messages[len(restored) :]:
             if message["role"] == "tool":
                 reply, index = self._find(message)
                 name = reply.function(index)["name"] if reply else message["name"]
@@ -66,6 +69,7 @@ class IssuedCalls:
             elif "tool_calls" in message:
                 message = message | {"tool_calls": list(map(self._call_as_issued, message["tool_calls"]))}
             restored.append(message)
+        self._last_given, self._last_restored = messages, restored
         return restored
 
     def note_results(self, call: Call, context: Context) -> None:

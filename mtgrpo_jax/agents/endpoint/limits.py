@@ -32,7 +32,7 @@ class Limits:
             self._note_out_of_turns()
             raise Refusal(f"The episode has made all its calls to the model: rollout.max_turns={config.max_turns}.")
         if length >= config.max_episode_tokens:
-            self._note_too_long(call, length)
+            self.note_too_long(hash(repr(call)), length)
             raise ContextTooLong(length, config.max_episode_tokens)
         if self._is_over.is_set():
             raise Refusal(f"The episode has ended at rollout.{self.reached}.")
@@ -63,9 +63,11 @@ class Limits:
             self._grace = asyncio.get_running_loop().call_later(GRACE_SECONDS, self._is_over.set)
         self.reached = "max_turns"
 
-    def _note_too_long(self, call: Call, length: int) -> None:
-        """An agent may compact its history, in as many tries as it needs, but it may not just try again."""
-        request = hash(repr(call))
+    def note_too_long(self, request: int, length: int) -> None:
+        """An agent may compact its history, in as many tries as it needs, but it may not just try again.
+
+        `request` is a number that is the same for equal requests.
+        """
         self._futile_calls += length >= next(reversed(self._too_long.values()), 0)
         if request in self._too_long or self._futile_calls >= MAX_FUTILE_CALLS:
             self._is_over.set()

@@ -36,18 +36,13 @@ class AnthropicMessage(Exchange):
         self.notice_unused(output)
         thinking = Fields(body.values.get("thinking") or {}, "thinking").get("type", str, default="disabled")
         self._shows_thinking = thinking != "disabled"  # other clients expect the first block to be text
-        history.say("system", text_of(body, "system"))
-        for message in body.objects("messages"):
-            _add(history, message)
+        history.say("system", system := text_of(body, "system"))
+        history = self._read_messages(history, _add, system)
         prefill = history.take_prefill()
         return self._call(history.messages(), self._tools(), "max_tokens", "stop_sequences", prefill)
 
     def _tools(self) -> list[Json]:
-        tools = []
-        for each in self.body.objects("tools", []):
-            if (kind := each.get("type", str, default="custom")) != "custom":
-                raise unsupported_tool(each, kind)
-            tools.append(tool(each, "input_schema"))
+        tools = self._read_tools(lambda given: list(map(_tool, given)))
         choice = self.body.object("tool_choice", {})
         self.parallel_calls = not choice.get("disable_parallel_tool_use", bool, default=False)
         return self._chosen(tools, choice.get("type", str, default="auto"))
@@ -106,6 +101,12 @@ class AnthropicMessage(Exchange):
 
     def error_event(self, status: int, error: Exception) -> bytes:
         return event(self.error(status, error), "error")
+
+
+def _tool(fields: Fields) -> Json:
+    if (kind := fields.get("type", str, default="custom")) != "custom":
+        raise unsupported_tool(fields, kind)
+    return tool(fields, "input_schema")
 
 
 def _add(history: History, message: Fields) -> None:

@@ -25,6 +25,7 @@ class FlatTools:
             self.tools += members
             grouped += [(each.get("name", str), member["function"]) for member in members]
 
+        self.has_namespaces = bool(grouped)
         uses = Counter(tool["function"]["name"] for tool in self.tools) if grouped else Counter()
         self._shown: dict[tuple[str, str], str] = {}
         for namespace, function in grouped:

@@ -67,6 +67,10 @@ class RecordingModel:
     async def count_tokens(self, call: Call) -> int:
         return (await self._context(call)).length
 
+    def note_too_large(self, size: int) -> None:
+        """A call of so many bytes was refused unread. It counts as one that is too long."""
+        self.limits.note_too_long(request=size, length=size // 4)
+
     def finish(self, *, has_answer: bool) -> None:
         """The agent has ended by itself. Unless a limit made it, the calls of its last reply were its way to finish.
 

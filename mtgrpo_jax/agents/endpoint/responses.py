@@ -29,12 +29,12 @@ class Response(Exchange):
         self.notice_unused(text)
         self._stores = body.get("store", bool, default=True)
         self._summarises = bool(Fields(body.values.get("reasoning") or {}, "reasoning").values.get("summary"))
-        self._tools = FlatTools(body.objects("tools", []))
-        history.say("system", body.get("instructions", str, default=""))
+        self._tools = self._read_tools(FlatTools)
+        history.say("system", instructions := body.get("instructions", str, default=""))
         items = [*self._earlier_items(), *self._new_items()]
-        for item in items:
-            self._add(history, item)
         self._conversation = [item.values for item in items]
+        setting = (instructions, self._tools if self._tools.has_namespaces else None)
+        history = self._read_history(history, self._conversation, lambda start: items[start:], self._add, setting)
         return self._call(history.messages(), self._chosen_for_openai(self._tools.tools), "max_output_tokens", "stop")
 
     def _earlier_items(self) -> list[Fields]:
@@ -42,7 +42,8 @@ class Response(Exchange):
             return []
         if (stored := self.store.conversation(previous)) is None:
             raise self.body.refusal("previous_response_id", _NOT_FOUND)
-        return [Fields(item, "the previous response's item") for item in self._from_store(stored)]
+        items = self._from_store(stored, self.store.items_if_last(previous))
+        return [Fields(item, "the previous response's item") for item in items]
 
     def _new_items(self) -> Iterator[Fields]:
         if isinstance(given := self.body.get("input", str | list, default=[]), str):
@@ -56,12 +57,12 @@ class Response(Exchange):
             else:
                 raise item.refusal("id", _NOT_FOUND)
 
-    def _from_store(self, text: str) -> Any:
+    def _from_store(self, text: str, parsed: Any = None) -> Any:
         """Stored items count towards the request's size, since a short request could name a long one many times."""
         self._size += len(text)
         if self._size > MAX_REQUEST_BYTES:
             raise Refusal(f"A request may have at most {MAX_REQUEST_BYTES >> 20} MiB, with the items that it names.")
-        return json.loads(text)
+        return parsed or json.loads(text)
 
     def _add(self, history: History, item: Fields) -> None:
         match _type_of(item):

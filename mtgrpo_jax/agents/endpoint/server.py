@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import os
 import re
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from aiohttp import web
@@ -16,8 +15,9 @@ from aiohttp import web
 from mtgrpo_jax.agents.endpoint.account import Account
 from mtgrpo_jax.agents.endpoint.calls import Model, Refusal
 from mtgrpo_jax.agents.endpoint.chat_completions import ChatCompletion
-from mtgrpo_jax.agents.endpoint.exchange import MAX_REQUEST_BYTES, Answer, Exchange, Json
+from mtgrpo_jax.agents.endpoint.exchange import MAX_REQUEST_BYTES, Answer, Exchange, Json, as_json
 from mtgrpo_jax.agents.endpoint.messages import AnthropicMessage
+from mtgrpo_jax.agents.endpoint.repeats import ToolList
 from mtgrpo_jax.agents.endpoint.responses import Response
 from mtgrpo_jax.errors import UserError, printable
 from mtgrpo_jax.system.masking import ENDPOINT_KEY_PREFIX, without_endpoint_keys
@@ -61,7 +61,8 @@ class Endpoint:
     def __init__(self, model_name: str, *, port: int = 0, default: Model | None = None) -> None:
         self.model_name, self._port = model_name, port
         self._accounts: dict[str, Account] = {}
-        self._default = None if default is None else Account(default, RETRY_SECONDS)
+        self._tool_lists: list[ToolList] = []
+        self._default = None if default is None else Account(default, self._tool_lists, RETRY_SECONDS)
         self._noticed: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -86,10 +87,14 @@ class Endpoint:
         return f"http://127.0.0.1:{self._port}/v1"
 
     @contextlib.contextmanager
-    def key(self, model: Model) -> Iterator[str]:
-        """A new API key for `model`. On leaving, its calls in flight are cancelled and its responses forgotten."""
+    def key(self, model: Model, on_too_large: Callable[[int], None] | None = None) -> Iterator[str]:
+        """A new API key for `model`. On leaving, its calls in flight are cancelled and its responses forgotten.
+
+        `on_too_large` gets the size in bytes of each call that is refused unread.
+        """
         key = ENDPOINT_KEY_PREFIX + secrets.token_hex(24)
-        self._accounts[key] = Account(model)
+        self._accounts[key] = Account(model, self._tool_lists)
+        self._accounts[key].on_too_large = on_too_large
         try:
             yield key
         finally:
@@ -109,15 +114,15 @@ class Endpoint:
                     f"There is no {request.method} {request.path!r:.80}. There are GET /v1/models and POST {routes}."
                 )
                 raise _HttpRefusal(405 if route in _ROUTES else 404, problem)
-            raw = await _body(request)
+            raw = await _body(request, None if route == _COUNT else account.on_too_large)
             if not account.is_open:
                 raise _KeyEnded
-            exchange = form(raw, self.model_name, account.store, self._notice, request.headers.get("User-Agent", ""))
+            client = request.headers.get("User-Agent", "")
+            exchange = form(raw, self.model_name, account.store, self._notice, client, account.repeats)
             if route == _COUNT:
                 return web.json_response({"input_tokens": await account.model.count_tokens(exchange.call)})
-            digest = hashlib.blake2b(route.encode() + raw, digest_size=16).digest()
             is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-            with account.sampling(exchange.call, digest, is_retry=is_retry) as task:
+            with account.sampling(exchange.call, hash((route, raw)), is_retry=is_retry) as task:
                 return await self._respond(request, exchange, task)
         except ConnectionResetError:  # from a write to a client that has hung up
             return web.Response(status=_FAILED)
@@ -143,7 +148,7 @@ class Endpoint:
         else:
             reply = exchange.reply(answer)
             if not exchange.stream:
-                return web.json_response(reply)
+                return web.json_response(body=as_json(reply))
             events = b"".join(exchange.events(reply))
         await stream.prepare(request)
         await stream.write_eof(events)
@@ -196,10 +201,12 @@ def listen(port: int) -> socket.socket:
         ) from None
 
 
-async def _body(request: web.Request) -> bytes:
+async def _body(request: web.Request, on_too_large: Callable[[int], None] | None) -> bytes:
     try:
         return await request.read()
     except web.HTTPRequestEntityTooLarge:
+        if on_too_large:
+            on_too_large(max(request.content_length or 0, MAX_REQUEST_BYTES))
         raise _HttpRefusal(413, f"A request may have at most {MAX_REQUEST_BYTES >> 20} MiB.") from None
     except web.RequestPayloadError:
         raise Refusal("The request's body does not fit its Content-Encoding or its length.") from None

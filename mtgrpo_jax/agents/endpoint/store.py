@@ -1,9 +1,12 @@
 """The responses that `previous_response_id` and item references may name."""
 
 import hashlib
+import itertools
 import json
 from collections import OrderedDict
 from typing import Any
+
+from mtgrpo_jax.agents.endpoint.repeats import repeated_count
 
 MAX_STORED_BYTES = 256 * 2**20
 _ENTRY_BYTES = 300  # what Python needs for an entry beside its text
@@ -22,13 +25,23 @@ class ResponseStore:
         self._entries: OrderedDict[str, tuple[str, str]] = OrderedDict()  # name -> the name before it, and its JSON
         self._max_bytes = max_bytes
         self.bytes = 0
+        self._last_id = ""  # of the newest response, whose conversation the next one most likely starts with
+        self._last_items: list[Item] = []
+        self._last_names: list[str] = []
 
     def add(self, response_id: str, conversation: list[Item], output: list[Item]) -> None:
-        last = ""
-        for item in (*conversation, *output):
+        items = [*conversation, *output]
+        repeated = self._last_names[: repeated_count(items, self._last_items)]
+        names = list(itertools.takewhile(self._entries.__contains__, repeated))
+        for name in names:
+            self._entries.move_to_end(name)
+        last = names[-1] if names else ""
+        for item in items[len(names) :]:
             text = json.dumps(item)
             before, last = last, hashlib.blake2b((last + text).encode(), digest_size=16).hexdigest()
             self._put(last, before, text)
+            names.append(last)
+        self._last_id, self._last_items, self._last_names = response_id, items, names
         self._put(f"response {response_id}", last, "")
         for item in output:
             self._put(f"item {item['id']}", "", json.dumps(item))
@@ -44,6 +57,10 @@ class ResponseStore:
             name, text = self._entries[name]
             texts.append(text)
         return f"[{','.join(texts[:0:-1])}]"
+
+    def items_if_last(self, response_id: str) -> list[Item] | None:
+        """The same items as objects, if that response is the newest."""
+        return self._last_items if response_id == self._last_id else None
 
     def item(self, item_id: str) -> str | None:
         """The JSON of one item of a response's output."""
