@@ -14,6 +14,7 @@ from mtgrpo_jax.config import RolloutConfig
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.linear import in_compute_type
 from mtgrpo_jax.model.spec import ModelSpec, Weights
+from mtgrpo_jax.sampling import episode_clock
 from mtgrpo_jax.sampling.embedded import decoding
 from mtgrpo_jax.sampling.embedded.admission import Admission
 from mtgrpo_jax.sampling.embedded.bursts import Bursts
@@ -73,7 +74,12 @@ class EmbeddedSampler:
         if request.final_length > self._index.size:
             raise ValueError(f"{request.final_length} tokens do not fit a cache of {self._index.size}")
         self._inbox.put(request)
-        return await asyncio.wrap_future(request.result)
+        try:
+            with episode_clock.queued():
+                await asyncio.wrap_future(request.admitted)
+            return await asyncio.wrap_future(request.result)
+        finally:
+            request.result.cancel()  # if the caller has given up
 
     def release(self, key: EpisodeKey) -> None:
         self._inbox.put(key)
@@ -167,6 +173,7 @@ class EmbeddedSampler:
                 break
             self._waiting.remove(request)
             self._running.append(request)
+            request.admit()
             self._index.note_known(request.key, self._prefixes.known(request.key, request.ids))
             if not request.logprobs:
                 request.version = self._version
