@@ -17,7 +17,7 @@ from mtgrpo_jax.distributed.coordination import gather
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.architecture import Architecture
 from mtgrpo_jax.model.attention import device_heads
-from mtgrpo_jax.model.checks import CHECKS, check_arguments
+from mtgrpo_jax.model.checks import CHECKS, TRIALS, check_arguments
 from mtgrpo_jax.model.checks.comparison import tolerance
 from mtgrpo_jax.model.dtype import compute_dtype
 from mtgrpo_jax.model.sharding import Layout
@@ -55,9 +55,19 @@ def make_spec(
         quantise=config.quantise,
         keep_attention=config.keep_attention is not False,
         offload_activations=bool(config.offload_activations),
-        variants=variants,
     )
-    return _with_kernels(plain, config)
+    spec = _with_kernels(plain, config)
+    return dataclasses.replace(spec, variants=_working_variants(spec, variants))
+
+
+def _working_variants(spec: ModelSpec, variants: Variants) -> Variants:
+    """Tuning tries a tiling in one use of its kernel. One that fails in another gives way to the usual tiling."""
+    working: Variants = ()
+    for kernel, names in TRIALS.items():
+        own = tuple((name, variant) for name, variant in variants if name in names)
+        if own and _works(dataclasses.replace(spec, variants=own), kernel, "the usual tiling and not the tuned one"):
+            working += own
+    return working
 
 
 def _with_kernels(spec: ModelSpec, config: ModelConfig) -> ModelSpec:
