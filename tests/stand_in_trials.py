@@ -5,6 +5,8 @@ import resource
 import sys
 import time
 
+import jax
+
 
 def only_dies(*arguments):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -16,6 +18,10 @@ def dies(spec, last_words):
     yield spec.architecture.head_dim, spec.layout.mesh.size
     print(last_words, file=sys.stderr, flush=True)
     only_dies()
+
+
+def visible_gpus(spec):
+    yield jax.config.values["jax_cuda_visible_devices"]
 
 
 def hangs(spec):

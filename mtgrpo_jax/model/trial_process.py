@@ -33,11 +33,10 @@ def run_apart(trial: Callable[..., Iterator[Any]], spec: ModelSpec, *arguments: 
     """Runs `trial(spec, *arguments)`, which yields JSON values. `spec` is on one device, which the process shares."""
     (device,) = spec.layout.mesh.devices.flat
     variables = {"PYTHONPATH": os.pathsep.join(sys.path), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    if device.platform != "cpu":
-        variables["JAX_CUDA_VISIBLE_DEVICES"] = str(device.local_hardware_id)
     without_devices = dataclasses.replace(spec, layout=None)  # type: ignore[arg-type]
     job = pickle.dumps((trial, without_devices, spec.layout.mesh.axis_names, arguments))
-    command = tied([sys.executable, "-m", __name__])
+    # Without -P, a user's file in the current folder would hide a module of the same name.
+    command = tied([sys.executable, "-P", "-m", __name__, str(device.local_hardware_id or 0)])
     try:
         done = subprocess.run(command, input=job, capture_output=True, env=os.environ | variables, timeout=seconds)
     except subprocess.TimeoutExpired as timeout:
@@ -53,6 +52,7 @@ def _results(output: bytes) -> list[Any]:
 
 
 def _main() -> None:
+    jax.config.update("jax_cuda_visible_devices", sys.argv[1])  # JAX reads this setting from no variable
     trial, spec, axes, arguments = pickle.load(sys.stdin.buffer)
     for result in trial(dataclasses.replace(spec, layout=alone(jax.devices()[0], axes)), *arguments):
         print(f"\n{_RESULT}{json.dumps(result)}", flush=True)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +78,14 @@ def test_a_resumed_run_keeps_its_tilings_on_another_machine(spec, card, tmp_path
     assert tuning.tuned_variants(spec, samples=True, own_file=own_file) == (("forward", 2),)
 
 
+def test_a_tuned_tiling_that_fails_its_check_does_not_cost_the_kernel(spec, monkeypatch):
+    monkeypatch.setattr(kernel_choice, "_triton_obstacle", lambda spec: "")
+    monkeypatch.setattr(kernel_choice, "_failure", lambda spec, kernel: "it is wrong." * spec.variant("cache"))
+    config = dataclasses.replace(resolve().model, attention="triton")
+    tuned = kernel_choice.make_spec(config, QWEN3, spec.layout, variants=(("tree_forward", 2), ("cache", 1)))
+    assert tuned.cache_kernel and tuned.variants == (("tree_forward", 2),)
+
+
 def test_nothing_is_timed_without_a_gpu(spec, tmp_path):
     assert tuning.tuned_variants(spec, samples=True, own_file=tmp_path / "tilings.json") == ()
     assert not list(tmp_path.iterdir())
@@ -87,6 +97,14 @@ def test_a_trial_that_dies_or_hangs_leaves_its_results_so_far(spec):
     assert results == [[QWEN3.head_dim, 1]]
     assert "status 134" in failure and "LLVM ERROR: no such target" in failure
     assert run_apart(stand_in_trials.hangs, spec, seconds=0.5) == ([], "it took more than 0 s")
+
+
+@pytest.mark.slow
+def test_a_trial_takes_one_gpu_and_no_module_from_the_current_folder(spec, tmp_path, monkeypatch):
+    (tmp_path / "pickle.py").write_text("raise SystemExit('a file of the user')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [os.path.abspath(folder) for folder in sys.path if folder])
+    assert run_apart(stand_in_trials.visible_gpus, spec, seconds=600) == (["0"], "")
 
 
 @pytest.mark.slow
