@@ -1,6 +1,7 @@
 """Training from Python: lists for files, and functions for tools and rewards."""
 
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -22,6 +23,7 @@ from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.run import start
 from mtgrpo_jax.run.evaluation import evaluate_models, usual_samples
 from mtgrpo_jax.run.given import Given
+from mtgrpo_jax.run.mirror.background import Mirror
 from mtgrpo_jax.run.model_names import BASE, with_model
 from mtgrpo_jax.sampling.protocol import EpisodeKey
 from mtgrpo_jax.system.files import new_folder
@@ -43,7 +45,7 @@ class Trainer:
     functions, servers of the MCP SDK, server files and their contents. A reward is a function or a name. `config` is
     a recipe, a config file or a `default_config()` to start from, and `settings` change it, as in `{"train.steps":
     50}`. `agent` plays the episodes in place of our loop. Each of `callbacks` gets the metrics of every step and
-    evaluation, and ends the run by returning False.
+    evaluation, and ends the run by returning False. `mirror` is the URL of an object store that keeps the work folder.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class Trainer:
         config: Any = None,
         settings: Mapping[str, Any] | None = None,
         workdir: PathName | None = None,
+        mirror: PathName | None = None,
         environment: str | Environment | type[Environment] | None = None,
         agent: str | Callable[..., Any] | None = None,
         group_rewards: Sequence[Reward] | None = None,
@@ -91,10 +94,12 @@ class Trainer:
                 values[f"{name}s"] = [_name(reward, functions) for reward in _many(chosen)]
                 changes.setdefault(f"{name}_weights", ())  # the config's are those of other rewards
         path = find_config(os.fspath(config)) if isinstance(config, str | os.PathLike) else None
-        refuse_url(workdir, "workdir")
+        refuse_url(workdir, "workdir", remedy="Name a local folder there, and give the URL as mirror=, like --mirror.")
         self.workdir = Path(workdir or Path("runs") / (path.stem if path else "python")).expanduser().absolute()
         start_values = {} if path else flatten(config or {})
-        self.config: Config = overridden(path, start_values | changes | values, self.workdir)
+        self._read_config = functools.partial(overridden, path, start_values | changes | values, self.workdir)
+        self.config: Config = self._read_config()
+        self._mirror_url = None if mirror is None else os.fspath(mirror)
         self._given = Given(
             rows,
             _many(tools or ()),
@@ -112,7 +117,11 @@ class Trainer:
     def train(self) -> "TrainedModel":
         """Trains, or goes on from the work folder's last checkpoint. It also works inside a running event loop."""
         with _bare_errors():
-            summary = start.train(self.config, self.workdir, given=self._given)
+            mirror = None if self._mirror_url is None else Mirror(self._mirror_url, self.workdir)
+            if mirror:
+                mirror.fetch()
+                self.config = self._read_config()  # it keeps some of the fetched run's settings
+            summary = start.train(self.config, self.workdir, given=self._given, mirror=mirror)
         return TrainedModel(self.config, self.workdir, self._given, summary or {})
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mtgrpo_jax.errors import UserError, refuse_url
+from mtgrpo_jax.errors import URL_AS_MIRROR, UserError, refuse_url
 from mtgrpo_jax.system.signals import discarding_if_gone
 from mtgrpo_jax.system.user_code import bundled, load_file
 
@@ -68,5 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _refuse_urls(args: argparse.Namespace) -> None:
     for name, value in vars(args).items():
         for path in value if isinstance(value, list) else [value]:
-            if isinstance(path, Path):
+            if name == "workdir":
+                refuse_url(path, "The work folder", remedy=URL_AS_MIRROR)
+            elif isinstance(path, Path):
                 refuse_url(path, f"The argument {name}")

@@ -1,4 +1,4 @@
-"""The arguments that several commands share: the config and the work folder."""
+"""The arguments that several commands share: the config, the work folder and its mirror."""
 
 import argparse
 import textwrap
@@ -12,6 +12,10 @@ from mtgrpo_jax.config.recipes import find_config, load_config
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--workdir", type=Path, metavar="DIR", help="default: runs/<config name>, or runs/default")
+
+
+def add_mirror_argument(parser: argparse.ArgumentParser, help: str = "first fetch the run from this store") -> None:
+    parser.add_argument("--mirror", metavar="URL", help=f"{help}, as in s3://bucket/runs/first")
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,13 +42,19 @@ def config_of(args: argparse.Namespace, workdir: Path | None = None) -> Config:
 
 
 def work_folder(args: argparse.Namespace) -> Path:
+    if args.workdir:
+        return args.workdir.expanduser()
     path = config_file(args)
-    return (args.workdir or Path("runs") / (path.stem if path else "default")).expanduser()
+    return Path("runs") / (path.stem if path else "default")
 
 
 def trained_folder(args: argparse.Namespace) -> Path:
     """For commands that read a run: a saved config stands for the run that it lies in."""
+    if args.workdir:
+        return work_folder(args)
+    if getattr(args, "mirror", None) and Path(args.config or "").name == "config.json":  # which is yet to be fetched
+        return Path(args.config).expanduser().parent
     path = config_file(args)
-    if path and not args.workdir and path.suffix == ".json" and path.with_name("checkpoints").is_dir():
+    if path and path.suffix == ".json" and path.with_name("checkpoints").is_dir():
         return path.parent
     return work_folder(args)

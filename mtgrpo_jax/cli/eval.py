@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mtgrpo_jax.cli.arguments import add_run_arguments, config_of, trained_folder
+from mtgrpo_jax.cli.arguments import add_mirror_argument, add_run_arguments, config_of, trained_folder
 from mtgrpo_jax.errors import printable
 from mtgrpo_jax.run import model_names
 from mtgrpo_jax.system.files import new_folder
@@ -36,6 +36,7 @@ _SOURCE_ROWS |= {"reward": _ROWS["reward/mean"], "episodes": _ROWS["episodes"]}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
+    add_mirror_argument(parser)
     parser.add_argument("--model", action="append", help=f"{model_names.HELP}. Repeat it to compare with the first.")
     parser.add_argument("--samples", type=int, metavar="K", help="episodes for each task; default: 4, or 1 if greedy")
     parser.add_argument("--output", type=Path, metavar="DIR", help="default: evaluations/N in the work folder")
@@ -47,6 +48,10 @@ def run(args: argparse.Namespace) -> None:
     from mtgrpo_jax.run.evaluation import evaluate_models, usual_samples
 
     workdir = trained_folder(args)
+    if args.mirror is not None:
+        from mtgrpo_jax.run.mirror.fetching import fetch_models
+
+        fetch_models(args.mirror, workdir, args.model or [str(workdir)])
     config = config_of(args, workdir)
     samples, names = usual_samples(config, args.samples), args.model or [model_names.usual_model(config, workdir)]
     folder = new_folder(workdir / "evaluations", args.output)

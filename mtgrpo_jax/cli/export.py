@@ -4,9 +4,12 @@ import argparse
 import os
 from pathlib import Path
 
+from mtgrpo_jax.cli.arguments import add_mirror_argument
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workdir", type=Path, help="a run's work folder")
+    add_mirror_argument(parser)
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--best", action="store_true", help="merge export_best's adapter, into export_best_merged")
     which.add_argument("--checkpoint", type=int, metavar="N", help="a folder in checkpoints/; default: the newest")
@@ -19,4 +22,9 @@ def run(args: argparse.Namespace) -> None:
     from mtgrpo_jax.run.exports import export_checkpoint
 
     workdir, output = args.workdir.expanduser(), args.output and args.output.expanduser()
+    if args.mirror is not None:
+        from mtgrpo_jax.run.mirror.fetching import NEWEST, fetch_for_reading
+
+        checkpoint = NEWEST if args.checkpoint is None else f"checkpoints/{args.checkpoint}"
+        fetch_for_reading(args.mirror, workdir, [checkpoint, *["export_best/adapter"] * args.best])
     print(export_checkpoint(workdir, args.checkpoint, merge=args.merge, output=output, best=args.best))

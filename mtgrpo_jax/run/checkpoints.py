@@ -23,6 +23,7 @@ from mtgrpo_jax.model.files.locate import checkpoint_folders
 from mtgrpo_jax.model.spec import ModelSpec, Weights
 from mtgrpo_jax.old_formats import CHECKPOINT_FORMAT
 from mtgrpo_jax.run.progress import Damaged, Progress, read_manifest
+from mtgrpo_jax.run.pruning import prune_checkpoints
 from mtgrpo_jax.run.workdir import SAVED_MARKER
 
 logger = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ class CheckpointStore:
 
     def wait(self) -> None:
         if self._saving is None:
-            return
+            return self._prune()  # one that was spared for its upload may go by now
         try:
             self._saver.wait_until_finished()
         except Exception as error:
@@ -106,11 +107,7 @@ class CheckpointStore:
 
     def _prune(self) -> None:
         if jax.process_index() == 0:
-            for folder in checkpoint_folders(self._workdir)[self._keep :]:
-                folder.rename(folder.with_name(f"{folder.name}.removed"))  # so that no half of it looks whole
-            for pattern in ("*.removed", "*.orbax-checkpoint-tmp*"):
-                for folder in (self._workdir / "checkpoints").glob(pattern):
-                    shutil.rmtree(folder, ignore_errors=True)
+            prune_checkpoints(self._workdir, self._keep)
 
     def _failure(self, error: Exception) -> SaveFailed:
         folder, self._saving = self._saving, None

@@ -100,7 +100,6 @@ def summarise(workdir: Path, progress: Progress, lines: dict[str, list[dict[str,
         "export": str(workdir / "export"),
     }
     write_text(workdir / "summary.json", json.dumps(summary, indent=2) + "\n")
-    logger.info("Done. The model is in %s.", summary["export"])
     return summary
 
 

@@ -18,6 +18,10 @@ _DATA = ("data.train", "sft.data")
 _SHAPE_BOTH_PHASES = ("env.system_prompt", "rollout.thinking", "rollout.max_episode_tokens")
 
 
+class CannotResume(UserError):
+    """The checkpoint is of another run than the command describes."""
+
+
 def check_resume(saved: Progress, run: Provenance, workdir: Path) -> None:
     """Refuses changes that the checkpoint cannot go on with, and those that no step is left to act on."""
     wanted = identity(run)
@@ -28,12 +32,12 @@ def check_resume(saved: Progress, run: Provenance, workdir: Path) -> None:
         if changes:
             logger.warning("The run goes on from what it has learnt by %s, with a change of %s.", saved, changes)
     elif changes:
-        raise UserError(
+        raise CannotResume(
             f"{workdir} holds a finished run, which was trained before the change of {changes}. To train anew, choose "
             "another --workdir or remove that folder. To go on from its model with the change, ask for more steps."
         )
     elif scoring_has_changed(run, workdir, saved.grpo_step):
-        raise UserError(
+        raise CannotResume(
             f"{workdir} holds a finished run, whose scores are from other held-out tasks or another way of scoring "
             "them. `mtgrpo eval` with the same flags scores its model anew. To train anew, choose another --workdir."
         )
@@ -52,7 +56,7 @@ def check_resumable(saved: Progress, wanted: dict[str, Any], sft_steps: int) -> 
     if saved.grpo_step and sft_steps > saved.sft_step:
         changes.append(f"sft.steps (was {saved.sft_step}, now {sft_steps}, and GRPO has begun)")
     if changes:
-        raise UserError(
+        raise CannotResume(
             f"This work folder has a checkpoint that cannot go on with a change of {', '.join(changes)}. "
             "Undo that, or choose another --workdir; model.init_from starts a new run from this one's weights."
         )

@@ -13,6 +13,7 @@ from mtgrpo_jax.config import Config, changed
 from mtgrpo_jax.config.saved import write_config
 from mtgrpo_jax.distributed.coordination import gather, on_each_host
 from mtgrpo_jax.distributed.hosts import HostGroup, host_rank
+from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.files.locate import locate
 from mtgrpo_jax.model.files.source import ModelSource
 from mtgrpo_jax.model.files.teacher_source import TeacherSource, about_the_teacher
@@ -21,6 +22,7 @@ from mtgrpo_jax.run.given import NOTHING, Given
 from mtgrpo_jax.run.progress import Progress
 from mtgrpo_jax.run.provenance import WEIGHTS, check_base_weights, identity
 from mtgrpo_jax.run.results import is_finished
+from mtgrpo_jax.run.resuming import CannotResume
 from mtgrpo_jax.run.stage_runner import Scope, StageRunner
 from mtgrpo_jax.run.stages import STAGES, new_runner
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
@@ -31,26 +33,36 @@ from mtgrpo_jax.tasks import Mix
 if TYPE_CHECKING:
     from mtgrpo_jax.model.spec import ModelSpec, Variants
     from mtgrpo_jax.plan.plan import Plan
+    from mtgrpo_jax.run.mirror.background import Mirror
     from mtgrpo_jax.run.session import Session
     from mtgrpo_jax.run.worker import HostWorker
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: Config, workdir: Path, *, profile: bool = False, given: Given = NOTHING) -> dict[str, Any] | None:
-    """Trains, or goes on from the work folder's last checkpoint. Process 0 returns the summary."""
+def train(
+    config: Config, workdir: Path, *, profile: bool = False, given: Given = NOTHING, mirror: "Mirror | None" = None
+) -> dict[str, Any] | None:
+    """Trains, or goes on from the work folder's last checkpoint. Process 0 returns the summary, and alone uploads."""
     rank = host_rank()
     with contextlib.ExitStack() as stack:
+        if mirror:
+            stack.callback(mirror.close)  # last of all, when the log has the run's error
         runner = new_runner(config, workdir, stack, given=given, host_count=rank.count if rank else 1)
         if rank and rank.number:
             runner.values["folder"] = workdir  # only the first host locks it
             runner.run(STAGES, Scope.MODEL)
             runner.values["hosts"].follow(runner.call(_load_worker).run_command)
             return None
-        runner.run(STAGES, Scope.TRAINING)
+        try:
+            runner.run(STAGES, Scope.TRAINING)
+        except CannotResume as error:
+            if not (mirror and mirror.has_checkpoint):
+                raise
+            raise UserError(f"{error} The mirror {mirror.name} holds that run, so a new one needs another.") from None
         session = _load_session(runner)
         progress = _restore(session, runner.values["model"], runner.values["first_day"])
-        return _train_as_leader(session, progress, workdir, stack, given, profile)
+        return _train_as_leader(session, progress, workdir, given, profile, mirror)
 
 
 @contextlib.contextmanager
@@ -75,7 +87,7 @@ def open_session(
 
 
 def _train_as_leader(
-    session: "Session", progress: Progress, workdir: Path, stack: contextlib.ExitStack, given: Given, profile: bool
+    session: "Session", progress: Progress, workdir: Path, given: Given, profile: bool, mirror: "Mirror | None"
 ) -> dict[str, Any]:
     from mtgrpo_jax.monitor.records import Records
     from mtgrpo_jax.run.loop import Run
@@ -85,14 +97,23 @@ def _train_as_leader(
         write_config(workdir, config, pool.mask, progress.number)
         (workdir / "summary.json").unlink(missing_ok=True)
     records = Records(workdir, progress, mask=pool.mask, tokenizer=session.tokenizer)
-    stack.callback(records.close)
     logger.info(
         "%s in %s on %s, %d tools, %d tasks. Watch it with: tensorboard --logdir %s",
         config.model.name, spec.dtype, dict(spec.layout.mesh.shape), len(pool.schemas), len(session.data.tasks),
         workdir / "tensorboard",
     )  # fmt: skip
     session.hosts.defer_signals()
-    return Run(session, workdir, progress, records, given.callbacks, profile).train()
+    callbacks = given.callbacks
+    uploading: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if mirror:
+        callbacks = [*callbacks, mirror.check]
+        uploading = mirror.uploading(
+            keep=config.checkpoint.keep, resumed_step=progress.grpo_step, check_signals=session.hosts.signals.check
+        )
+    with uploading, contextlib.closing(records):  # the records are closed before the last upload
+        summary = Run(session, workdir, progress, records, callbacks, profile).train()
+    logger.info("Done. The model is in %s%s.", summary["export"], f" and {mirror.name}/export" if mirror else "")
+    return summary
 
 
 def _restore(session: "Session", model: ModelSource, first_day: date) -> Progress:
@@ -179,7 +200,7 @@ def _agreed_variants(plan: "Plan", folder: Path) -> "Variants":
     def tune() -> "Variants":
         if (rank := host_rank()) and rank.number:
             return ()
-        return tuned_variants(plan.spec, samples=plan.embedded, own_file=folder / "tilings.json")
+        return tuned_variants(plan.spec, samples=bool(plan.embedded), own_file=folder / "tilings.json")
 
     own = on_each_host(tune)
     return tuple((name, variant) for name, variant in on_each_host(lambda: gather(own))[0])
@@ -190,7 +211,7 @@ def _enable_compilation_cache() -> None:
 
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # a run has dozens of small ones
 
 
 class _NoEngine:

@@ -8,18 +8,28 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from mtgrpo_jax.errors import UserError, refuse_url
+from mtgrpo_jax.errors import URL_AS_MIRROR, UserError, refuse_url
 from mtgrpo_jax.system.files import make_private_folder, read_json
 
 SAVED_MARKER = ".has_checkpoints"  # an empty file, which stays if checkpoints/ is removed
+PARTIAL_MARKER = ".partly_fetched"  # an empty file, while the folder has only some of a mirror's files
 
 # What a run replaces or removes.
 _OUTPUTS = ("config.json", "summary.json", "metrics.jsonl", "checkpoints", "episodes", "eval", "export", "export_best")
 
 
 def check_usable(workdir: Path) -> None:
+    refuse_url(workdir, "The work folder", remedy=URL_AS_MIRROR)
+    if (workdir / PARTIAL_MARKER).exists():
+        raise UserError(
+            f"{workdir} holds only a part of a mirrored run. Give that run's --mirror, which fetches the rest, or "
+            "choose another --workdir."
+        )
+    check_own_files(workdir)
+
+
+def check_own_files(workdir: Path) -> None:
     """Refuses a folder in which a run would replace files that are not its own, or results that it cannot resume."""
-    refuse_url(workdir, "The work folder")
     if any(path.parent.name.isdigit() for path in workdir.glob("checkpoints/*/manifest")):
         return
     config, summary = (_object_in(workdir / name) for name in ("config.json", "summary.json"))
