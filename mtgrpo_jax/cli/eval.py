@@ -16,6 +16,7 @@ _ROWS = {  # a name that ends in / or @ stands for all that start with it
     "success_interval": "{0[0]:.1%} to {0[1]:.1%}",
     "gain": "{:+.1%}",
     "gain_interval": "{0[0]:+.1%} to {0[1]:+.1%}",
+    "gain_in": "{}",
     "pass@": "{:.1%}",
     "reward/mean": "{:.3f}",
     "rewards/": "{:.3f}",
@@ -31,6 +32,7 @@ _ROWS = {  # a name that ends in / or @ stands for all that start with it
     "unplayed": "{}",
 }
 _SOURCE_ROWS = {name: _ROWS[name] for name in ("success_rate", "success_interval", "gain", "gain_interval")}
+_REWARD_GAIN_ROWS = {"gain": "{:+.3f}", "gain_interval": "{0[0]:+.3f} to {0[1]:+.3f}"}
 _SOURCE_ROWS |= {"reward": _ROWS["reward/mean"], "episodes": _ROWS["episodes"]}
 
 
@@ -67,6 +69,9 @@ def _table(results: list[dict[str, Any]]) -> Iterator[str]:
     rows = [["", *(result["model"] for result in results)]]
     sources = dict.fromkeys(name.rpartition("/")[0] for name in names if name.startswith("sources/"))
     forms = _ROWS | {f"{source}/{name}": form for source in sources for name, form in _SOURCE_ROWS.items()}
+    for prefix in ["", *(f"{source}/" for source in sources)]:
+        if any(result.get(f"{prefix}gain_in") == "reward/mean" for result in results):
+            forms |= {prefix + name: form for name, form in _REWARD_GAIN_ROWS.items()}
     for start, form in forms.items():
         for name in names:
             values = [result.get(name) for result in results]
