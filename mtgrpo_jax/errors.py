@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from typing import Self
 
+URL_AS_MIRROR = "Name a local folder there, and give the URL as --mirror."
+
 
 class UserError(Exception):
     """Something that the user can mend. The message names the cause and its place."""
@@ -69,11 +71,11 @@ class Problems:
         raise self.errors[0] if len(self.errors) == 1 else SeveralErrors(self.errors)
 
 
-def refuse_url(path: object, what: str) -> None:
+def refuse_url(path: object, what: str, remedy: str = "Mount or copy it.") -> None:
     """For places that take only a local path, where `s3://bucket/run` would become a folder named `s3:`."""
     if scheme := re.match(r"\s*([A-Za-z][A-Za-z\d+.-]+):/", str(path)):  # a Path keeps only one of the two slashes
         # The rest is not shown, since a URL may hold a password.
-        raise UserError(f"{what} must be a path on this machine, not a URL ({scheme[1]}://...). Mount or copy it.")
+        raise UserError(f"{what} must be a path on this machine, not a URL ({scheme[1]}://...). {remedy}")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -26,5 +26,6 @@ def run(args: argparse.Namespace) -> None:
         from mtgrpo_jax.run.mirror.fetching import NEWEST, fetch_for_reading
 
         checkpoint = NEWEST if args.checkpoint is None else f"checkpoints/{args.checkpoint}"
-        fetch_for_reading(args.mirror, workdir, [checkpoint, *["export_best/adapter"] * args.best])
+        best = ["export_best/adapter", "export_best/evaluation.json"] if args.best else []
+        fetch_for_reading(args.mirror, workdir, [checkpoint, *best])
     print(export_checkpoint(workdir, args.checkpoint, merge=args.merge, output=output, best=args.best))

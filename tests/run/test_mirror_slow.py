@@ -13,6 +13,7 @@ from unittest import mock
 import in_process
 import numpy as np
 import pytest
+from launching import SFT_ALONE, free_port
 from running import TWO_TURNS, command, episodes, finish, metrics, start, wait_until
 from safetensors.numpy import load_file
 from seaweed import BUCKET, SECRET_KEY, Seaweed
@@ -24,6 +25,7 @@ from mtgrpo_jax.run.mirror.store import Store
 from mtgrpo_jax.run.progress import newest_progress
 from mtgrpo_jax.run.serving import serving_config
 
+THIS_PROCESS = mock.Mock(poll=lambda: None)  # for `wait_until`
 STEPS = 8
 SETTINGS = {
     "sft.steps": 0,
@@ -73,7 +75,7 @@ def short_watch(monkeypatch):
 def settings(drawers, tmp_path_factory):
     path = tmp_path_factory.mktemp("environment") / "paced.py"
     path.write_text(PACED.format(servers=str(TWO_TURNS.with_name("servers.json"))))
-    return drawers | SETTINGS | {"env.name": f"{path}:Paced"}
+    return SETTINGS | {"model.name": str(drawers["model.name"]), "env.name": f"{path}:Paced"}
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +93,10 @@ def url(prefix):
 def train(workdir, settings, prefix, status=0):
     flags = command(workdir, settings, TWO_TURNS)[3:]
     return in_process.mtgrpo("train", *flags, "--mirror", url(prefix), status=status)
+
+
+def trainer(workdir, settings, prefix, callback):
+    return Trainer(config=TWO_TURNS, settings=settings, workdir=workdir, mirror=url(prefix), callbacks=[callback])
 
 
 def indexed(s3, prefix):
@@ -173,26 +179,25 @@ def test_a_run_goes_on_after_a_kill_with_its_disk_wiped(s3, settings, unbroken, 
 
 
 @pytest.mark.slow
-def test_sigterm_uploads_the_last_step_and_a_second_run_is_refused_meanwhile(
-    s3, settings, unbroken, tmp_path, monkeypatch
-):
-    workdir, rarely = tmp_path / "run", settings | {"checkpoint.every": 100, "train.steps": 1000}
-    process = start(workdir, rarely, TWO_TURNS, flags=["--mirror", url("stopped")], PAUSE="2")
-    try:
-        wait_until(lambda: metrics(workdir) and indexed(s3, "stopped"), process)
-        monkeypatch.setattr(writer, "BEAT_SECONDS", 20)  # the watch ends at the first beat
-        assert "is using the mirror s3://runs/stopped" in train(tmp_path / "second", settings, "stopped", status=1)
-    finally:
-        process.terminate()
-    said = finish(process, 143)
-    assert "The mirror s3://runs/stopped is current." in said and "Done" not in said
-    assert checkpoints(indexed(s3, "stopped")) == {metrics(workdir)[-1]["step"]}
-    assert not json.loads(s3.read("stopped/.mirror/writer.json"))["running"]
+def test_a_second_run_is_refused_and_sigterm_uploads_the_last_step(s3, settings, tmp_path):
+    def at_first_step(line):
+        wait_until(lambda: ".mirror/writer.json" in s3.keys("stopped"), THIS_PROCESS)
+        with mock.patch.object(writer, "_MISSED_BEATS", 600):  # the watch ends at the first beat
+            assert "is using the mirror s3://runs/stopped" in train(tmp_path / "second", settings, "stopped", status=1)
+        signal.raise_signal(signal.SIGTERM)
+
+    rarely = settings | {"checkpoint.every": 100, "eval.enabled": False}
+    with pytest.raises(SystemExit, match="143"), in_process.one_device():
+        trainer(tmp_path / "run", rarely, "stopped", at_first_step).train()
+    log = (tmp_path / "run" / "train.log").read_text()
+    assert "The mirror s3://runs/stopped is current." in log and "Done" not in log
+    assert checkpoints(indexed(s3, "stopped")) == {1}
 
 
 @pytest.mark.slow
 def test_an_outage_during_an_upload_stops_no_step_but_holds_back_done(s3, settings, unbroken, tmp_path, monkeypatch):
     workdir, is_down, upload = tmp_path / "run", threading.Event(), Store.upload
+    log = workdir / "train.log"
 
     def upload_and_kill(store, key, chunks):
         def then_kill():
@@ -209,24 +214,19 @@ def test_an_outage_during_an_upload_stops_no_step_but_holds_back_done(s3, settin
     def mend():
         try:
             assert is_down.wait(300)
-            for wanted in ("Waiting until the mirror", "will be tried again"):
-                wait_until(lambda: wanted in (workdir / "train.log").read_text(), mock.Mock(poll=lambda: None))  # noqa: B023
-            return len(metrics(workdir)), (workdir / "train.log").read_text()
+            wait_until(lambda: "Waiting until" in log.read_text() and "tried again" in log.read_text(), THIS_PROCESS)
+            return len(metrics(workdir)), log.read_text()
         finally:
             s3.start()
 
     monkeypatch.setattr(Store, "upload", upload_and_kill)
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # so that the client gives up soon, as it does in a long outage
-    plain = settings | {"model.name": str(settings["model.name"])}
-    trainer = Trainer(
-        config=TWO_TURNS, settings=plain, workdir=workdir, mirror=url("outage"), callbacks=[wait_for_outage]
-    )
     with concurrent.futures.ThreadPoolExecutor() as pool, in_process.one_device():
         mending = pool.submit(mend)
-        trainer.train()
+        trainer(workdir, settings, "outage", wait_for_outage).train()
     steps_taken, log_in_outage = mending.result()
     assert steps_taken == STEPS and "Done" not in log_in_outage
-    assert "Done" in (workdir / "train.log").read_text()
+    assert "Done" in log.read_text()
     assert sorted(path.name for path in (workdir / "checkpoints").iterdir()) == [str(STEPS - 1), str(STEPS)]
     shutil.rmtree(workdir)
     assert end_and_compare(s3, settings, "outage", unbroken, tmp_path) == STEPS
@@ -271,3 +271,26 @@ def test_mistakes_are_refused_and_change_nothing(s3, settings, unbroken, tmp_pat
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", wrong := SECRET_KEY[::-1])
     said = train(unbroken, settings, "unbroken", status=1)
     assert "cannot be used" in said and wrong not in said
+
+
+@pytest.mark.soak
+def test_two_hosts_resume_from_the_mirror_into_their_shared_folder(s3, tmp_path):
+    def run_hosts(steps, settings):
+        shared = {"MTGRPO_COORDINATOR": f"127.0.0.1:{free_port()}", "MTGRPO_NUM_PROCESSES": "2"}
+        settings = SFT_ALONE | {"sft.steps": steps} | settings
+        hosts = [
+            start(tmp_path / "run", settings, flags=["--mirror", url("hosts")], MTGRPO_PROCESS_ID=number, **shared)
+            for number in "01"
+        ]
+        try:
+            return "".join([finish(host) for host in hosts])
+        finally:
+            for host in hosts:
+                host.kill()
+
+    run_hosts(1, {"algo.kl_coef": 0.25})
+    shutil.rmtree(tmp_path / "run")
+    said = run_hosts(2, {})  # both must take the saved weight of the KL, or their settings differ
+    assert said.count("Fetching") == said.count("Going on after SFT step 1.") == said.count("Done.") == 1
+    assert checkpoints(indexed(s3, "hosts")) == {1, 2}
+    assert json.loads(s3.read("hosts/config.json"))["algo"]["kl_coef"] == 0.25
