@@ -244,6 +244,7 @@ class Episode:
             "index": self.index,
             "messages": first.pop("messages"),
             "answer": self.answer,
+            "expected_answers": list(self.task.answers),
             "reward": self.reward,
             "rewards": self.rewards,
             "turn_rewards": [turn.reward for turn in self.turns],

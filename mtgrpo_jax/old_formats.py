@@ -54,7 +54,7 @@ def upgrade_manifest(manifest: Record, where: object) -> Record:
 def upgrade_episode(record: Record) -> Record:
     """Takes and returns a line of an episode file. What an earlier format did not store is None."""
     stored_format(record, EPISODE_FORMAT, "An episode file")
-    added_later: Record = dict.fromkeys(("source", "extra", "notes", "task_digest", "error"))
+    added_later: Record = dict.fromkeys(("source", "extra", "notes", "task_digest", "error", "expected_answers"))
     if "turns" not in record:  # format 1: one sequence, whose last reply is the answer
         last = record["messages"][-1]
         added_later["answer"] = last["content"] if last["role"] == "assistant" and not last.get("tool_calls") else ""

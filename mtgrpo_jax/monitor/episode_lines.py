@@ -18,6 +18,7 @@ from mtgrpo_jax.report.token_text import TokenText
 Record = dict[str, Any]
 
 _PER_TOKEN = ("token_ids", "sampled", "logprobs", "advantages")
+_TEXTS = ("fault", "error", "answer", "expected_answers", "source")
 _REMEMBERED_TOOL_LISTS = 16
 
 
@@ -42,7 +43,7 @@ class EpisodeMasker:
             self._sequence(sequence, [turn for turn in episode.turns if turn.sequence == number])
             for number, sequence in enumerate([record, *record["branches"]])
         )
-        texts = {name: self._mask(record[name]) for name in ("fault", "error", "answer", "source")}
+        texts = {name: each_text(record[name], self._mask) for name in _TEXTS}
         return first | texts | (user_values or self.user_values(episode)) | {"branches": branches}
 
     def _sequence(self, record: Record, turns: Sequence[Turn]) -> Record:

@@ -2,6 +2,8 @@
 // A place is an object of texts: `section`, and whatever of the episode browser is not at its default.
 
 let showPlace = () => {};
+// Each entry of the history has a number as its state. This holds what last had the keyboard's focus there.
+const focusedAt = new Map();
 
 function placeInAddress() {
   const [section, ...query] = location.hash.slice(1).split("?");
@@ -20,19 +22,43 @@ function updateSectionLinks() {
 
 // For small moves, which Back passes over.
 function remember(place) {
-  history.replaceState("visited", "", addressOf(place));
+  history.replaceState(history.state, "", addressOf(place));
   updateSectionLinks();
 }
 
+// The keyboard's focus comes along, or keys would act on what is now out of sight.
 async function arrive(scroll) {
   const place = placeInAddress();
-  history.replaceState("visited", "");
+  const focused = focusedAt.get(history.state);
+  history.replaceState(history.state ?? 1 + Math.random(), "");
   updateSectionLinks();
   await showPlace(place);
+  const section = [...document.querySelectorAll("main > [id]")].find((each) => each.id === place.section);
+  if (!scroll && focused?.isConnected) focused.focus({ preventScroll: true });
+  else focusOn(section);
   if (!scroll) return;
   const episode = place.section === "episodes" && document.querySelector(".episode[aria-current]");
-  [...document.querySelectorAll("main > [id]")].find((section) => section.id === place.section)?.scrollIntoView();
+  section?.scrollIntoView();
   if (episode && episode.getBoundingClientRect().top > innerHeight / 2) episode.scrollIntoView();
+}
+
+function focusOn(section) {
+  if (!section) return document.activeElement?.blur();
+  const target = section.querySelector("[role=listbox]") ?? withAttributes(section, { tabindex: -1 });
+  target.focus({ preventScroll: true });
+}
+
+// A click may move the page, and the second click of a double click would then land on something else.
+function ignoreStrayClicks() {
+  let first;
+  const sift = (event) => {
+    if (event.detail <= 1) first = event.target;
+    else if (event.target !== first) {
+      event.preventDefault();
+      event.stopPropagation();
+    }
+  };
+  for (const type of ["mousedown", "click"]) addEventListener(type, sift, { capture: true });
 }
 
 // For jumps, which Back undoes.
@@ -48,6 +74,8 @@ function linkTo(place, ...content) {
 // `show(place)` may be async.
 function followAddress(show) {
   showPlace = show;
+  addEventListener("focusin", (event) => focusedAt.set(history.state, event.target));
+  ignoreStrayClicks();
   // The browser itself scrolls back to where a visited entry was left.
   addEventListener("popstate", (event) => arrive(!event.state));
   addEventListener("click", (event) => {

@@ -1,6 +1,7 @@
 // The filters and the list of groups.
 
 const ROWS_AT_ONCE = 50;
+const QUESTION_IN_A_ROW = 200; // characters
 const PHASE_NAMES = { grpo: "training", eval: "held-out" };
 const FILTERS = ["phase", "source", "step", "task", "outcome", "end"];
 
@@ -105,7 +106,7 @@ function episodeBrowser(selection, hasTrained, turnRewardNames, sampledSteps) {
     const marks = group.results.slice(0, CARDS_AT_ONCE).map(([outcome]) => el(`i.${outcome}`));
     const element = el(
       "div",
-      el("span.task", el("b", group.task), " ", group.question),
+      el("span.task", el("b", group.task), " ", group.question.slice(0, QUESTION_IN_A_ROW)),
       el("span.quiet", origin(group)),
       el("span.marks", marks, hasRule && el("span.quiet", `${successes}/${group.results.length}`)),
     );
@@ -212,7 +213,6 @@ function episodeBrowser(selection, hasTrained, turnRewardNames, sampledSteps) {
     const own = { phase: group.phase === "eval" ? "eval" : "", source: group.source === source ? source : "", step: group.step };
     await go({ section: "episodes", group: names.get(group), view: placeInAddress().view ?? "", ...own });
     notify(group.step !== step && `This page has no episodes of step ${whole(step)}. These are the nearest.`);
-    list.focus({ preventScroll: true });
   }
 
   byId("filters").addEventListener("input", refilter);

@@ -54,6 +54,8 @@ function lineChart(chart, onPick, changes) {
   const steps = chartSteps(chart);
   const marked = changes.filter(({ axis, step }) => axis === chart.axis && step <= steps.at(-1));
   let scales, cursor, onHeldOut, place = steps.length - 1;
+  const hasPoint = (phase) => chart.curves.some((curve) => curve.phase === phase && curve.steps.includes(steps[place]));
+  const hasBothKinds = () => onPick && hasPoint("grpo") && hasPoint("eval");
 
   function read(next, pointerY, heldOut = false) {
     if (!scales) return;
@@ -76,7 +78,9 @@ function lineChart(chart, onPick, changes) {
     const box = plot.getBoundingClientRect();
     const near = marked.filter((change) => Math.abs(scales.x(change.step) - x) < 3);
     const changed = near.map((change) => el("p", `Changed ${changeTime(change)}: ${change.settings.map(([name]) => name).join(", ")}`));
-    showTip(box.left + x, pointerY ?? box.top, el("b", `${chart.axis} ${whole(step)}`), pairs(rows), changed);
+    const [picked, other] = onHeldOut ? ["held-out", "training"] : ["training", "held-out"];
+    const hint = pointerY === undefined && hasBothKinds() && el("p", `Enter shows the ${picked} episodes. Up or Down turns to the ${other} ones.`);
+    showTip(box.left + x, pointerY ?? box.top, el("b", `${chart.axis} ${whole(step)}`), pairs(rows), changed, hint);
   }
 
   // A long run has several steps to a pixel, so a dot near the pointer goes before the step right under it.
@@ -92,9 +96,8 @@ function lineChart(chart, onPick, changes) {
   }
 
   function pick() {
-    const isTrained = chart.curves.some((curve) => curve.phase === "grpo" && curve.steps.includes(steps[place]));
     leave();
-    onPick(steps[place], isTrained && !onHeldOut ? "grpo" : "eval", chart.source);
+    onPick(steps[place], hasPoint("grpo") && !onHeldOut ? "grpo" : "eval", chart.source);
   }
 
   function leave() {
@@ -118,6 +121,10 @@ function lineChart(chart, onPick, changes) {
     const next = moved(event, place, steps.length, ["ArrowLeft", "ArrowRight"]);
     if (next !== null) read(next);
     else if (event.key === "Enter" && onPick) pick();
+    else if (["ArrowUp", "ArrowDown"].includes(event.key) && hasBothKinds()) {
+      event.preventDefault();
+      read(place, undefined, !onHeldOut);
+    }
   });
   return figure;
 }

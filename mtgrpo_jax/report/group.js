@@ -82,7 +82,12 @@ function noteBlock([name, fields]) {
 function answerBlock(episode) {
   const last = episode.messages.findLast((message) => message.turn !== null);
   const adds = episode.answer && (episode.branches.length > 0 || episode.answer !== last?.content);
-  return adds && el("div.message.answer", el("div.role", el("b", "answer")), el("div.text", episode.answer));
+  return adds && el("div.message.answer", el("div.role", el("b", "the model's answer")), el("div.text", episode.answer));
+}
+
+function expectedBlock([{ expected }]) {
+  const title = expected.length > 1 ? "expected: any of these answers" : "expected answer";
+  return expected.length > 0 && el("div.card.expected", el("div.role", el("b", title)), expected.map((text) => el("div.text", text)));
 }
 
 function rewardList(episode) {
@@ -153,5 +158,5 @@ function groupView(episodes, shown, view, trained) {
   const { top, body } = layout(episodes, view, trained);
   const isShared = ([name, text]) => episodes.every((episode) => episode.extra.some((field) => field[0] === name && field[1] === text));
   const cards = shown.map((episode) => episodeCard(episode, body(episode), episode.extra.filter((field) => !isShared(field))));
-  return [top, extraBlock("extra", episodes[0].extra.filter(isShared)), el("div.side-by-side", cards)];
+  return [top, expectedBlock(episodes), extraBlock("extra", episodes[0].extra.filter(isShared)), el("div.side-by-side", cards)];
 }

@@ -21,8 +21,6 @@ from mtgrpo_jax.report.token_text import TokenText
 
 logger = logging.getLogger(__name__)
 
-QUESTION_LENGTH = 200  # characters, for the lists and the task filter
-
 
 class StoredGroup(NamedTuple):
     step: int
@@ -61,7 +59,7 @@ def packed_group(stored: StoredGroup, phase: str, tokens: TokenText | None, only
             "number": records[0]["group"],
             "task": str(records[0]["task_id"]),
             "source": only_source if records[0]["source"] is None else _text(records[0]["source"]),
-            "question": next(filter(None, map(question_of, records)), "")[:QUESTION_LENGTH],
+            "question": next(filter(None, map(question_of, records)), ""),
             "results": [[_outcome(record), record["end_reason"]] for record in records],
             "packed": base64.b64encode(zlib.compress(json.dumps(episodes, separators=(",", ":")).encode())).decode(),
         }
@@ -89,6 +87,7 @@ def _episode(record: Line, tokens: TokenText | None) -> dict[str, Any]:
     return first | {
         "branches": branches,
         "answer": _text(record["answer"]),
+        "expected": list(map(_text, record["expected_answers"] or ())),
         "reward": record["reward"],
         "rewards": list(record["rewards"].items()),
         "turnRewards": record["turn_rewards"],

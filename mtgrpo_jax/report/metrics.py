@@ -53,6 +53,7 @@ _LAYOUT = [
 ]
 _SHARES = ("success_rate*", "groups/no_signal", "tools/error_share", "end/*", "clipped", "speed/utilisation")
 _OF_A_SOURCE = re.compile(r"sources/(?P<source>.+)/(?P<metric>success_rate|reward|episodes)", re.DOTALL)
+_TOTALS = {"success_rate": "success_rate", "reward": "reward/mean", "episodes": "episodes"}  # of a source's figures
 _HIDDEN_IF_ZERO = ("errors", "unplayed", "end/", "branches/mean", "tasks/retired")
 _SFT_SHOWN = ("loss", "entropy", "grad_norm")
 _LABELS = {"sft": "SFT", "grpo": "training", "eval": "held-out"}
@@ -87,6 +88,21 @@ def read_metrics(workdir: Path) -> Phases:
         if "step" in numbers and str(line.get("phase")) in steps:
             steps[line["phase"]][numbers["step"]] = numbers
     return {phase: [lines[step] for step in sorted(lines)] for phase, lines in steps.items()}
+
+
+def with_lone_sources(phases: Phases, source_at: Callable[[str, int], str | None]) -> Phases:
+    """A step with one source has no figures by source. Where other steps have some, it gets its totals as those."""
+
+    def has_sources(line: Line) -> bool:
+        return any(map(_OF_A_SOURCE.fullmatch, line))
+
+    def completed(phase: str, line: Line) -> Line:
+        if has_sources(line) or not (source := source_at(phase, line["step"])):
+            return line
+        return line | {f"sources/{source}/{part}": line[name] for part, name in _TOTALS.items() if name in line}
+
+    mixed = [phase for phase, lines in phases.items() if any(map(has_sources, lines))]
+    return phases | {phase: [completed(phase, line) for line in phases[phase]] for phase in mixed}
 
 
 def headlines(phases: Phases, outcomes: Callable[[int], Outcomes]) -> list[dict[str, Any]]:

@@ -24,10 +24,11 @@ from mtgrpo_jax.report.metrics import (
     source_rows,
     time_spent,
     turn_reward_names,
+    with_lone_sources,
 )
 from mtgrpo_jax.report.scoring_log import ScoringLog, setting_changes
 from mtgrpo_jax.report.selection import as_json, select_episodes
-from mtgrpo_jax.report.tasks import held_out_outcomes, unsolved_tasks
+from mtgrpo_jax.report.tasks import first_source, held_out_outcomes, unsolved_tasks
 from mtgrpo_jax.system.files import write_text
 
 REPORT_FORMAT = 2
@@ -60,7 +61,8 @@ def _gather(workdir: Path) -> dict[str, Any]:
     settings = read_config(workdir / "config.json") if (workdir / "config.json").is_file() else {}
     if settings and "model.name" not in settings:
         raise UserError(f"{workdir} is not a work folder: its config.json is not a run's.")
-    phases, model = read_metrics(workdir), str(settings.get("model.name", ""))
+    model = str(settings.get("model.name", ""))
+    phases = with_lone_sources(read_metrics(workdir), functools.partial(first_source, workdir))
     totals, unsolved = counts(phases), unsolved_tasks(workdir)
     sources = {phase: tasks["onlySource"] for phase, tasks in unsolved["phases"].items()}
     if stored_failures_without_a_rule(settings, itertools.chain(*phases.values())):

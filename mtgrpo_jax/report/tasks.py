@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mtgrpo_jax.old_formats import upgrade_episode
-from mtgrpo_jax.report.groups import QUESTION_LENGTH, question_of
+from mtgrpo_jax.report.groups import question_of
 from mtgrpo_jax.report.intervals import Outcomes
 from mtgrpo_jax.report.metrics import Line, parsed
 from mtgrpo_jax.report.selection import files_by_phase
 
 MAX_READ_BYTES = 10_000_000_000  # of episode files, from the newest step backwards
+QUESTION_LENGTH = 200  # characters, in the list of unsolved tasks
 MAX_LISTED = 500  # unsolved tasks of each phase
 
 _TaskKey = tuple[str | None, str, str | None]  # the source, the id and the digest
@@ -46,6 +47,12 @@ def held_out_outcomes(workdir: Path, step: int) -> Outcomes:
         if attempt.success is not None:
             by_task[attempt.group].append(attempt.success)
     return by_task
+
+
+def first_source(workdir: Path, phase: str, step: int) -> str | None:
+    """The source of that step's first stored episode."""
+    path = workdir / ("eval" if phase == "eval" else "episodes") / f"step_{step:06d}.jsonl"
+    return next((attempt.source for attempt in map(_attempt, file_lines(path)) if attempt), None)
 
 
 def held_out_questions(workdir: Path, step: int) -> dict[int, tuple[str, str]]:

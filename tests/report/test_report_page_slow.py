@@ -560,3 +560,64 @@ def test_a_thousand_steps_give_a_small_page_that_opens_quickly(page, tmp_path):
     assert min(openings) < 3  # other tests share the cores
     assert re.search(r"This is a sample.* from \d{2,3} of 1,000 steps", notice)
     expect(page.locator(".episode")).to_have_count(8)
+
+
+def test_the_expected_answer_is_shown_apart_from_the_models(page, tmp_path):
+    record = agent_episode(0, 0, **LOST) | {"expected_answers": ["eight", MARKUP]}
+    show(page, write_run(tmp_path, training={1: [record]}))
+    expect(page.locator(".expected .text")).to_have_text(["eight", MARKUP])
+    expect(page.locator(".episode .answer")).to_have_text("the model's answer7 orders")
+
+
+def test_the_task_filter_searches_the_whole_question(page, tmp_path):
+    messages = [{"role": "user", "content": "Read this. " * 100 + "Who sold the zither?"}, {"role": "assistant"}]
+    show(page, write_run(tmp_path, training={1: [episode("long", 0, messages=messages), episode("short", 1)]}))
+    page.get_by_role("searchbox", name="Task").fill("zither")
+    expect(page.locator("#groups b")).to_have_text(["long"])
+
+
+def test_the_focus_follows_a_link_and_comes_back_with_back(page, programme):
+    page.goto(programme)
+    chart = chart_of(page, "Retired tasks").locator("svg")
+    chart.press("Enter")
+    expect(page.locator("#groups")).to_be_focused()
+    page.go_back()
+    expect(chart).to_be_focused()
+    page.locator(".sources").get_by_role("link", name="sql").press("Enter")
+    expect(page.locator("#groups")).to_be_focused()
+    page.get_by_role("link", name="Time").press("Enter")
+    expect(page.locator("#time")).to_be_focused()
+
+
+def test_the_keyboard_picks_a_held_out_point_where_a_step_has_both_kinds(page, programme):
+    page.goto(programme)
+    chart = chart_of(page, "Success").locator("svg")
+    chart.press("End")
+    expect(page.locator("#tip")).to_contain_text("Enter shows the training episodes")
+    chart.press("ArrowDown")
+    expect(page.locator("#tip")).to_contain_text("Enter shows the held-out episodes")
+    chart.press("Enter")
+    expect(page.locator("#group-title")).to_contain_text("step 500 · held-out")
+
+
+def test_the_second_click_of_a_double_click_selects_no_group(page, programme):
+    page.goto(programme)
+    page.mouse.click(*centre(page.locator(".sources").get_by_role("link", name="sql")))
+    expect(page.locator("#group-title")).to_contain_text("step 500")
+    stray = centre(page.locator("#groups [role=option]").nth(2))  # where the jump has brought it under the pointer
+    page.mouse.move(*stray)
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    expect(page.locator("#groups [role=option]").first).to_have_attribute("aria-selected", "true")
+    page.mouse.click(*stray)
+    expect(page.locator("#groups [role=option]").nth(2)).to_have_attribute("aria-selected", "true")
+
+
+def test_a_sources_row_goes_on_once_it_is_the_only_source(page, tmp_path):
+    totals = {"phase": "grpo", "episodes": 4, "success_rate": 0.75, "reward/mean": 0.75}
+    figures = {"success_rate": 0.25, "reward": 0.25, "episodes": 2}
+    by_source = {f"sources/{name}/{figure}": value for name in ("chat", "sql") for figure, value in figures.items()}
+    metrics = [totals | by_source | {"step": 1}, totals | {"step": 2}]
+    show(page, write_run(tmp_path, metrics, {2: [episode() | {"source": "sql"}]}))
+    sql = page.locator(".sources tr").filter(has_text="sql")
+    expect(sql.locator("td")).to_have_text(["sql", "training", "6", "25% → 75%", "0.25 → 0.75"])
