@@ -12,7 +12,7 @@ import pytest
 from agent_bench import ask, call_text, play
 from episode_bench import TASK
 
-from mtgrpo_jax.agents.endpoint import limits
+from mtgrpo_jax.agents.endpoint import limits, server
 from mtgrpo_jax.rollout import rewards
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
@@ -77,6 +77,22 @@ def test_an_agent_that_retries_a_refusal_is_ended_and_scored(settings, on_refusa
     episode = play(looping("1 " * 999, on_refusal), call_text("add"), **settings)
     assert (episode.end_reason, episode.reward, episode.answer) == (*settings, 0, "")
     assert episode.calls[0].result == "1 " * 999 and "was ended" in episode.notes["agent"]
+
+
+def test_an_agent_that_retries_a_request_that_is_too_large_to_be_read_is_ended_too(monkeypatch):
+    monkeypatch.setattr(server, "MAX_REQUEST_BYTES", 2000)
+
+    def agent(task, endpoint):
+        ask(endpoint, task.messages)
+        for _ in range(500):
+            try:
+                ask(endpoint, [{"role": "user", "content": "x" * 3000}])
+            except urllib.error.HTTPError as error:
+                if error.code != 413:
+                    raise
+
+    episode = play(agent, "hello")
+    assert episode.end_reason == "max_episode_tokens" and "was ended" in episode.notes["agent"]
 
 
 RETRYING = """

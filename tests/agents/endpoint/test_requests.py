@@ -2,14 +2,18 @@
 
 import copy
 import json
+import random
 
 import pytest
 from served_endpoint import ASK, CHAT, MESSAGES, RESPONSES, ROUTES, Served, asking, calling
 
+from mtgrpo_jax.agents.endpoint import exchange as exchanges
 from mtgrpo_jax.agents.endpoint.calls import Completion, Refusal
 from mtgrpo_jax.agents.endpoint.chat_completions import ChatCompletion
 from mtgrpo_jax.agents.endpoint.exchange import Answer
+from mtgrpo_jax.agents.endpoint.fields import MAX_ENTRIES
 from mtgrpo_jax.agents.endpoint.messages import AnthropicMessage
+from mtgrpo_jax.agents.endpoint.repeats import Repeats
 from mtgrpo_jax.agents.endpoint.responses import Response
 from mtgrpo_jax.agents.endpoint.server import MAX_REQUEST_BYTES
 from mtgrpo_jax.agents.endpoint.store import ResponseStore
@@ -238,6 +242,55 @@ def test_half_a_surrogate_pair_is_replaced_and_a_whole_one_is_kept():
     assert user["content"] == "😀 \ufffd" and assistant["tool_calls"][0]["function"]["arguments"] == {"x": "\ufffd"}
     assert "surrogate" in notices[0]
     assert read(CHAT, asking(CHAT, [says("user", "😀 \\ud83d")])).call.messages[0]["content"] == "😀 \\ud83d"
+
+
+class NoRepeats(Repeats):
+    def read(self, raw, parse):
+        return None
+
+
+def outcome(route, raw, repeats):
+    try:
+        return FORMS[route](raw, "tiny", ResponseStore(), print, repeats=repeats).call
+    except Refusal as refusal:
+        return str(refusal)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_request_is_read_alike_whatever_came_before_it(route):
+    rng, repeats, count, calls = random.Random(0), Repeats(), 1, []
+    conversation = [*CONVERSATIONS[route], says("assistant", "é 😀"), says("user", "\u4e2d")] * 3
+    for _ in range(400):
+        count = count % len(conversation) + 1 if rng.random() < 0.9 else rng.randrange(len(conversation))
+        items = conversation[:count]
+        if items and rng.random() < 0.2:
+            items[rng.randrange(count)] = rng.choice(conversation)
+        tools, system = TOOLS[route][: rng.choice([0, 1, 2, 2, 2])], rng.choice(["A"] * 9 + ["B"])
+        body = asking(route, items, tools=tools, system=system, instructions=system)
+        raw = json.dumps(body, ensure_ascii=False, indent=rng.choice([None] * 9 + [1])).encode()
+        if rng.random() < 0.15:
+            at = rng.randrange(len(raw) + 1)
+            raw = raw[:at] + rng.choice([b"", b",", b"]", b"1", b"\xff"]) + raw[at + 1 :]
+        calls.append((outcome(route, raw, repeats), outcome(route, raw, NoRepeats())))
+    assert all(ours == plain for ours, plain in calls)  # only now, since a later request must not change a call
+    assert 100 < sum(not isinstance(plain, str) for _, plain in calls) < 400
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_tools_and_messages_that_a_key_sends_again_are_not_read_again(route, monkeypatch):
+    parsed, parse_json, repeats, calls = [], exchanges.parse_json, Repeats(), []
+    monkeypatch.setattr(exchanges, "parse_json", lambda text, *rest: parsed.append(text) or parse_json(text, *rest))
+    for count in (5, 6):
+        items = [says("assistant" if n % 2 else "user", f"Text {n}.") for n in range(2 * count + 1)]
+        calls.append(outcome(route, json.dumps(asking(route, items, tools=TOOLS[route])).encode(), repeats))
+    assert "".join(parsed).count("Text") == 13
+    assert calls[0].tools is calls[1].tools and calls[0].messages[5] is calls[1].messages[5]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_vast_number_of_tiny_items_is_refused_before_any_is_read(route):
+    with pytest.raises(Refusal, match=f"at most {MAX_ENTRIES} entries"):
+        read(route, asking(route, [{}] * (MAX_ENTRIES + 1)))
 
 
 def stored_response(store, items, **fields):
