@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import os
 import pkgutil
 import resource
@@ -28,6 +29,7 @@ SIZES = {"small": Size(episodes=16, turns=4, tokens=4_000), "real": Size(episode
 
 def run_part(function: str, size: Size, checkout: str) -> Figures:
     """Calls `module:function`. This process and its children take the package from `checkout`."""
+    gc.set_threshold(50_000)  # as the commands do
     sys.path.insert(0, checkout)
     os.environ["PYTHONPATH"] = os.pathsep.join([checkout, str(Path(__file__).resolve().parents[2])])
     return pkgutil.resolve_name(function)(size)

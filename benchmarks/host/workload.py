@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import gc
 import json
 import random
 from collections.abc import Sequence
@@ -29,7 +28,6 @@ class Workload:
     """All that can be made before the clock starts."""
 
     def __init__(self, size: Size, tools: int) -> None:
-        gc.set_threshold(50_000)  # as the commands do
         self.size = size
         self.tokenizer: Any = AutoTokenizer.from_pretrained(TOKENIZER)
         self.schemas = texts.tool_schemas(tools)

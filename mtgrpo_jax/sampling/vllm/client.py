@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -13,12 +12,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
+import orjson
+from pydantic_core import from_json
 
 from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.sampling.protocol import Sampling
 
 _GENERATE = "/inference/v1/generate"
 _CONNECT_SECONDS = 30
+_AS_JSON_DOES = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY  # numbers as keys, and NumPy's floats
 _UNIX = "unix:"
 _LONGEST_SOCKET = 107  # bytes of its path
 _NEEDS = {
@@ -227,7 +229,7 @@ class Client:
     async def _json(self, method: str, route: str, body: Any = None) -> Any:
         text = await self._call(method, route, body)
         try:
-            return json.loads(text)
+            return from_json(text)  # unlike orjson, it reads the -Infinity that Python writes
         except ValueError:
             raise RunStopped(f"{self.url} is no vLLM server: its answer to {route} is not JSON.") from None
 
@@ -236,7 +238,9 @@ class Client:
         headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
         socket = self.url.removeprefix(_UNIX) if self.url.startswith(_UNIX) else None
         origin = "http://localhost" if socket else self.url
-        response = await exchange(method, origin + route, seconds, socket, json=body, headers=headers)
+        content = None if body is None else orjson.dumps(body, option=_AS_JSON_DOES)
+        headers |= {"Content-Type": "application/json"} if content else {}
+        response = await exchange(method, origin + route, seconds, socket, content=content, headers=headers)
         status, text = response.status_code, response.text
         if status == 200:
             return text
@@ -252,5 +256,5 @@ class Client:
 
 def _message(text: str) -> str:
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        text = str(json.loads(text)["error"]["message"])
+        text = str(from_json(text)["error"]["message"])
     return " ".join(text.split())[:400].removesuffix(".")
