@@ -65,8 +65,9 @@ class CommandAgent:
         self.why_no_call += confinement.advice
 
     async def run(self, task: Task, endpoint: AgentEndpoint, output: Output) -> str | None:
-        line = {"id": task.id, "messages": task.messages, "extra": task.extra}
-        process = _Process(json.dumps(line, ensure_ascii=False, default=str) + "\n", output)
+        # Claude Code and Codex add their stdin to the prompt, and mini-swe-agent leaves it to the model's commands.
+        takes_prompt = any(PROMPT in word for word in self._command)
+        process = _Process("" if takes_prompt else _as_line(task), output)
         command = _filled(self._command, task, endpoint.folder)
         variables = agent_variables(endpoint, self._allowed_variables)
         if not endpoint.folder:
@@ -111,6 +112,11 @@ class CommandAgent:
         if status:
             raise Crash(f"ended with status {status}.")
         return process.answer.decode(errors="replace").strip() or None
+
+
+def _as_line(task: Task) -> str:
+    line = {"id": task.id, "messages": task.messages, "extra": task.extra}
+    return json.dumps(line, ensure_ascii=False, default=str) + "\n"
 
 
 def _filled(command: list[str], task: Task, folder: Path | None) -> list[str]:
