@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from folder_bench import folder_run, sh, shell_server
+from servers.launch import HERE
 
 from mtgrpo_jax import UserError
 from mtgrpo_jax.agents import find_agent
@@ -22,6 +23,7 @@ line = json.load(link.getresponse())["content"][0]["text"]
 own = helper.WORD + (pathlib.Path(__file__).parent / "." / "prompts" / "system.txt").read_text()
 print(json.dumps([sys.argv[1:], os.getcwd(), own, subprocess.getoutput(line)]))
 """
+SHELL = (HERE / "shell.py").read_text()
 PRIVATE = ("tasks.jsonl", "run/notes", ".env", "hidden_tests/test_a.py", "rewards.py", "home/.ssh/id_rsa")
 
 
@@ -29,9 +31,7 @@ PRIVATE = ("tasks.jsonl", "run/notes", ".env", "hidden_tests/test_a.py", "reward
 def project(tmp_path, monkeypatch):
     tmp_path = tmp_path / "project"  # a name that does not speak of tests
     own = {"agent.py": AGENT, "helper.py": "WORD = 'tea'", "prompts/system.txt": "pot", "notes.txt": "cup"}
-    for name, text in (dict.fromkeys(PRIVATE, "KEY=pelican") | own).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write_all(tmp_path, dict.fromkeys(PRIVATE, "KEY=pelican") | own)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     return tmp_path
@@ -47,7 +47,7 @@ def prying(project):
 def test_an_agent_has_its_prompt_its_own_files_and_the_endpoint_and_nothing_else(project, sandbox):
     prompt = "Fix $(it) `now`; ${episodeFolder} 'please\"\n"
     command = f"{sys.executable} -S ${{workspaceFolder}}/agent.py ${{prompt}} ${{episodeFolder}}"
-    rows = [{"prompt": prompt, "hidden_tests": "pelican"}]
+    rows = [{"prompt": prompt, "hidden_tests": "pelican", "test_patch": "pelican"}]
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         folder_run(project, rows, {"env.agent_command": command, "env.sandbox": sandbox}) as run,
@@ -72,6 +72,57 @@ def test_a_server_that_is_given_the_whole_project_still_cannot_read_what_is_priv
         episode = run.play(sh(f"{prying(inner)}; cat {inner}/notes.txt; cat ~/.ssh/id_rsa 2>/dev/null; ls .."))
     assert episode.calls[0].result == f"cup{episode.folder.name}"
     assert not (inner / "new").exists()
+
+
+def write_all(folder, texts):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def pelicans_in(folder):
+    return f"grep -rl pelican {folder} 2>/dev/null; true"
+
+
+def test_imports_show_what_they_need_and_no_tests_beside_that(project):
+    needed = {
+        "shell.py": "import json, app.main\nfrom lib import (\n    tea,  # hot\n    pot,\n)\n" + SHELL,
+        "app/__init__.py": "",
+        "app/main.py": "from .api_keys import NAME\nfrom app.answers import parse\nfrom . import test_runner",
+        "app/api_keys.py": "from helper import WORD as NAME",
+        "app/answers/__init__.py": "parse = int",
+        "app/test_runner.py": "from . import rewards",
+        "lib/tea.py": "",
+        "lib/pot.py": "",
+        "app/rewards.py": "",
+        "app/solutions.py": "import app.hidden_tests",
+    }
+    private = ("app/hidden_tests/__init__.py", "app/__pycache__/rewards.pyc", "lib/make_data.py", "json/bug/fixed.py")
+    write_all(project, needed | dict.fromkeys(private, "pelican"))
+    server = {"command": sys.executable, "args": ["-S", "shell.py", "${episodeFolder}", "sh"]}
+    with folder_run(project, servers={"shell": server}) as run:
+        assert run.play(sh(f"{pelicans_in(project)}; ls {project}/lib")).calls[0].result == "pot.py\ntea.py"
+
+
+def test_the_home_folder_stays_writable_and_keeps_its_keys_when_it_or_its_parent_is_shown(project):
+    home = project / "home"
+    write_all(home, {"notes.txt": "cup", ".env": "pelican", "data/checks/1.py": "pelican", "data/old/x": "pelican"})
+    for shown, *more in ([home], [project, "~/notes.txt"]):
+        settings = {"env.sandbox_readable": (str(shown), *more)}
+        with folder_run(home / "data", settings=settings, servers={"shell": shell_server()}) as run:
+            episode = run.play(sh(f"{pelicans_in(home)}; echo tea > ~/new; cat ~/new ~/notes.txt"))
+        assert episode.calls[0].result == "tea\ncup" and not (home / "new").exists()
+
+
+def test_a_folder_that_is_shown_hides_the_folders_around_the_tasks_and_the_work_folder(project):
+    inner = project / "inner"
+    write_all(inner, {"notes.txt": "cup", "data/checks/1.py": "pelican", "data/earlier_run/episodes": "pelican"})
+    (link := project / "link").symlink_to(inner)
+    settings = {"env.sandbox_readable": (str(link),)}
+    with folder_run(link / "data", settings=settings, servers={"shell": shell_server()}) as run:
+        assert run.play(sh(f"{pelicans_in(inner)}; cat {link}/notes.txt")).calls[0].result == "cup"
+    with pytest.raises(UserError, match="never shows task files"):
+        folder_run(project, settings={"env.sandbox_readable": ("tasks.jsonl",)}).__enter__()
 
 
 @pytest.mark.parametrize("is_allowed", [False, True])

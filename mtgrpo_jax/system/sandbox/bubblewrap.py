@@ -66,28 +66,31 @@ class Sandbox:
                 words.append("--share-net")
             mounts, sealing = self._layout
             own = ["--bind", str(writable), str(writable)] if writable else []
-            place = ["--chdir", str(cwd)]
-            if not (writable and cwd.is_relative_to(writable)):  # there, the model may have put a link on the way
-                place += ["--dir", str(cwd)]
+            if writable and cwd.is_relative_to(writable):  # there, the model may have put a link on the way
+                place = ["--chdir", str(cwd)]
+            else:
+                place = ["--dir", os.path.realpath(cwd), "--chdir", os.path.realpath(cwd)]
             yield Launch([*words, *mounts, *own, *place, *sealing, "--", *command], [rules.fileno()])
 
     @functools.cached_property
     def _layout(self) -> tuple[list[str], list[str]]:
         """The words that make the file system, and those that then make its empty folders read-only."""
         links: dict[Path, str] = {}
-        shown = {real for path in self.readable if (real := _resolved(path, links)).exists()}
-        hidden = {real for path in self.hidden if (real := Path(os.path.realpath(path))).exists()}
+        shown = {real for path in self.readable if os.path.exists(real := _resolved(path, links))}
+        hidden = {real for path in self.hidden if os.path.exists(real := Path(os.path.realpath(path)))}
         shown -= hidden
         scratch = {Path("/tmp"), *(_resolved(path, links) for path in self.scratch)} - {Path("/")}
+        covered = hidden | scratch
 
         def is_in_view(path: Path) -> bool:
-            """Whether it lies in a folder that is shown, and in no hidden part of that."""
-            return next((parent in shown for parent in path.parents if parent in shown or parent in hidden), False)
+            """Whether it lies in a folder that is shown, and in no part of that which is covered."""
+            nearest = next((parent for parent in path.parents if parent in shown or parent in covered), None)
+            return nearest is not None and nearest not in covered
 
         mounts = {path: ["--ro-bind", path, path] for path in shown if not is_in_view(path)}
         mounts |= {path: ["--symlink", target, path] for path, target in links.items() if not is_in_view(path)}
         sealed = [Path("/")]
-        for path in hidden:
+        for path in hidden - scratch:
             holds_a_mount = any(path in each.parents for each in shown)
             if path.is_dir() and (is_in_view(path) or holds_a_mount):
                 mounts[path] = ["--tmpfs", path]

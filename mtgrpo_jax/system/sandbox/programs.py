@@ -59,7 +59,7 @@ class Confinement:
         paths = ReadablePaths(private, variables)
         paths.add_command([PYTHON, sys.executable, *command], cwd)
         for path in rules.readable:
-            paths.add(path, may_hold_keys=True)
+            paths.allow(path)
         self._sandbox = Sandbox(
             readable={*paths.shown, Path(launcher.__file__)},
             hidden=paths.hidden,

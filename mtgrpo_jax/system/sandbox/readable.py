@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.system.masking import name_words
 from mtgrpo_jax.system.sandbox.installations import editable_projects, installation_of, on_search_path, system_paths
 
@@ -18,7 +19,7 @@ SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh")
 _LONGEST_SCRIPT = 2**20  # bytes that are searched
 _MOST_MODULES = 2000  # of one package, that are searched for imports
 _PRIVATE_WORD = re.compile(r"hidden|(test|solution|answer|reward|secret|credential|key)s?|pem")
-_PYTHON_IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+\.*(\w+)|(?:from[ \t]+\.+[ \t]+)?import[ \t]+([\w., ]+))", re.M)
+_PYTHON_IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]*(\([^)]*|[ \t].*)", re.M)
 _JAVASCRIPT_IMPORT = re.compile(r"""(?:from|import|require)\s*\(?["'](\.\.?/[^"'\n\0]{1,200})["']""")
 _QUOTED_NAME = re.compile(r"""(?<=["'/])[\w.-]+""")
 _PATH_IN_TEXT = re.compile(r"""[^\s"'=;,()<>|&]+""")
@@ -26,7 +27,7 @@ _PATH_IN_TEXT = re.compile(r"""[^\s"'=;,()<>|&]+""")
 
 def is_among_keys(path: Path) -> bool:
     """Whether it is the home folder, holds that, or lies where programs keep logins, such as ~/.ssh and ~/.aws."""
-    home = Path(os.path.realpath(os.path.expanduser("~")))
+    home = _home()
     in_dot_folder = home in path.parents and path.relative_to(home).parts[0].startswith(".")
     return home.is_relative_to(path) or in_dot_folder or path.name.startswith(".env")
 
@@ -37,23 +38,25 @@ class ReadablePaths:
     def __init__(self, private: Collection[Path], variables: Mapping[str, str]) -> None:
         self.shown = set(system_paths())
         self._private = {Path(os.path.realpath(path)) for path in private}
-        self._private_by_name: set[Path] = set()
+        self._hidden_unless_named: set[Path] = set()
         self._search_path = variables.get("PATH", os.defpath)
-        self._import_folders = _folders_in(variables.get("PYTHONPATH", ""))
+        python_path = _folders_in(variables.get("PYTHONPATH", ""))
+        self.shown.update(folder for folder in python_path if any(folder.glob("*.dist-info")))  # pip install --target
+        self._import_folders = set(python_path) - self.shown
         self._installed(list(on_search_path(self._search_path)))
         libraries = _folders_in(variables.get("LD_LIBRARY_PATH", "")) + _folders_in(variables.get("NODE_PATH", ""))
         self.shown.update(path for path in libraries if path.name in ("lib", "lib64", "node_modules"))
-        self.shown.update(folder for folder in self._import_folders if any(folder.glob("*.dist-info")))
 
     @property
     def hidden(self) -> set[Path]:
-        return self._private | (self._private_by_name - self.shown)
+        return self._private | (self._hidden_unless_named - self.shown)
 
     def add_command(self, command: Sequence[str], cwd: Path | None) -> None:
         """Adds what the user's command needs. Without `cwd`, its relative paths are in the episode's folder."""
         for before, word in itertools.pairwise(["", *command]):
             if before == "-m":
-                self._module(word.partition(".")[0], [cwd] if cwd else [])
+                self._import_folders.update([cwd] if cwd else [])
+                self._python_imports(f"import {word}", Path())
             # A word may be a path with spaces, an option with its value, or a whole line for a shell.
             for text in dict.fromkeys([word, word.partition("=")[2], *_PATH_IN_TEXT.findall(word)]):
                 if text and "/" not in text and (program := shutil.which(text, path=self._search_path)):
@@ -61,26 +64,50 @@ class ReadablePaths:
                 if text and (cwd or text.startswith("/")):
                     self.add((cwd or Path()) / text)
 
-    def add(self, path: Path, *, may_hold_keys: bool = False) -> None:
-        """Adds a file or a folder that the user has named, if it exists and is not private."""
+    def add(self, path: Path) -> None:
+        """Adds a file or a folder that a command or a script names, if it exists and is not private."""
         real = Path(os.path.realpath(path))
-        is_file = os.path.isfile(real)
-        if is_file and (real.suffix in SCRIPTS or os.access(real, os.X_OK)):
-            self._program(Path(os.path.abspath(path)))
-        elif (is_file or os.path.isdir(real)) and not self._is_refused(real, may_hold_keys):
-            self.shown.add(path)
-            if not is_file and os.access(real, os.R_OK):
-                self._private_by_name.update(entry for entry in real.iterdir() if _has_private_name(entry))
+        is_private = _is_the_machines(real) or is_among_keys(real) or self._private & {real, *real.parents}
+        if _is_program(real) or not is_private:
+            self._show(path)
 
-    def _is_refused(self, real: Path, may_hold_keys: bool = False) -> bool:
-        is_systems = real.parts[1:2] in [(), ("proc",), ("dev",)] or Path(tempfile.gettempdir()).is_relative_to(real)
-        is_private = not self._private.isdisjoint([real, *real.parents])
-        return is_systems or is_private or (is_among_keys(real) and not may_hold_keys)
+    def allow(self, path: Path) -> None:
+        """Adds a path of `env.sandbox_readable`, which may lie among the user's keys or in a private folder."""
+        real = Path(os.path.realpath(path))
+        if real in self._private or _is_the_machines(real):
+            raise UserError(
+                f"env.sandbox_readable names {path}, but the sandbox never shows task files, the server file, the work "
+                "folder, /dev, /proc, or a folder that holds TMPDIR. Name only the files that a program needs."
+            )
+        if real == _home():  # which stays a folder that programs can write in
+            for entry in set(real.iterdir()) - self._private_entries(real):
+                self.add(entry)
+        else:
+            self._show(path)
+
+    def _show(self, path: Path) -> None:
+        real = Path(os.path.realpath(path))
+        if _is_program(real):
+            self._program(Path(os.path.abspath(path)))
+        elif os.path.isfile(real):
+            self.shown.add(path)
+        elif os.path.isdir(real):
+            self.shown.update([path, real])
+            self._hidden_unless_named |= self._private_entries(real)
+
+    def _private_entries(self, folder: Path) -> set[Path]:
+        """The entries with a private name, and the folders around private paths, unless those are Python packages.
+
+        Hidden tests often lie beside a task file, and other runs' episodes beside the work folder.
+        """
+        by_name = {entry for entry in folder.glob("*") if _has_private_name(entry)}
+        around = {path.parent for path in self._private if folder in path.parent.parents}
+        return by_name | {path for path in around if not _is_package(path)}
 
     def _installed(self, paths: list[Path]) -> None:
         for path in paths:
             if path.name == "lib" and path not in self.shown:
-                self._import_folders += editable_projects(path)
+                self._import_folders.update(editable_projects(path))
             self.shown.add(path)
 
     def _program(self, path: Path) -> None:
@@ -93,26 +120,34 @@ class ReadablePaths:
         if text.startswith("#!"):
             self.add_command(text[2:].partition("\n")[0].split(), None)
         is_installed = "node_modules" in real.parts or real.parent.name in ("bin", "sbin")
-        self._python_imports(text, [] if is_installed else [real.parent])
         if text and not is_installed:
+            self._import_folders.add(real.parent)
             self._javascript_imports(real, text)
             self._named_neighbours(real.parent, set(_QUOTED_NAME.findall(text)))
+        self._python_imports(text, real.parent)
 
-    def _python_imports(self, text: str, folders: list[Path]) -> None:
-        for package, modules in _PYTHON_IMPORT.findall(text):
-            for name in re.findall(r"(?:^|,) *(\w+)", package or modules):
-                self._module(name, folders)
+    def _python_imports(self, text: str, here: Path) -> None:
+        """`here` is where the text's relative imports start."""
+        nearby = [here, here.parent] if _is_package(here.parent) else [here]
+        for name in _imported_names(text):
+            for folder in nearby if name.startswith(".") else list(self._import_folders):
+                self._module(name.lstrip("."), folder)
 
-    def _module(self, name: str, folders: list[Path]) -> None:
-        for folder in [*folders, *self._import_folders] if name.isidentifier() else ():
-            if os.path.isfile(module := folder / f"{name}.py"):
-                self._program(module)
-            if (package := folder / name) in self.shown or not os.path.isdir(package):
-                continue
-            if modules := list(itertools.islice(package.rglob("*.py"), _MOST_MODULES)):
-                self.shown.add(package)
-                self._private_by_name.update(package.resolve().glob(".*"))
-                self._python_imports("\n".join(map(_text_of, modules)), folders)
+    def _module(self, dotted_name: str, folder: Path) -> None:
+        name, _, inner = dotted_name.partition(".")
+        if not name.isidentifier():
+            return
+        if os.path.isfile(module := folder / f"{name}.py"):
+            self._program(module)
+        is_package = _is_package(package := folder / name)
+        if is_package and package not in self.shown:
+            self._show(package)
+            modules = itertools.islice(package.rglob("*.py"), _MOST_MODULES)
+            public = (each for each in modules if not _has_private_name(package / each.relative_to(package).parts[0]))
+            self._python_imports("\n".join(map(_text_of, public)), package)
+        # A folder without __init__.py may only share a library's name, as `datasets` does, so it is not shown whole.
+        if inner and (not is_package or _has_private_name(package / inner.partition(".")[0])):
+            self._module(inner, package)
 
     def _javascript_imports(self, script: Path, text: str) -> None:
         if script.suffix in (".py", ".sh"):
@@ -132,10 +167,38 @@ class ReadablePaths:
                 self._named_neighbours(entry, names - {entry.name})
 
 
+def _home() -> Path:
+    return Path(os.path.realpath(os.path.expanduser("~")))
+
+
+def _is_program(path: Path) -> bool:
+    if not os.path.isfile(path) or path.name.startswith(".env"):  # on a disk from Windows, all files are executable
+        return False
+    return path.suffix in SCRIPTS or os.access(path, os.X_OK)
+
+
+def _is_package(folder: Path) -> bool:
+    return os.path.isfile(folder / "__init__.py")
+
+
+def _is_the_machines(path: Path) -> bool:
+    """Whether showing it would also show other programs' devices, processes or temporary files."""
+    return path.parts[1:2] in [(), ("proc",), ("dev",)] or Path(tempfile.gettempdir()).is_relative_to(path)
+
+
 def _has_private_name(path: Path) -> bool:
-    is_environment = os.path.isfile(path / "pyvenv.cfg")
-    says_so = path.name.startswith(".") or any(map(_PRIVATE_WORD.fullmatch, name_words(path.name)))
-    return says_so and not is_environment
+    """`__pycache__` counts, since it has a copy of each private module beside it."""
+    says_so = path.name.startswith((".", "__pycache__")) or any(map(_PRIVATE_WORD.fullmatch, name_words(path.name)))
+    return says_so and not os.path.isfile(path / "pyvenv.cfg")
+
+
+def _imported_names(text: str) -> set[str]:
+    """`from a.b import c, d` gives a.b.c and a.b.d. A relative import starts with a dot."""
+    return {
+        f"{package}.{name}" if package else name
+        for package, names in _PYTHON_IMPORT.findall(text)
+        for name in re.findall(r"(?:^|[,(])\s*([\w.*]+)", re.sub("#.*", "", names))
+    }
 
 
 def _folders_in(search_path: str) -> list[Path]:
