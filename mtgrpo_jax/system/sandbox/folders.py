@@ -33,6 +33,7 @@ class EpisodeFolders:
         self.private: set[Path] = set()
         self.example: Files = {}
         self.beside_tasks: dict[str, Path] = {}  # the folder of each source's task file
+        self.beside_origins: dict[str, Path] = {}  # likewise, of the sources that screened tasks came from
         self._numbers = itertools.count(1)
         self._open: dict[Path, EpisodeFolder] = {}
         self._stack = contextlib.AsyncExitStack()
