@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from mtgrpo_jax.model import context
-from mtgrpo_jax.model.array_types import Array, Int
-from mtgrpo_jax.model.decoder import Attend, Heads
+from mtgrpo_jax.model.array_types import Array, Heads, Int
+from mtgrpo_jax.model.decoder import Attend
 from mtgrpo_jax.model.kernels.blockwise import Window, tree_attention
 from mtgrpo_jax.model.kernels.chain_attention import chain_attention
 from mtgrpo_jax.model.spec import ModelSpec

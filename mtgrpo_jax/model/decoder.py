@@ -15,13 +15,13 @@ import jax.numpy as jnp
 from flax import nnx, traverse_util
 from jax.ad_checkpoint import checkpoint_name
 
-from mtgrpo_jax.model.array_types import Array, Float, Int
+from mtgrpo_jax.model.array_types import Array, Float, Heads, Hidden, Int
 from mtgrpo_jax.model.delta_net import DeltaNet, Recurrence
 from mtgrpo_jax.model.experts import Mixture
 from mtgrpo_jax.model.kernels import ATTENDED, COSTLY
-from mtgrpo_jax.model.linear import Dropout, Hidden, Linear, Mlp, parameter, project_together
+from mtgrpo_jax.model.linear import Dropout, Linear, Mlp, parameter, project_together
 from mtgrpo_jax.model.norm import RmsNorm
-from mtgrpo_jax.model.rotary import Heads, normalise_and_rotate, rotate
+from mtgrpo_jax.model.rotary import normalise_and_rotate, rotate
 from mtgrpo_jax.model.spec import KEPT_IN_FLOAT32, ModelSpec, Weights
 
 _LAYER_INPUT = "layer input"

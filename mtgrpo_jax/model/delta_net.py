@@ -16,12 +16,12 @@ from jax.sharding import PartitionSpec as P
 
 from mtgrpo_jax.model import context
 from mtgrpo_jax.model.architecture import Recurrent
-from mtgrpo_jax.model.array_types import Array, Float, Int
+from mtgrpo_jax.model.array_types import Array, Float, Hidden, Int
 from mtgrpo_jax.model.chunks import Chunks
 from mtgrpo_jax.model.kernels.delta_rule import delta_rule
 from mtgrpo_jax.model.kernels.delta_schedule import CHUNK as CHUNK
 from mtgrpo_jax.model.kernels.delta_schedule import Schedule, tree_schedule
-from mtgrpo_jax.model.linear import Dropout, Hidden, Linear, parameter, project_together
+from mtgrpo_jax.model.linear import Dropout, Linear, parameter, project_together
 from mtgrpo_jax.model.norm import RmsNorm, normalised
 from mtgrpo_jax.model.spec import ModelSpec
 

@@ -11,15 +11,13 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
-from mtgrpo_jax.model.array_types import Array, Float
+from mtgrpo_jax.model.array_types import Array, Hidden
 from mtgrpo_jax.model.kernels import COSTLY, cpu_gradients
 from mtgrpo_jax.model.kernels.adapted_products import Adapted, adapted_products
 from mtgrpo_jax.model.kernels.products import product, product_onto
 from mtgrpo_jax.model.quantised import packed_shapes, unpack
 from mtgrpo_jax.model.sharding import Axes
 from mtgrpo_jax.model.spec import ModelSpec
-
-Hidden = Float[Array, "trees nodes channels"]
 
 
 class Dropout(NamedTuple):

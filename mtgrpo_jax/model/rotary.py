@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from mtgrpo_jax.model.array_types import Array, Float
+from mtgrpo_jax.model.array_types import Array, Heads
 from mtgrpo_jax.model.kernels import COSTLY
 from mtgrpo_jax.model.norm import RmsNorm, inverse_rms
-
-Heads = Float[Array, "trees nodes heads head_dim"]
 
 
 def rotate(x: Heads, cos: Array, sin: Array) -> Heads:

@@ -11,11 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from mtgrpo_jax.model.array_types import Array, Float
+from mtgrpo_jax.model.array_types import Array, Float, Hidden
 from mtgrpo_jax.model.kernels import COSTLY
 from mtgrpo_jax.model.kernels.products import product, product_onto
-
-Hidden = Float[Array, "trees nodes channels"]
 
 
 class Adapted(NamedTuple):

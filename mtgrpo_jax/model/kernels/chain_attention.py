@@ -9,10 +9,8 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from mtgrpo_jax.model.array_types import Array, Float
+from mtgrpo_jax.model.array_types import Heads
 from mtgrpo_jax.model.kernels import ATTENDED
-
-Heads = Float[Array, "trees nodes heads head_dim"]
 
 
 def _causal(implementation: Any, q: Heads, k: Heads, v: Heads) -> Heads:

@@ -2,10 +2,8 @@
 
 import jax
 
-from mtgrpo_jax.model.array_types import Array, Float
+from mtgrpo_jax.model.array_types import Array, Hidden
 from mtgrpo_jax.model.kernels.products import column_dot, product, row_dot
-
-Hidden = Float[Array, "trees nodes channels"]
 
 MERGED_FROM = 512  # tokens; with fewer, adding an adapter to its matrix costs more than adding its result to theirs
 

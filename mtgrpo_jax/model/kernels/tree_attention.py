@@ -15,11 +15,9 @@ import triton
 import triton.language as tl
 from jax.ad_checkpoint import checkpoint_name
 
-from mtgrpo_jax.model.array_types import Array, Float, Int
+from mtgrpo_jax.model.array_types import Array, Float, Heads, Int
 from mtgrpo_jax.model.kernels import ATTENDED
 from mtgrpo_jax.model.kernels.launch import INTERPRETER, Tiling, launch, padded, shared_bytes
-
-Heads = Float[Array, "trees nodes heads head_dim"]
 
 _LOG2_E = tl.constexpr(math.log2(math.e))  # the kernels' scores and log-sum-exps are in base 2
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mtgrpo_jax.model.array_types import Array, Float, Int, UInt32
-from mtgrpo_jax.model.decoder import Heads, bind
+from mtgrpo_jax.model.array_types import Array, Float, Heads, Int, UInt32
+from mtgrpo_jax.model.decoder import bind
 from mtgrpo_jax.model.delta_net import Recurrence
 from mtgrpo_jax.model.delta_states import States, state_shapes
 from mtgrpo_jax.model.kernels.blockwise import attend_blocks
