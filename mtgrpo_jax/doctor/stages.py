@@ -5,7 +5,6 @@ Each returns what to print under its name, if anything.
 
 import asyncio
 import math
-import os
 import shutil
 import subprocess
 from importlib import metadata
@@ -36,6 +35,7 @@ from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
 from mtgrpo_jax.sampling.vllm.install import find_python
 from mtgrpo_jax.sampling.vllm.launch import machine_obstacles, plan_serving
 from mtgrpo_jax.system.concurrency import BackgroundLoop
+from mtgrpo_jax.system.memory import total_bytes
 from mtgrpo_jax.tools import ToolPool
 
 if TYPE_CHECKING:
@@ -153,7 +153,7 @@ def mesh(plan: "Plan") -> str:
 def memory(plan: "Plan") -> str:
     from mtgrpo_jax.plan.advice import choices, describe, remedies
 
-    limit = plan.jax_limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = plan.jax_limit or total_bytes()
     if plan.machine.card_bytes and not plan.fits:
         raise UserError(describe(plan))
     if plan.total > limit:

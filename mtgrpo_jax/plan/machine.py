@@ -15,6 +15,7 @@ from mtgrpo_jax.model.sharding import Layout, make_layout
 from mtgrpo_jax.plan.trainer import GIB
 from mtgrpo_jax.sampling.vllm.gpus import JAX_DEFAULT, USABLE, Division, SidecarGpus, division, jax_fraction
 from mtgrpo_jax.sampling.vllm.hardware import visible_gpus
+from mtgrpo_jax.system.memory import total_bytes
 
 _CARD_GIB = {"a100-40": 39.4, "a100-80": 79.1, "h100-80": 79.1, "h200-141": 139.7}  # as CUDA reports them
 PINNED_VARIABLE, _PINNED_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64  # XLA's limit on what one GPU offloads
@@ -31,7 +32,7 @@ class Machine:
     jax_share: float | None  # if the user has chosen one
     idle: int | None = None  # of the trainer's devices on each host, left out of its mesh; None until a plan chooses
     surplus: int = 0  # bytes that JAX has here beyond the host with the least, which all hosts plan for
-    host_bytes: int = 0  # a host's memory; 0 if it is not known
+    host_bytes: int = 0  # a host's memory, or its container's; 0 if it is not known
     pinned_bytes: int = _PINNED_GIB * GIB
 
     def divide(self, config: Config) -> Division:
@@ -115,7 +116,7 @@ def found_machine(sidecar: SidecarGpus | None) -> Machine:
         hosts=jax.process_count(),
         sidecar=False,
         jax_share=share,
-        host_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        host_bytes=total_bytes(),
         pinned_bytes=_pinned_bytes(),
     )
     if not (sidecar and sidecar.names):

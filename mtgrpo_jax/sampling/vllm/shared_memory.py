@@ -4,20 +4,19 @@ Each is an anonymous memory file of this process (memfd), and the snapshot's fol
 can follow that link, the size of /dev/shm does not count, and the kernel frees the memory however the process ends.
 """
 
-import contextlib
 import ctypes
 import os
-import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from mtgrpo_jax.system.memory import available_bytes
+
 # Two snapshots are alive at once. A checkpoint on its way to the disk takes about seven times the size of one.
 _LARGEST_SHARE = 0.1
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
-_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 class SharedMemory:
@@ -38,7 +37,7 @@ class SharedMemory:
             folder.mkdir(parents=True)
             for name in names:
                 descriptors.append(self._spare.pop(0) if self._spare else _memory_file())
-                (folder / name).symlink_to((_PROC / "self").resolve() / "fd" / str(descriptors[-1]))
+                (folder / name).symlink_to(Path("/proc/self/fd").resolve() / str(descriptors[-1]))
             subprocess.run(["test", "-r", next(folder.iterdir())], check=True)  # can a child such as vLLM read it?
         except (OSError, subprocess.CalledProcessError):  # some file systems take no links
             shutil.rmtree(folder, ignore_errors=True)
@@ -65,24 +64,3 @@ def _memory_file() -> int:
         raise OSError(ctypes.get_errno(), "memfd_create failed")
     os.fchmod(descriptor, 0o600)
     return descriptor
-
-
-def available_bytes() -> int:
-    """The host's available memory, or less if a container or a job scheduler limits this process."""
-    sizes = [_kibibytes(_PROC / "meminfo", "MemAvailable")]
-    resident = _kibibytes(_PROC / "self" / "status", "VmRSS")
-    for line in (_PROC / "self" / "cgroup").read_text(encoding="utf-8").splitlines():
-        _, controllers, group = line.split(":", 2)
-        root, name = (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
-        if not controllers or "memory" in controllers.split(","):
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                with contextlib.suppress(OSError, ValueError):  # the file is missing, or says "max"
-                    sizes.append(int((root / folder / name).read_bytes()) - resident)
-    return min(sizes)
-
-
-def _kibibytes(path: Path, field: str) -> int:
-    """Returns a field that /proc gives in KiB, as bytes."""
-    found = re.search(rf"^{field}:\s*(\d+)".encode(), path.read_bytes(), re.MULTILINE)
-    return 1024 * int(found[1]) if found else 0

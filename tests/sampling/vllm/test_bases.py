@@ -13,10 +13,12 @@ from tiny_models import make_learner, perturb
 
 from mtgrpo_jax.errors import RunStopped
 from mtgrpo_jax.model.files.export import model_tensors
+from mtgrpo_jax.plan.machine import found_machine
 from mtgrpo_jax.sampling.vllm import shared_memory
 from mtgrpo_jax.sampling.vllm.gpus import SidecarGpus
 from mtgrpo_jax.sampling.vllm.launch import plan_serving
 from mtgrpo_jax.sampling.vllm.snapshots import Snapshots
+from mtgrpo_jax.system import memory
 
 
 def two_snapshots(folder, settings, workdir):
@@ -106,9 +108,11 @@ def test_the_room_in_memory_is_within_a_containers_limit(tmp_path, monkeypatch, 
     for name, text in (files | limits).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(shared_memory, "_PROC", tmp_path)
-    monkeypatch.setattr(shared_memory, "_CGROUPS", tmp_path)
-    assert shared_memory.available_bytes() == wanted
+    monkeypatch.setattr(memory, "_PROC", tmp_path)
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    assert memory.available_bytes() == wanted
+    if groups != "0::/":  # the plan offloads no more than the limit either
+        assert found_machine(None).host_bytes == wanted + 1024
 
 
 def test_a_float32_trainer_keeps_a_small_update_in_the_merge_for_a_bfloat16_server(models, tmp_path):
