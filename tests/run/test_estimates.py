@@ -3,10 +3,10 @@ import statistics
 
 import numpy as np
 import pytest
-from scipy.stats import binomtest
+from scipy.stats import binomtest, ttest_rel
 
 from mtgrpo_jax import Episode, Task
-from mtgrpo_jax.report.intervals import gain, success
+from mtgrpo_jax.report.intervals import gain, reward_gain, success
 from mtgrpo_jax.run.evaluation import outcomes, pass_at
 
 
@@ -48,3 +48,11 @@ def test_tasks_with_one_id_stay_apart_and_an_unscored_episode_has_failed():
     before = outcomes([episode(0, False), episode(1, True), episode(1, False, None), episode(2, None)])
     assert before == {0: [False], 1: [True, False]}
     assert gain(before, outcomes([episode(0, True), episode(1, True)])).value == 0.75
+
+
+def test_the_gain_in_reward_has_students_paired_interval():
+    before, after = np.random.default_rng(0).normal(size=(2, 7, 3))
+    paired = ttest_rel(after.mean(1), before.mean(1)).confidence_interval()
+    found = reward_gain(dict(enumerate(before)), dict(enumerate(after)) | {"new": [9.0]})
+    assert found == pytest.approx((after.mean() - before.mean(), *paired))
+    assert reward_gain({0: [0.0]}, {0: [1.0]}) is None
