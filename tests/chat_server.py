@@ -12,6 +12,11 @@ def completion(text, **choice):
     return {"choices": [{"message": {"content": text}, **choice}], "usage": usage}
 
 
+def without_usage(reply):
+    """For a function from a request to a text, where prompts are long: `completion` would say that they were cut."""
+    return lambda request: (200, {"choices": completion(reply(request))["choices"]})
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))

@@ -101,7 +101,7 @@ async def _draft(args: argparse.Namespace, pool: ToolPool, client: ChatClient, f
                 write_config(files.config, _run_settings(args, pool, tools, files))
                 _mention_shortfalls(writer, tools, args.count)
                 print(printable(_summary(writer, held_out, files)))
-    print(printable(_next_steps(args, pool, files)))
+    print(printable(_next_steps(args, pool, tools, files)))
 
 
 def _chosen_tools(pool: ToolPool) -> list[Tool]:
@@ -114,6 +114,9 @@ def _chosen_tools(pool: ToolPool) -> list[Tool]:
         )
     if readers := [tool.name for tool in tools if may_call(tool)]:
         logger.info("Writing tasks for %d tools. Only these are called: %s.", len(tools), ", ".join(readers))
+    if writers := [tool.full_name for tool in tools if not may_call(tool)]:
+        flags = shlex.join(f"--exclude={name}" for name in writers)
+        logger.info("Tools that may write get tasks too, so training will call them. To leave them out: %s", flags)
     return tools
 
 
@@ -170,7 +173,7 @@ def _summary(writer: TaskWriter, held_out: int, files: DraftFiles) -> str:
     return "\n".join(lines)
 
 
-def _next_steps(args: argparse.Namespace, pool: ToolPool, files: DraftFiles) -> str:
+def _next_steps(args: argparse.Namespace, pool: ToolPool, tools: Sequence[Tool], files: DraftFiles) -> str:
     screened = shlex.quote(str(files.train.with_stem(f"{files.train.stem}_screened")))
     flags = f"--config {shlex.quote(str(files.config))}" + " --config.judge.url=URL" * _url_has_secret(args, pool)
     lines = [
@@ -181,4 +184,6 @@ def _next_steps(args: argparse.Namespace, pool: ToolPool, files: DraftFiles) -> 
     ]
     if files.held_out.exists():
         lines.append(f"  mtgrpo eval {flags} --model base --model {shlex.quote(f'runs/{files.config.stem}')}")
+    if not all(map(may_call, tools)):
+        lines.append("If screen asks about the tools that may write, add the flags that it prints to each command.")
     return "\n".join(lines)

@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from chat_server import chat_server
+from chat_server import chat_server, without_usage
 from in_process import mtgrpo
 from running import read_lines
 from servers.launch import KEY, server_file
@@ -69,7 +69,7 @@ def writer(prompts):
         tasks = [{"prompt": p, "tools": ["price", "nil"], "answer": a} for p, a in zip(prompts, answers, strict=False)]
         return f"Sure!\n```json\n{json.dumps(tasks)}\n```"
 
-    return reply
+    return without_usage(reply)
 
 
 @pytest.fixture

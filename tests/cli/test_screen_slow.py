@@ -6,7 +6,7 @@ import shlex
 import statistics
 
 import pytest
-from chat_server import chat_server
+from chat_server import chat_server, without_usage
 from in_process import mtgrpo
 from running import TWO_TURNS, episodes, read_lines
 from servers.launch import THIRD_PARTY, server_file
@@ -133,6 +133,7 @@ def test_a_mistake_is_named(screen, tmp_path, kind, flags, message):
     assert not (tmp_path / "out.jsonl").exists()
 
 
+@without_usage
 def model_reply(request):
     """Writes tasks when it is asked to. As a judge, it gives each episode of a group another score."""
     asked = request["messages"][-1]["content"]
