@@ -85,7 +85,7 @@ def _check(args: argparse.Namespace) -> None:
 
 
 async def _draft(args: argparse.Namespace, pool: ToolPool, client: ChatClient, files: DraftFiles) -> None:
-    async with pool, pool.session(pool.folders and await pool.folders.new({})) as session:
+    async with pool, pool.session(await pool.folders.new({}) if pool.folders else None) as session:
         tools = _chosen_tools(pool)
         writer = TaskWriter(client, session, tools, pool.mask(args.about), args.seed)
         criteria = ""

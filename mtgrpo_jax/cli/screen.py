@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     samples, folder = config.rollout.group_size, screening_folder(output, config)
     source_rows = copy_source_rows(config)
     with locked(folder), open_session(config, folder) as session:
-        tasks, log = session.data.tasks, ScreenLog(folder, session.provenance)
+        tasks, log = session.data.tasks, ScreenLog(folder, session.provenance, session.pool.schemas)
         files = ScreenedFiles(tasks, source_rows, samples)
         rows = [row for row in range(len(tasks)) if row not in tasks.held_out]
         logger.info("Screening %d tasks with %s, in %d episodes each.", len(rows), model, samples)

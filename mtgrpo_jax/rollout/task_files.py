@@ -27,7 +27,8 @@ def files_of(task: Task, folders: EpisodeFolders) -> Files:
             # Parquet gives each row the paths of all the others too, without content.
             return checked_files({path: text for path, text in cell.items() if text is not None})
         if isinstance(cell, str | os.PathLike):
-            return _folder_named(os.path.expanduser(cell), folders.beside_tasks.get(task.source))
+            beside_tasks = folders.beside_origins.get(task.source) or folders.beside_tasks.get(task.source)
+            return _folder_named(os.path.expanduser(cell), beside_tasks)
         raise UserError(f"there is {kind_of(cell)}, and not an object of paths and texts or a folder's path")
     except UserError as error:
         raise UserError(f"Task {task.id}: in its column files, {error}.") from None

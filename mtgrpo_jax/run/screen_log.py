@@ -2,14 +2,16 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.model.files.locate import locate
 from mtgrpo_jax.old_formats import stored_format
 from mtgrpo_jax.run.provenance import TRAINING, Provenance, identity
 from mtgrpo_jax.system.files import write_text, writing_to
+from mtgrpo_jax.tasks import fingerprint
 
 FORMAT = 1
 FILE_NAME = "played.jsonl"
@@ -32,9 +34,9 @@ class TaskScore(NamedTuple):
 class ScreenLog:
     """A file whose first line says how the tasks are played. Each further line is a `TaskScore`."""
 
-    def __init__(self, folder: Path, run: Provenance) -> None:
+    def __init__(self, folder: Path, run: Provenance, schemas: Sequence[Any]) -> None:
         self._path = folder / FILE_NAME
-        settings = _settings(run)
+        settings = _settings(run, schemas)
         earlier, self.scores = self._read()
         if not self.scores:
             write_text(self._path, json.dumps({"format": FORMAT, "settings": settings}) + "\n")
@@ -64,10 +66,25 @@ class ScreenLog:
             raise UserError(f"{self._path} is damaged. Remove its folder to start again.") from None
 
 
-def _settings(run: Provenance) -> dict[str, Any]:
+def _settings(run: Provenance, schemas: Sequence[Any]) -> dict[str, Any]:
     """All that a task's score depends on, under the names that messages give it. Secrets count only in digests."""
     found = identity(run)
     found |= {"the tasks": found.pop("data.train")} | found.pop(TRAINING)
     found = {name: value for name, value in found.items() if not name.startswith(_ONLY_FOR_TRAINING)}
     found["--samples"] = found.pop("rollout.group_size")
-    return found | {"algo.advantage": run.config.algo.advantage, "the rule of success": run.code["success"]}
+    return found | {
+        "algo.advantage": run.config.algo.advantage,
+        "the rule of success": run.code["success"],
+        "the tools": fingerprint(schemas),
+        "the model's files": [_saving_times(name) for name in (run.config.model.name, run.config.model.init_from)],
+    }
+
+
+def _saving_times(name: str) -> list[int]:
+    """When the weights in a folder were saved. A run replaces its exports, so the name alone does not tell."""
+    found = locate(name)
+    if found.checkpoint:
+        files = [*found.checkpoint.glob("manifest/*")]
+    else:
+        files = [*found.path.glob("*.safetensors"), *found.path.glob("adapter/*.safetensors")] if name else []
+    return [file.stat().st_mtime_ns for file in sorted(files)]

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import statistics
 
 import pytest
@@ -57,9 +58,10 @@ def rates(path):
     return {row["kind"]: row["pass_rate"] for row in read_lines(path)}
 
 
-def test_tasks_are_sorted_by_what_they_can_teach_and_a_fault_is_played_again(screen, tmp_path):
+def test_tasks_are_sorted_by_what_they_can_teach_and_a_fault_is_played_again(screen, drawers, tmp_path):
     settings = by_kind(tmp_path / "tasks.csv", "easy", "mixed", "impossible", "flaky", "crash", "held out")
     settings["data.eval"] = write_rows(tmp_path / "test.jsonl", [{"prompt": "aaaa", "kind": "held out", "n": 5}])
+    settings["model.name"] = shutil.copytree(drawers["model.name"], tmp_path / "model")
     (tmp_path / "outage").touch()
     said = screen(settings)
     assert rates("out.jsonl") == {"mixed": 0.25}
@@ -74,7 +76,8 @@ def test_tasks_are_sorted_by_what_they_can_teach_and_a_fault_is_played_again(scr
         settings | {"rollout.max_turns": 3}, "--samples=5", status=1
     )
     by_kind(tmp_path / "tasks.csv", "easy", "mixed", "impossible", "easy", "crash", "held out")
-    assert "the tasks" in screen(settings, status=1)
+    (tmp_path / "model" / "model.safetensors").touch()
+    assert re.search("changed: the tasks, .*the model's files", screen(settings, status=1))
 
 
 def test_a_stop_loses_no_finished_task_and_changes_no_score(screen, tmp_path, monkeypatch):
