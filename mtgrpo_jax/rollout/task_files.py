@@ -1,8 +1,11 @@
 """A task's `files` column: what its episodes' folders start with."""
 
+import base64
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from mtgrpo_jax.episode import Task
 from mtgrpo_jax.errors import Problems, UserError
@@ -18,14 +21,14 @@ _HIDDEN_ONE_BY_ONE = 100  # folders to copy; each one that the sandbox would sho
 def files_of(task: Task, folders: EpisodeFolders) -> Files:
     """Raises `UserError` for a cell that is neither an object of paths and texts, nor the path of a folder."""
     cell = decoded(member(task.extra, "files"))
-    if isinstance(cell, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in cell):
-        cell = {str(path): text for path, text in cell}  # Parquet's map
+    if isinstance(cell, list) and all(map(_path_and_content, cell)):
+        cell = dict(filter(None, map(_path_and_content, cell)))
     try:
         if cell is None or cell == "":
             return {}
         if isinstance(cell, Mapping):
             # Parquet gives each row the paths of all the others too, without content.
-            return checked_files({path: text for path, text in cell.items() if text is not None})
+            return checked_files({path: _content(text) for path, text in cell.items() if text is not None})
         if isinstance(cell, str | os.PathLike):
             beside_tasks = folders.beside_origins.get(task.source) or folders.beside_tasks.get(task.source)
             return _folder_named(os.path.expanduser(cell), beside_tasks)
@@ -51,6 +54,22 @@ def check_task_files(tasks: Iterable[Task], folders: EpisodeFolders) -> None:
             if len(problems.errors) >= _SHOWN_PROBLEMS:
                 break
     folders.private |= copied if len(copied) <= _HIDDEN_ONE_BY_ONE else {folder.parent for folder in copied}
+
+
+def _path_and_content(item: Any) -> tuple[str, Any] | None:
+    """An item of a list of files. Parquet's maps come as pairs, and `datasets`, which has no maps, stores objects."""
+    match item:
+        case [path, content] | {"path": path, "content": content}:
+            return str(path), content
+    return None
+
+
+def _content(given: Any) -> Any:
+    match given:
+        case {"base64": str(encoded)}:
+            with contextlib.suppress(ValueError):
+                return base64.b64decode(encoded)
+    return given
 
 
 def _folder_named(path: str, beside_tasks: Path | None) -> Path:

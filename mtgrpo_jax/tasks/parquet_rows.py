@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mtgrpo_jax.errors import UserError
-from mtgrpo_jax.tasks.columns import PlacedRow
+from mtgrpo_jax.tasks.columns import PlacedRow, snake_case
 
 _BATCH_ROWS = 512
 
@@ -22,7 +22,7 @@ def parquet_rows(path: Path, name: str) -> Iterator[PlacedRow]:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
                 keys = batch.schema.names
-                for cells in zip(*map(_cells, batch.columns), strict=True):
+                for cells in zip(*map(_cells, batch.columns, keys), strict=True):
                     number += 1
                     yield unit, number, dict(zip(keys, cells, strict=True))
     except (pa.ArrowException, OSError, ValueError) as error:
@@ -30,11 +30,12 @@ def parquet_rows(path: Path, name: str) -> Iterator[PlacedRow]:
         raise UserError(f"{place}: this cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
 
-def _cells(column: pa.Array) -> list[Any]:
+def _cells(column: pa.Array, name: str) -> list[Any]:
     if pa.types.is_float32(column.type):  # widened directly, 0.1 would become 0.10000000149
         column = column.cast(pa.string()).cast(pa.float64())
     cells = column.to_pylist(maps_as_pydicts="lossy") if "map<" in str(column.type) else column.to_pylist()
-    return cells if _is_json_already(column) else list(map(_json_value, cells))
+    are_files = snake_case(name) == "files"
+    return cells if _is_json_already(column) else [_json_value(cell, are_files) for cell in cells]
 
 
 def _is_json_already(column: pa.Array) -> bool:
@@ -47,17 +48,19 @@ def _is_json_already(column: pa.Array) -> bool:
     return pa.types.is_integer(kind) or kind in (pa.string(), pa.large_string(), pa.bool_())
 
 
-def _json_value(value: Any) -> Any:
+def _json_value(value: Any, are_files: bool) -> Any:
+    """Bytes become base64. Those of a task's files are marked as that, since a folder must get the bytes back."""
     if isinstance(value, dict):
         # Parquet gives every object the keys of all the others, as nulls.
-        return {str(key): _json_value(item) for key, item in value.items() if item is not None}
+        return {str(key): _json_value(item, are_files) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
-        return list(map(_json_value, value))
+        return [_json_value(item, are_files) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, bytes):
         try:
             return value.decode()  # some writers do not mark their strings as text
         except UnicodeDecodeError:
-            return base64.b64encode(value).decode()
+            encoded = base64.b64encode(value).decode()
+            return {"base64": encoded} if are_files else encoded
     return value if value is None or isinstance(value, str | int) else str(value)
