@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from mtgrpo_jax.errors import UserError
+from mtgrpo_jax.errors import RunStopped, UserError
 from mtgrpo_jax.packed import ListField, Packed
 
 # A chat message as transformers' templates take it. Calls are under "tool_calls", each
@@ -210,7 +210,7 @@ class Episode:
         """
         loop = self._command_runner().loop
         if asyncio._get_running_loop() is loop:
-            raise UserError("episode.run() would block all episodes here. Write: await episode.run_async(...)")
+            raise RunStopped("episode.run() would block all episodes here. Write: await episode.run_async(...)")
         running = self.run_async(command, files=files, stdin=stdin, timeout=timeout)
         return asyncio.run_coroutine_threadsafe(running, loop).result()
 
@@ -226,8 +226,8 @@ class Episode:
         return await self._command_runner().run(command, files or {}, stdin, timeout)
 
     def _command_runner(self) -> CommandRunner:
-        if self.folder is None:
-            raise UserError("episode.run() needs a folder for each episode. Add --config.env.episode_folder=true")
+        if self.folder is None:  # of a function tool's errors, only RunStopped reaches the user and not the model
+            raise RunStopped("episode.run() needs a folder for each episode. Add --config.env.episode_folder=true")
         if self._commands is None:
             raise UserError("episode.run() came too late: an episode's folder is removed after its rewards.")
         return self._commands

@@ -73,7 +73,7 @@ class AgentRunner(Runner):
         output = Output()
         episode.messages = copy.deepcopy(prompt_of(self._environment, episode.task))  # with no system prompt of ours
         try:
-            async with self._sampler.deadline(key), self._session(episode) as tools:
+            async with self._sampler.deadline(key) as deadline, self._session(episode, deadline) as tools:
                 await self._start(episode, tools)
                 with contextlib.closing(model), endpoint.key(model, model.note_too_large) as api_key:
                     crash_cause = await self._hand_over(

@@ -72,7 +72,7 @@ class EpisodeRunner(Runner):
         episode.tools = None if chosen is None else [tool.schema for tool in chosen]
         transcript = Transcript(self._config, self._sampler, key, temperature)
         try:
-            async with self._sampler.deadline(key), self._session(episode) as tools:
+            async with self._sampler.deadline(key) as deadline, self._session(episode, deadline) as tools:
                 await self._start(episode, tools)
                 context = self._first_context(episode, transcript, is_held_out=key.phase == "eval")
                 with tools.offering(chosen):

@@ -62,17 +62,17 @@ class TimedSampler:
         self._sampler.release(key)
 
     @contextlib.asynccontextmanager
-    async def deadline(self, key: EpisodeKey) -> AsyncIterator[None]:
+    async def deadline(self, key: EpisodeKey) -> AsyncIterator[asyncio.Timeout]:
         """Raises `EpisodeError` once the time is up, or `ToolFault` if one unanswered call took most of it."""
         asked_at = self._asked_at[key] = {}
-        end = time.monotonic() + self._seconds
         try:
             async with asyncio.timeout(self._seconds) as timeout:
-                yield
+                yield timeout
         except TimeoutError:
             if not timeout.expired():
                 raise
             late = f"The episode ran past rollout.episode_timeout={self._seconds:g} s."
+            end = timeout.when() or 0.0  # by the loop's clock, which is time.monotonic
             waited = end - min(asked_at.values(), default=end)
             if waited > self._seconds / 2:
                 raise ToolFault(f"{late} The sampler had not answered for {waited:.3g} s.") from None
@@ -151,7 +151,7 @@ class Runner(abc.ABC):
             return
         async with folder.bounded():
             await self._play(episode, key, temperature)
-            await self._session(episode).wait_closed()
+            await self._session(episode, None).wait_closed()
         async with self._scoring, folder.visited():
             await self._scorer.score(episode)
 
@@ -163,9 +163,10 @@ class Runner(abc.ABC):
         """Is entered first, so that an episode that waits for it holds nothing else and has no deadline yet."""
         return contextlib.nullcontext()
 
-    def _session(self, episode: Episode) -> ToolSession:
+    def _session(self, episode: Episode, deadline: asyncio.Timeout | None) -> ToolSession:
         """The episode's tools, for use in `async with`."""
-        return (self._supply.of(episode).session if self._supply else self._pool.session()).belongs_to(episode)
+        session = self._supply.of(episode).session if self._supply else self._pool.session()
+        return session.belongs_to(episode, deadline)
 
     def _folder(self, episode: Episode) -> EpisodeFolder | None:
         return self._supply.of(episode).folder if self._supply else None

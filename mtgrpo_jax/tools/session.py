@@ -53,6 +53,7 @@ class ToolSession:
         self._shared = shared
         self._folder = folder
         self._episode: Episode | None = None
+        self._deadline: asyncio.Timeout | None = None
         self._channels: dict[str, Channel] = {}
         self._states: dict[str, Any] = {}
         self._only: dict[str, Tool] | None = None
@@ -88,9 +89,10 @@ class ToolSession:
         assert self._gone
         await asyncio.shield(self._gone)
 
-    def belongs_to(self, episode: Episode) -> Self:
-        """Says which episode its function tools get."""
+    def belongs_to(self, episode: Episode, deadline: asyncio.Timeout | None) -> Self:
+        """Says which episode its function tools get, and whose deadline stops while it waits for a session."""
         self._episode = episode
+        self._deadline = deadline
         return self
 
     def start_ahead(self) -> None:
@@ -183,7 +185,8 @@ class ToolSession:
         async with self._opening:
             permits = self._shared.session_permits
             if self._permit is not permits and not self._gone:
-                await permits.acquire()
+                with _stopped(self._deadline):
+                    await permits.acquire()
                 if self._gone:
                     permits.release()
                 else:
@@ -208,6 +211,22 @@ class ToolSession:
         for server in self._shared.servers.values():
             if server.uses_folder:
                 server.connect_ahead(self._channels.setdefault(server.name, Channel(folder=self._folder)))
+
+
+@contextlib.contextmanager
+def _stopped(deadline: asyncio.Timeout | None) -> Iterator[None]:
+    """Puts the deadline off by the time that the block takes."""
+    if not deadline or deadline.expired() or (end := deadline.when()) is None:
+        yield
+        return
+    loop = asyncio.get_running_loop()
+    left = end - loop.time()
+    deadline.reschedule(None)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(RuntimeError):  # the episode has been cancelled meanwhile
+            deadline.reschedule(loop.time() + left)
 
 
 def _mistake(name: Any, arguments: Any, offered: dict[str, Tool]) -> str:

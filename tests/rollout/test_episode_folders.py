@@ -233,3 +233,26 @@ def test_a_model_that_ends_its_server_or_keeps_it_from_starting_is_scored_for_th
         run.pool.shared.ahead_permits = asyncio.Semaphore(0)  # so the server starts with its first call
         breaker = run.play(sh("rm needed", "bash"), sh("true"))
     assert [(episode.end_reason, episode.reward) for episode in (*killers, breaker)] == [("error", 0)] * 4
+
+
+def test_the_wait_for_a_session_is_no_part_of_an_episodes_time(tmp_path, monkeypatch):
+    async def free_a_session_hours_later():
+        while not run.pool.shared.session_permits._waiters:
+            await asyncio.sleep(0.01)
+        monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: time.monotonic() + 10 * 3600)
+        await asyncio.sleep(0.01)
+        run.pool.shared.session_permits.release()
+
+    with folder_run(tmp_path, servers=SHELL) as run:
+        run.pool.shared.ahead_permits = asyncio.Semaphore(0)
+        run.pool.shared.session_permits = asyncio.Semaphore(0)
+        run.loop.submit(free_a_session_hours_later())
+        assert results(run.play(sh("echo tea"))) == ["tea"]
+
+
+def test_a_tool_that_needs_a_folder_tells_the_user_and_not_the_model(tmp_path):
+    with (
+        folder_run(tmp_path, settings={"env.episode_folder": False}, tools=[bash]) as run,
+        pytest.raises(UserError, match=r"env\.episode_folder=true"),
+    ):
+        run.play(sh("true", "bash"))

@@ -96,6 +96,11 @@ def test_a_completion_has_all_turns_and_ends_with_the_final_reply():
     assert arguments["completions"] == [[title, call, result, final]] and arguments["completion_ids"] == [[9, 1, 2, 3]]
 
 
+def test_an_episode_that_the_only_function_passes_over_gets_zero_as_in_trl():
+    episode = episode_of("18")
+    assert scored(lambda completions, **_: [None], episode) == [None] and episode.reward == 0
+
+
 def test_a_missing_column_is_refused_unless_there_are_several_sources():
     def needs(completions, level, hint=None):
         return [level == [None]]
@@ -111,6 +116,7 @@ def test_a_missing_column_is_refused_unless_there_are_several_sources():
     ("function", "setting", "message"),
     [
         (lambda completions, **_: 1.0, "rewards", "not a list of numbers"),
+        (lambda completions, **_: None, "rewards", "not a list of numbers"),
         (lambda completions, **_: [1, 2], "rewards", "2 values for 1 episodes"),
         (lambda completions, **_: [1 / 0], "rewards", r"test_trl_rewards.py:\d+: ZeroDivisionError"),
         (lambda completions, **_: [1], "turn_rewards", "Name it in env.rewards"),

@@ -128,7 +128,9 @@ class Scorer:
         asked = [*self._outcome, *self._group, *self._turn]
         # An episode that ends with its first turn has no turn to reward, whatever its task.
         any_reward_could_apply = not self._turn or bool(_answered_turns(episode))
-        if asked and any_reward_could_apply and not (episode.rewards or any(turn.rewards for turn in episode.turns)):
+        has_reward = bool(episode.rewards) or any(turn.rewards for turn in episode.turns)
+        # TRL pays 0 then, and its own accuracy_reward returns None for an answer that it cannot parse.
+        if asked and any_reward_could_apply and not (has_reward or any(reward.is_trl for reward in asked)):
             blamed = next((reward for reward in asked if reward.function not in _OURS), asked[0])
             raise _wrong(blamed, episode.task, "it returned None, and no other reward applies to the task")
         episode.success = await self._succeeded(episode)
@@ -188,6 +190,7 @@ class Scorer:
         values = await self._ask(reward, task, handed)
         if len(handed) != len(episodes) or not all(map(operator.is_, handed, episodes)):
             raise _wrong(reward, task, "it changed the list of episodes, whose order its values must have")
+        values = [None] * len(episodes) if values is None else values
         return [self._number(reward, task, value) for value in _one_for_each(episodes, reward, values)]
 
     async def _trl_values(self, reward: Reward, episodes: Sequence[Episode]) -> list[float | None]:
@@ -249,7 +252,6 @@ def _wrong(reward: Reward, task: Task, problem: str) -> UserCodeError:
 
 def _one_for_each(episodes: Sequence[Episode], reward: Reward, values: Any) -> Sequence[Any]:
     """Checks that a reward has returned a list with a value for each episode."""
-    values = [None] * len(episodes) if values is None else values
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple):
         raise _wrong(reward, episodes[0].task, f"it returned {values!r:.80}, which is not a list of numbers")
