@@ -24,6 +24,7 @@ own = helper.WORD + (pathlib.Path(__file__).parent / "." / "prompts" / "system.t
 print(json.dumps([sys.argv[1:], os.getcwd(), own, subprocess.getoutput(line)]))
 """
 SHELL = (HERE / "shell.py").read_text()
+BY_PYTHON_PATH = ["PYTHONPATH=${workspaceFolder}", "${python}", "-SP", "-m", "shell"]
 PRIVATE = ("tasks.jsonl", "run/notes", ".env", "hidden_tests/test_a.py", "rewards.py", "home/.ssh/id_rsa")
 
 
@@ -84,7 +85,8 @@ def pelicans_in(folder):
     return f"grep -rl pelican {folder} 2>/dev/null; true"
 
 
-def test_imports_show_what_they_need_and_no_tests_beside_that(project):
+@pytest.mark.parametrize("start", [["${python}", "-S", "shell.py"], BY_PYTHON_PATH])
+def test_imports_show_what_they_need_and_no_tests_beside_that(project, start):
     needed = {
         "shell.py": "import json, app.main\nfrom lib import (\n    tea,  # hot\n    pot,\n)\n" + SHELL,
         "app/__init__.py": "",
@@ -99,7 +101,7 @@ def test_imports_show_what_they_need_and_no_tests_beside_that(project):
     }
     private = ("app/hidden_tests/__init__.py", "app/__pycache__/rewards.pyc", "lib/make_data.py", "json/bug/fixed.py")
     write_all(project, needed | dict.fromkeys(private, "pelican"))
-    server = {"command": sys.executable, "args": ["-S", "shell.py", "${episodeFolder}", "sh"]}
+    server = {"command": "env", "args": [*start, "${episodeFolder}", "sh"]}
     with folder_run(project, servers={"shell": server}) as run:
         assert run.play(sh(f"{pelicans_in(project)}; ls {project}/lib")).calls[0].result == "pot.py\ntea.py"
 

@@ -54,6 +54,9 @@ class ReadablePaths:
     def add_command(self, command: Sequence[str], cwd: Path | None) -> None:
         """Adds what the user's command needs. Without `cwd`, its relative paths are in the episode's folder."""
         for before, word in itertools.pairwise(["", *command]):
+            if word.startswith("PYTHONPATH="):  # after `env`; it calls for the modules there, and not the whole project
+                self._import_folders.update(_folders_in(word.partition("=")[2]))
+                continue
             if before == "-m":
                 self._import_folders.update([cwd] if cwd else [])
                 self._python_imports(f"import {word}", Path())
