@@ -49,7 +49,7 @@ async def _start_and_stop(pool: ToolPool) -> None:
 
 
 async def _call(pool: ToolPool, name: str, arguments: Any) -> str:
-    async with pool, pool.session(pool.folders and await pool.folders.new({})) as tools:
+    async with pool, pool.session(await pool.folders.new({}) if pool.folders else None) as tools:
         named = [tool.full_name for tool in pool.tools if name in (tool.remote_name, tool.full_name)]
         if len(named) > 1:
             raise UserError(f"Several servers have a tool {name}. Choose from {', '.join(named)}.")

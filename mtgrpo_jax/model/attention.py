@@ -128,7 +128,7 @@ def _kernel_scratch(spec: ModelSpec, nodes: int) -> int:
     return max(nodes * floats * 4, _chain_scratch(spec, nodes) if spec.chain_kernel else 0)
 
 
-def _chain_attention(spec: ModelSpec, q: Heads, k: Heads, v: Heads, prepared: None, sinks: None) -> Heads:
+def _chain_attention(spec: ModelSpec, q: Heads, k: Heads, v: Heads, prepared: None, sinks: Array | None) -> Heads:
     """cuDNN exists only on a GPU. Elsewhere XLA's kernel stands in, to test the route."""
     padded = (context.padded_to_multiple(x, 1, CUDNN_MULTIPLE) for x in (q, k, v))
     return chain_attention("cudnn" if spec.layout.on_gpu else "xla", *padded)[:, : q.shape[1]]

@@ -13,7 +13,7 @@ from typing import Any
 from mtgrpo_jax.chat.chat import Chat
 from mtgrpo_jax.chat.tokens import without_surrogates
 from mtgrpo_jax.config import RolloutConfig
-from mtgrpo_jax.episode import Episode, Message, Task
+from mtgrpo_jax.episode import Branch, Episode, Message, Task
 from mtgrpo_jax.errors import SeveralErrors, UserError
 from mtgrpo_jax.rollout.environment import Environment, overrides
 from mtgrpo_jax.rollout.failures import EpisodeError, NoRoom, rank_errors_last
@@ -221,7 +221,7 @@ class Runner(abc.ABC):
 
         def laid_out() -> list[Any]:
             # Not the branches between, which never go on: looking at each would take time in the cube of the turns.
-            sequences = [episode, *episode.branches[-1:]] if episode.turns else []
+            sequences: list[Episode | Branch] = [episode, *episode.branches[-1:]] if episode.turns else []
             return fingerprint([episode.task.messages, *(each.messages for each in sequences)])
 
         before = laid_out()

@@ -58,7 +58,7 @@ def cache_attention(
     Each key-value head gets so many `programs`, which share out the spans.
     """
     (tokens, heads, dim), (_, slots, kv_heads, _), (_, room, fields) = q.shape, cache.shape, spans.table.shape
-    sizes = {"TOKENS": tokens, "H": heads, "D": dim, "DP": padded(dim)}
+    sizes: dict[str, Any] = {"TOKENS": tokens, "H": heads, "D": dim, "DP": padded(dim)}
     parts, log_totals = launch(
         cache_forward,
         capability,

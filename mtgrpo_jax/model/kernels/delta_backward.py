@@ -32,19 +32,20 @@ def backward(layer: Layer, q: Array, k: Array, saved: ByChunk, plan: Schedule, d
     parts = shaped((chunks, layer.heads, 1 + padded(layer.key_dim) // tiling.step, CHUNK), jnp.float32)
     both_read = plan.table, plan.subtree_end, q, k, saved.scalars, saved.states, saved.updates
 
-    outputs = q, saved.updates, shaped((chunks, layer.key_heads, CHUNK, CHUNK), q.dtype), parts
+    outputs = [q, saved.updates, shaped((chunks, layer.key_heads, CHUNK, CHUNK), q.dtype), parts]
     dq, d_updates, d_scores, via_q = layer.launch(delta_d_queries, by_key_head, tiling, (*both_read, d_out), outputs)
 
     walk = walk_tiling(layer)
     walk = walk._replace(rows=min(walk.rows, _MOST_WALK_ROWS))
     if shared_bytes(layer.capability) < _BYTES_FOR_THREE_STAGES:
         walk = walk._replace(stages=min(walk.stages, 2))
-    inputs = plan.table, plan.segments, plan.counts, *plan.children, q, k, saved.scalars, saved.solve, d_out, d_updates
+    order = plan.table, plan.segments, plan.counts, *plan.children
+    inputs = [*order, q, k, saved.scalars, saved.solve, d_out, d_updates]
     grid = saved.states.shape[2] // walk.rows, layer.heads
     d_states, dv = layer.launch(delta_walk_back, grid, walk, inputs, (saved.states, d_out))
 
-    inputs = *both_read, *plan.children, d_scores, d_states, dv
-    outputs = k, shaped((chunks, layer.heads, CHUNK), jnp.float32), parts
+    inputs = [*both_read, *plan.children, d_scores, d_states, dv]
+    outputs = [k, shaped((chunks, layer.heads, CHUNK), jnp.float32), parts]
     dk, d_log_beta, via_k = layer.launch(delta_d_keys, by_key_head, tiling, inputs, outputs)
     d_summed = jnp.sum(via_q + via_k, axis=2)
     dg = jnp.sum(jnp.where(plan.sees[:, None], d_summed[..., None], 0), axis=2)
