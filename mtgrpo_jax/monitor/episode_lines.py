@@ -39,25 +39,30 @@ class EpisodeMasker:
     def record(self, episode: Episode, user_values: Record | None = None) -> Record:
         """`user_values` are those that were taken earlier, if any were."""
         record = episode.record()
-        first, *branches = (
-            self._sequence(sequence, [turn for turn in episode.turns if turn.sequence == number])
-            for number, sequence in enumerate([record, *record["branches"]])
-        )
+        plain = [record, *record["branches"]]
+        sequences = list(map(self._with_masked_text, plain))
+        # A secret in one sequence may be in the ids of all: a branch keeps the ids of thinking that its messages lack.
+        if self._tokens and sequences != plain:
+            for number, sequence in enumerate(sequences):
+                turns = [turn for turn in episode.turns if turn.sequence == number]
+                sequence["token_ids"] = self._masked_by_turn(sequence["token_ids"], turns, self._tokens)
+        first, *branches = sequences
         texts = {name: each_text(record[name], self._mask) for name in _TEXTS}
         return first | texts | (user_values or self.user_values(episode)) | {"branches": branches}
 
-    def _sequence(self, record: Record, turns: Sequence[Turn]) -> Record:
-        masked: Record = {
-            "messages": each_text(record["messages"], self._mask),
-            "tools": self._masked_tools(json.dumps(record["tools"])),
+    def _with_masked_text(self, sequence: Record) -> Record:
+        return sequence | {
+            "messages": each_text(sequence["messages"], self._mask),
+            "tools": self._masked_tools(json.dumps(sequence["tools"])),
         }
-        if self._tokens and any(masked[name] != record[name] for name in masked):
-            ids = record["token_ids"]
-            edges = [0, *(edge for turn in turns for edge in (turn.start, turn.end)), len(ids)]
-            masked["token_ids"] = []
-            for start, end in itertools.pairwise(edges):
-                masked["token_ids"] += self._masked_ids(ids[start:end], self._tokens)
-        return record | masked
+
+    def _masked_by_turn(self, ids: list[int], turns: Sequence[Turn], tokens: TokenText) -> list[int]:
+        """Masks each turn, and each stretch between two, by itself."""
+        edges = [0, *(edge for turn in turns for edge in (turn.start, turn.end)), len(ids)]
+        masked: list[int] = []
+        for start, end in itertools.pairwise(edges):
+            masked += self._masked_ids(ids[start:end], tokens)
+        return masked
 
     def _masked_ids(self, ids: list[int], tokens: TokenText) -> list[int]:
         """Each id from the start of the first secret to the end of the last becomes a star, so no position changes."""

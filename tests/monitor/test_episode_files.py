@@ -67,6 +67,14 @@ def test_only_the_ids_of_a_secret_change_in_any_script_and_in_tools_too():
         assert tokenizer.decode(record["token_ids"]) == (before + "*" * len(secret.encode()) + after) * 2
 
 
+def test_a_branch_that_keeps_a_replys_ids_without_its_thinking_does_not_keep_the_secret_in_them():
+    tokenizer, reply = byte_tokenizer(), {"role": "assistant", "content": "ok"}
+    ids, thought = tokenizer.encode("hunter2 ok"), reply | {"reasoning_content": "hunter2"}
+    episode = Episode(Task("", []), messages=[thought], token_ids=ids, branches=[Branch([reply], ids)])
+    record = EpisodeMasker(Masker(["hunter2"]), tokenizer).record(episode)
+    assert tokenizer.decode(record["branches"][0]["token_ids"]) == "******* ok"
+
+
 @pytest.mark.parametrize("part", [0, 0.05, 0.3, 0.9])
 def test_a_limit_keeps_whole_groups_from_all_over_the_run_and_the_report_says_so(tmp_path, unlimited, part, caplog):
     limit = part * stored_bytes(unlimited)

@@ -189,16 +189,18 @@ def test_a_checkpoint_outlasts_pruning_while_it_uploads_unless_the_disk_is_short
 
 
 def test_only_a_runs_files_are_sent_and_others_in_the_store_are_left_alone(mirrored):
-    for name in (".env", "servers.json", "vllm/v3/model.safetensors", "episodes/.step_000004.jsonl.partial"):
+    users = (".env", "servers.json", "servers/credentials.json")
+    for name in (*users, "vllm/v3/model.safetensors", "episodes/.step_000004.jsonl.partial"):
         (path := mirrored.workdir / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text("private")
+    write_text(mirrored.workdir / "servers" / "search.log.1", "a log")
     (mirrored.bucket / "export_best" / "model.gguf").write_text("theirs")
     write_text(mirrored.bucket / "checkpoints" / "9" / "cut_off", "left over")
     (mirrored.workdir / "episodes" / "step_000001.jsonl").unlink()  # to free the disk
     send_all(mirrored.uploader())
     stored = contents(mirrored.bucket)
     assert not {"private", "left over"} & set(stored.values()) and not (mirrored.bucket / ".env").exists()
-    assert {"export_best/model.gguf", "episodes/step_000001.jsonl"} <= stored.keys()
+    assert {"export_best/model.gguf", "episodes/step_000001.jsonl", "servers/search.log.1"} <= stored.keys()
 
 
 def test_a_store_that_has_lost_objects_gets_them_again(mirrored):
@@ -223,6 +225,62 @@ def test_a_folder_that_is_behind_is_updated_and_one_that_is_ahead_is_kept(mirror
     assert resumable_step(mirrored.fetched("run")) == 4
     send_all(mirrored.uploader())
     assert mirrored.fetched() == behind and contents(behind) == contents(mirrored.workdir)
+
+
+@pytest.fixture
+def behind(mirrored):
+    """A folder with checkpoints 2 and 3, of a run whose mirror has gone on to 4 and 5."""
+    folder = mirrored.fetched()
+    mirrored.take_step()
+    mirrored.take_step()
+    send_all(mirrored.uploader())
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("wanted", "left"),
+    [(["episodes"], [3, 2]), (["checkpoints/2"], [3, 2]), (["checkpoints/2", NEWEST], [5, 2]), ([NEWEST], [5])],
+)
+def test_a_reader_removes_a_checkpoint_only_for_a_newer_one_and_never_one_that_it_wants(mirrored, behind, wanted, left):
+    fetch_for_reading(mirrored.url, behind, wanted)
+    assert layout.checkpoint_numbers(contents(behind)) == left
+
+
+def test_a_damaged_mirror_costs_a_folder_none_of_its_checkpoints(mirrored, behind):
+    shutil.rmtree(mirrored.bucket / "checkpoints")
+    with pytest.raises(UserError, match="is damaged"):
+        mirrored.fetched()
+    assert layout.checkpoint_numbers(contents(behind)) == [3, 2]
+
+
+def test_a_fetched_export_is_not_mixed_with_the_weights_of_an_earlier_one(mirrored, behind):
+    (mirrored.workdir / "export" / "adapter").mkdir(parents=True)
+    write_text(mirrored.workdir / "export" / "adapter" / "adapter_model.safetensors", "final")
+    send_all(mirrored.uploader())
+    for name in ("model.safetensors", "config.json", "model.gguf"):  # as after `mtgrpo export --merge` in mid-run
+        write_text(behind / "export" / name, "earlier")
+    fetch_for_reading(mirrored.url, behind, ["export"])
+    assert contents(behind / "export") == {"adapter/adapter_model.safetensors": "final", "model.gguf": "earlier"}
+    write_text(behind / "export" / "model.safetensors", "merged here from the final adapter")
+    fetch_for_reading(mirrored.url, behind, ["export"])
+    assert (behind / "export" / "model.safetensors").exists()
+
+
+def test_a_download_that_breaks_off_leaves_no_export_of_two_versions(mirrored, behind, monkeypatch):
+    download, first_has_arrived = Store.download, threading.Event()
+
+    def breaking(store, key, target):
+        if key.endswith("model-2.safetensors"):
+            first_has_arrived.wait(10)
+            raise StoreError("store", "down")
+        download(store, key, target)
+        if key.endswith("model-1.safetensors"):
+            first_has_arrived.set()
+
+    monkeypatch.setattr(Store, "download", breaking)
+    with pytest.raises(StoreError):
+        fetch_for_reading(mirrored.url, behind, ["export_best"])
+    assert set(contents(behind / "export_best").values()) == {"5\n"}
 
 
 def test_a_reader_follows_a_run_that_replaces_files_during_the_download(mirrored, monkeypatch, tmp_path):

@@ -82,10 +82,12 @@ def fetch_for_reading(url: str, workdir: Path, wanted: Collection[str]) -> None:
         if number not in (None, *index.checkpoints) and not (workdir / "checkpoints" / str(number)).is_dir():
             held = ", ".join(map(str, reversed(index.checkpoints))) or "none"
             raise UserError(f"The mirror {store.name} has no checkpoint {number}. It has: {held}.")
-    _update(store, workdir, index, choose, is_whole=False)
+    _update(store, workdir, index, choose, is_whole=False, wanted=wanted)
 
 
-def _update(store: Store, workdir: Path, index: Index, choose: Choice, *, is_whole: bool) -> set[str]:
+def _update(
+    store: Store, workdir: Path, index: Index, choose: Choice, *, is_whole: bool, wanted: Collection[str] = ()
+) -> set[str]:
     check_writable(workdir)
     make_private_folder(workdir)
     with FileLock(workdir / ".mirror.lock"):
@@ -93,7 +95,7 @@ def _update(store: Store, workdir: Path, index: Index, choose: Choice, *, is_who
         if not _is_behind(store, workdir, index, state):
             return set()
         with locked(workdir):
-            damaged = _Download(store, workdir, state).all_of(index, choose)
+            damaged = _Download(store, workdir, state).all_of(index, choose, wanted)
             if is_whole:
                 (workdir / PARTIAL_MARKER).unlink(missing_ok=True)
             return damaged
@@ -121,17 +123,27 @@ class _Download:
         self._workdir = workdir
         self._state = state
 
-    def all_of(self, index: Index, choose: Choice) -> set[str]:
+    def all_of(self, index: Index, choose: Choice, wanted: Collection[str]) -> set[str]:
+        """Fetches the chosen files, and returns the parts that it left out as damaged.
+
+        A checkpoint that the mirror has dropped may be the last copy. So it stays until another has arrived whole,
+        and for as long as it is `wanted`.
+        """
+        here = [int(folder.name) for folder in checkpoint_folders(self._workdir)]
+        only_here = [f"checkpoints/{number}" for number in here if number not in index.checkpoints]
         for _ in range(_ATTEMPTS):
             names = choose(index)
-            failed = self._fetch(index, names)
+            failed = self._fetch(index, names, spared=only_here)
             newer = (failed and read_index(self._store)) or index
             if all(newer.files.get(name) == index.files[name] for name in failed):
-                return self._drop_damaged(names, failed)
+                damaged = self._drop_damaged(names, failed)
+                if layout.checkpoint_numbers(names):
+                    self._remove_outdated(index, spared=set(only_here) & set(wanted))
+                return damaged
             index = newer
         raise UserError(f"The run at {self._store.name} replaces its files faster than they are fetched. Try again.")
 
-    def _fetch(self, index: Index, names: list[str]) -> list[str]:
+    def _fetch(self, index: Index, names: list[str], spared: Collection[str]) -> list[str]:
         """Returns the names whose objects are missing, or have another content."""
         state, workdir = self._state, self._workdir
         due = [name for name in names if not state.matches(name, workdir / name, index.files[name])]
@@ -142,7 +154,8 @@ class _Download:
             (workdir / PARTIAL_MARKER).touch()
         state.url, state.run = self._store.name, index.run
         state.save(workdir)
-        self._remove_outdated(index)
+        self._remove_outdated(index, spared)
+        self._remove_replaced_weights(index, due)
         try:
             arrived = in_parallel(lambda name: self._fetch_file(name, index.files[name]), due)
         finally:
@@ -166,12 +179,24 @@ class _Download:
         finally:
             partial.unlink(missing_ok=True)
 
-    def _remove_outdated(self, index: Index) -> None:
-        """Removes the files that the mirror once had and has dropped since, unless they were changed here."""
-        for name in [name for name in self._state.checksums if name not in index.files]:
+    def _remove_outdated(self, index: Index, spared: Collection[str]) -> None:
+        """Removes the files that the mirror has dropped, unless they were changed here or their part is `spared`."""
+        dropped = [name for name in self._state.checksums if name not in index.files]
+        for name in [name for name in dropped if layout.part_of(name) not in spared]:
             stamp, _ = self._state.checksums.pop(name)
             if (path := self._workdir / name).is_file() and stamp_of(path.stat()) == stamp:
                 self._remove(name)
+
+    def _remove_replaced_weights(self, index: Index, due: list[str]) -> None:
+        """Removes the old weights of each export that gets new ones, so that it never holds two models' at once.
+
+        That includes a merged model from `mtgrpo export`, which would be loaded in place of a newer adapter.
+        """
+        new_weights = {name for name in due if name.endswith(".safetensors")}
+        for export in {str(layout.part_of(name)) for name in new_weights}:
+            for name in layout.files_in(self._workdir, export):
+                if name in new_weights or (layout.is_of_whole_model(name) and name not in index.files):
+                    self._remove(name)
 
     def _drop_damaged(self, names: list[str], failed: list[str]) -> set[str]:
         damaged = {str(layout.part_of(name)) for name in failed}

@@ -13,11 +13,12 @@ METRICS, SUMMARY, EXPORT = "metrics.jsonl", "summary.json", "export"
 _FOLDER = re.compile(r"checkpoints/[0-9]+|export|export_best|earlier_best/[0-9]+|random_model")
 _IN_FOLDER = re.compile(f"({_FOLDER.pattern})/")
 _EPISODES = re.compile(r"(?:episodes|eval)/step_([0-9]+)\.jsonl")
-_LOG = re.compile(r"tensorboard/.+|servers/[^/]+|vllm/[^/]+\.log")
+_LOG = re.compile(r"tensorboard/.+|servers/[^/]+\.log(\.1)?|vllm/[^/]+\.log")
 _RECORD = re.compile(
     r"(config|config_until_[0-9]+|summary|eval_scoring|tool_calls|tilings|wandb/run)\.json|metrics\.jsonl|train\.log"
 )
 _REMOVED_BY_RUNS = re.compile(r"checkpoints/.+|config_until_.+|summary\.json|tensorboard/events\..+")
+_WHOLE_MODEL = re.compile(r"(export|export_best)/(model(-[0-9]+)?\.safetensors(\.index\.json)?|config\.json)")
 # Where the parts above may lie.
 _PLACES = (
     *("*", "checkpoints/*", "earlier_best/*", "episodes/*", "eval/*"),
@@ -51,6 +52,11 @@ def is_log(part: str) -> bool:
 def is_removed_by_runs(name: str) -> bool:
     """Whether a run removes such files. Others stay in the mirror if a user removes them to free the disk."""
     return bool(_REMOVED_BY_RUNS.fullmatch(name))
+
+
+def is_of_whole_model(name: str) -> bool:
+    """Whether it is one of the files by which an export is loaded as a whole model, and not as an adapter."""
+    return bool(_WHOLE_MODEL.fullmatch(name))
 
 
 def checkpoint_number(name: str) -> int | None:

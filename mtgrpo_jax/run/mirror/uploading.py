@@ -85,8 +85,8 @@ class Uploader:
     def send_progress(self) -> None:
         """Sends the newest checkpoint and all else that resuming needs, and makes them count together.
 
-        The order is the reverse of the run's. So a checkpoint comes with its steps' lines of metrics, and each line
-        with its episodes and its best export. Records that are ahead of the checkpoint are dropped on resuming.
+        The order is the reverse of the run's. The checkpoint is chosen first, so it comes with its steps' metrics and
+        episodes, and each line of metrics with its best export. Resuming drops records that are ahead of it.
         """
         self._gives_way = False
         newest = self._checkpoints()[:1]
