@@ -18,7 +18,7 @@ from mtgrpo_jax.system.files import write_text
 
 logger = logging.getLogger(__name__)
 
-SCORING_FORMAT = 1
+SCORING_FORMAT = 2  # the digests of format 1 leave out a run's conditions: see provenance.py
 MOST_UNSCORED = 0.05  # of an evaluation's episodes, if a gain is to be shown
 
 REWARD_SETTINGS = (
@@ -31,7 +31,14 @@ EPISODE_SETTINGS = (
     *("rollout.max_turns", "rollout.max_calls_per_turn", "rollout.max_turn_tokens", "rollout.max_episode_tokens"),
     *("rollout.shorten_results", "tools.include", "tools.exclude", "env.agent_tool_error"),
 )
-_SCORING_SETTINGS = frozenset({*REWARD_SETTINGS, *EPISODE_SETTINGS, "env.name", "env.agent", "env.success"})
+# The time and room that an episode has. An episode that exceeds them is scored all the same.
+LIMIT_SETTINGS = (
+    *("rollout.episode_timeout", "env.reward_timeout", "tools.call_timeout", "tools.max_result_chars"),
+    *("env.episode_folder", "env.episode_folder_mib", "env.sandbox", "env.sandbox_network"),
+)
+_SCORING_SETTINGS = frozenset(
+    {*REWARD_SETTINGS, *EPISODE_SETTINGS, *LIMIT_SETTINGS, "env.name", "env.agent", "env.success"}
+)
 
 
 def is_complete(evaluation: Line) -> bool:
@@ -43,14 +50,15 @@ class ScoringLog:
     """A folder's `eval_scoring.json`. Evaluations are given as their lines of `metrics.jsonl`.
 
     For each step it has a `digest` of all that the score depends on apart from the model, the number of `tasks` that
-    were played, and the size of the `held_out` set that they came from.
+    were played, and the size of the `held_out` set that they came from. A file keeps the `format` that it
+    began with, since digests of two formats cannot be compared.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._path = folder / "eval_scoring.json"
         stored = parsed(self._path.read_bytes()) if self._path.is_file() else {}
-        stored_format(stored, SCORING_FORMAT, self._path)
+        self.format = stored_format(stored, SCORING_FORMAT, self._path) if stored else SCORING_FORMAT
         self._steps: dict[str, dict[str, Any]] = stored.get("steps", {})
 
     def at(self, step: int) -> dict[str, Any]:
@@ -59,7 +67,7 @@ class ScoringLog:
 
     def note(self, step: int, *, digest: str, tasks: int, held_out: int) -> None:
         self._steps[str(step)] = {"digest": digest, "tasks": tasks, "held_out": held_out}
-        write_text(self._path, json.dumps({"format": SCORING_FORMAT, "steps": self._steps}, indent=2) + "\n")
+        write_text(self._path, json.dumps({"format": self.format, "steps": self._steps}, indent=2) + "\n")
 
     def alike(self, first: Line, second: Line) -> bool:
         """Whether two evaluations had the same tasks and were scored in the same way."""

@@ -7,7 +7,10 @@ What a resume may change is stored only as digests, since settings may hold secr
 import contextlib
 import dataclasses
 import hashlib
+import inspect
 import json
+import os
+import shlex
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,13 +20,16 @@ from mtgrpo_jax.config import Config, ModelConfig, flatten
 from mtgrpo_jax.errors import UserError
 from mtgrpo_jax.model.files.locate import locate
 from mtgrpo_jax.model.files.source import ModelSource, model_source
-from mtgrpo_jax.report.scoring_log import EPISODE_SETTINGS
+from mtgrpo_jax.report.scoring_log import EPISODE_SETTINGS, LIMIT_SETTINGS
 from mtgrpo_jax.rollout.environment import Environment
 from mtgrpo_jax.rollout.rewards.lookup import Rewards
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.run.code_digest import code_digest
 from mtgrpo_jax.run.data import Data
+from mtgrpo_jax.system.sandbox.readable import SCRIPTS
+from mtgrpo_jax.system.user_code import bundled
 from mtgrpo_jax.tasks import fingerprint
+from mtgrpo_jax.tools.server_file import ServerSpec
 
 WEIGHTS = "model.weights"  # in an identity: the fingerprint of the base model's files
 TRAINING = "training"  # in an identity: the digests of what a run with steps left may change
@@ -35,6 +41,8 @@ _LEARNING = (
 )
 # These decide where a run's arrays lie or how long it is, or are checked by their content.
 _NOT_LEARNING = ("algo.offload_reference", "optim.offload", "sft.data", "sft.steps", "sft.epochs")
+# Lists that decide what the model or its agent can see and do. Their order plays no part.
+_ACCESS = ("tools.allow", "tools.stateful", "data.hidden_columns", "env.agent_variables")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +55,7 @@ class Provenance:
     scorer: Scorer
     code: dict[str, str]  # from `code_digests`
     mask: Callable[[str], str]
+    conditions: dict[str, Any] = dataclasses.field(repr=False)  # from `episode_conditions`, and may hold secrets
 
 
 def code_digests(environment: Environment, agent: Any, tools: Sequence[Any], rewards: Rewards) -> dict[str, str]:
@@ -58,6 +67,43 @@ def code_digests(environment: Environment, agent: Any, tools: Sequence[Any], rew
         name = f"reward {reward.name.rpartition(':')[2]}"
         digests[name] = digests.get(name, "") + code_digest(reward.function)
     return digests
+
+
+def episode_conditions(config: Config, servers: Sequence[ServerSpec], tools: Sequence[Any]) -> dict[str, Any]:
+    """Returns the limits, tools and scripts that episodes are played with, under the names that messages give them.
+
+    A server's address, arguments and variables are left out, and so are the values that a function tool uses. They
+    hold the paths, ports and keys that differ between machines.
+    """
+    settings = flatten(dataclasses.asdict(config))
+    found = {name: settings[name] for name in (*LIMIT_SETTINGS, "tools.fault_patterns")}
+    found |= {name: sorted(settings[name]) for name in _ACCESS}
+    command = [word.replace("${workspaceFolder}", os.getcwd()) for word in shlex.split(config.env.agent_command)]
+    found["the script of env.agent_command"] = _scripts(command, Path())
+    found["the tool servers"] = [
+        (server.name, [dataclasses.astuple(each) for each in server.filters], _scripts(server.command, server.cwd))
+        for server in sorted(servers, key=lambda server: server.name)
+    ]
+    found["the function tools"] = sorted(_source(tool) for tool in tools if callable(tool))
+    return found
+
+
+def _scripts(command: Sequence[str], folder: Path) -> list[str]:
+    """Returns the text of each script that a command names. Bundled ones are left out, so an upgrade is no change."""
+    texts = []
+    for path in (folder / word for word in command if word.endswith(SCRIPTS)):
+        with contextlib.suppress(OSError):  # the word names no file, or one in an episode's folder
+            if not path.resolve().is_relative_to(bundled("envs")):
+                texts.append(path.read_text(encoding="utf-8", errors="replace"))
+    return texts
+
+
+def _source(tool: Callable[..., Any]) -> str:
+    """Returns a function tool's text, with the docstring that the model reads, or else its name."""
+    try:
+        return inspect.getsource(tool)
+    except (OSError, TypeError):
+        return getattr(tool, "__name__", type(tool).__name__)
 
 
 def model_identity(config: Config) -> dict[str, Any]:
@@ -136,7 +182,7 @@ def _scoring(run: Provenance) -> dict[str, Any]:
         found[f"env.{kind}s"] = [reward.name.rpartition(":")[2] for reward in chosen]
         found[f"env.{kind}_weights"] = [float(reward.weight) for reward in chosen]
     code = {name: digest for name, digest in run.code.items() if name not in ("success", "tools")}
-    return found | {f"the code of the {name}": digest for name, digest in code.items()}
+    return found | {f"the code of the {name}": digest for name, digest in code.items()} | run.conditions
 
 
 def _digest(value: Any, run: Provenance) -> str:

@@ -27,6 +27,7 @@ from mtgrpo_jax.errors import Problems, UserError
 from mtgrpo_jax.model.files.source import ModelSource, model_source
 from mtgrpo_jax.model.files.teacher_source import TeacherSource, find_teacher
 from mtgrpo_jax.monitor.console import log_to, mask_notices
+from mtgrpo_jax.report.scoring_log import ScoringLog
 from mtgrpo_jax.rollout.environment import Environment, load_environment, load_named, overrides, own_tools, saved_state
 from mtgrpo_jax.rollout.rewards.scorer import Scorer
 from mtgrpo_jax.run.data import Data, prepare_data
@@ -35,7 +36,7 @@ from mtgrpo_jax.run.episode_folders import introduce_tasks
 from mtgrpo_jax.run.given import NOTHING, Given
 from mtgrpo_jax.run.progress import Progress, newest_progress
 from mtgrpo_jax.run.prompts import LengthCheck, Prompts
-from mtgrpo_jax.run.provenance import Provenance, check_base_weights, code_digests
+from mtgrpo_jax.run.provenance import Provenance, check_base_weights, code_digests, episode_conditions
 from mtgrpo_jax.run.resuming import check_resume
 from mtgrpo_jax.run.stage_runner import Scope, Stage, StageRunner
 from mtgrpo_jax.run.task_sources import TaskSources
@@ -212,6 +213,19 @@ def code(config: Config, given: Given, environment: Environment, scorer: Scorer,
 
 
 @stage(Scope.EPISODES)
+def conditions(
+    config: Config, given: Given, agent: Agent | None, server_list: ToolPool, workdir: Path, trains: bool
+) -> dict[str, Any]:
+    """Only a training run compares them, and only if the digests of its earlier evaluations cover them too.
+
+    This needs `agent`, which refuses a command that cannot be split into words.
+    """
+    if not trains or ScoringLog(workdir).format == 1:
+        return {}
+    return episode_conditions(config, server_list._specs, given.tools)
+
+
+@stage(Scope.EPISODES)
 def sources(config: Config, given: Given, environment: Environment, scorer: Scorer) -> TaskSources:
     return TaskSources(config, given.rows, environment, scorer)
 
@@ -272,9 +286,15 @@ def check_environment_state(environment: Environment) -> None:
 
 @stage(Scope.EPISODES)
 def provenance(
-    config: Config, data: Data, environment: Environment, scorer: Scorer, code: dict[str, str], server_list: ToolPool
+    config: Config,
+    data: Data,
+    environment: Environment,
+    scorer: Scorer,
+    code: dict[str, str],
+    server_list: ToolPool,
+    conditions: dict[str, Any],
 ) -> Provenance:
-    return Provenance(config, data, environment, scorer, code, server_list.mask)
+    return Provenance(config, data, environment, scorer, code, server_list.mask, conditions)
 
 
 @stage(Scope.TRAINING)

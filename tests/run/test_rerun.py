@@ -118,7 +118,7 @@ def test_a_corrected_row_that_the_fingerprint_does_not_sample_is_a_change(opened
 
 
 def test_what_does_not_shape_the_model_is_no_change(opened, finished, tmp_path):
-    harmless = {"checkpoint.keep": 5, "env.reward_timeout": 9, "env.reward_weights": [1]}
+    harmless = {"checkpoint.keep": 5, "tools.start_timeout": 9, "env.reward_weights": [1]}
     inputs = opened(
         harmless | {"env.rewards": f"{tmp_path}/mine.py:brief"},
         ('"""Pays for few words."""', "'''Short.'''\n\n    # Why."),
