@@ -175,7 +175,10 @@ def _summary(writer: TaskWriter, held_out: int, files: DraftFiles) -> str:
 
 def _next_steps(args: argparse.Namespace, pool: ToolPool, tools: Sequence[Tool], files: DraftFiles) -> str:
     screened = shlex.quote(str(files.train.with_stem(f"{files.train.stem}_screened")))
-    flags = f"--config {shlex.quote(str(files.config))}" + " --config.judge.url=URL" * _url_has_secret(args, pool)
+    name = files.config.resolve().parent.name if files.config.name == "config.py" else files.train.stem
+    workdir = shlex.quote(f"runs/{name}")  # by default every draft in a folder would train into runs/config
+    flags = f"--config {shlex.quote(str(files.config))} --workdir {workdir}"
+    flags += " --config.judge.url=URL" * _url_has_secret(args, pool)
     lines = [
         "",
         f"A model wrote the tasks and the rubric, so read them. Set model.name in the config, now {_STUDENT}. Then:",
@@ -183,7 +186,7 @@ def _next_steps(args: argparse.Namespace, pool: ToolPool, tools: Sequence[Tool],
         f"  mtgrpo train {flags} --config.data.train={screened}",
     ]
     if files.held_out.exists():
-        lines.append(f"  mtgrpo eval {flags} --model base --model {shlex.quote(f'runs/{files.config.stem}')}")
+        lines.append(f"  mtgrpo eval {flags} --model base --model {workdir}")
     if not all(map(may_call, tools)):
         lines.append("If screen asks about the tools that may write, add the flags that it prints to each command.")
     return "\n".join(lines)

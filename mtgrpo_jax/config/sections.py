@@ -107,7 +107,7 @@ class ToolsConfig:
     start_timeout: float = setting(60.0, "Seconds for a server to start and list its tools.", above=0)
     call_timeout: float = setting(60.0, "Seconds for one call.", above=0)
     max_concurrency: int = setting(32, "Calls in flight on one server.", least=1)
-    max_sessions: int = setting(16, "Open sessions of one stateful server; further episodes wait.", least=1)
+    max_sessions: int = setting(16, "Episodes that use stateful servers at once; the others wait.", least=1)
     max_result_chars: int = setting(8000, "A longer result is cut, and says so.", least=1)
     rate_limits: tuple[str, ...] = setting((), "Calls a second, as server=number.")
     budgets: tuple[str, ...] = setting((), "Calls for the whole run, resumes included, as server=number.")

@@ -216,13 +216,13 @@ def code(config: Config, given: Given, environment: Environment, scorer: Scorer,
 def conditions(
     config: Config, given: Given, agent: Agent | None, server_list: ToolPool, workdir: Path, trains: bool
 ) -> dict[str, Any]:
-    """Only a training run compares them, and only if the digests of its earlier evaluations cover them too.
+    """A training run leaves them out if the digests of its earlier evaluations do not cover them.
 
     This needs `agent`, which refuses a command that cannot be split into words.
     """
-    if not trains or ScoringLog(workdir).format == 1:
+    if trains and ScoringLog(workdir).format == 1:
         return {}
-    return episode_conditions(config, server_list._specs, given.tools)
+    return episode_conditions(config, server_list.specs, given.tools)
 
 
 @stage(Scope.EPISODES)

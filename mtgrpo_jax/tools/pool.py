@@ -56,14 +56,14 @@ class ToolPool:
         with Problems() as problems:
             with problems.catching():
                 patterns = FaultPatterns(config.fault_patterns)
-            self._specs, secrets = gather_servers(
+            self.specs, secrets = gather_servers(
                 config.servers, given, environment_file=environment_file, environment_tools=environment_tools
             )
-            names = [spec.name for spec in self._specs]
+            names = [spec.name for spec in self.specs]
             with problems.catching():
                 check_sharing(config, names)
             with problems.catching():
-                check_folder_servers(config, self._specs, sandbox=env.sandbox)
+                check_folder_servers(config, self.specs, sandbox=env.sandbox)
             with problems.catching():
                 rates = per_server("rate_limits", config.rate_limits, names)
             budgets = per_server("budgets", config.budgets, names)
@@ -73,7 +73,7 @@ class ToolPool:
         # A password that is a plain word, such as postgres, is in a schema's enum by chance, and calls need it there.
         self._exact_masker = Masker(secret for secret in secrets if not is_word(secret))
 
-        in_folders = [spec.name for spec in self._specs if spec.uses_folder]
+        in_folders = [spec.name for spec in self.specs if spec.uses_folder]
         self.folders: EpisodeFolders | None = None
         if in_folders or env.episode_folder or EPISODE_FOLDER in env.agent_command:
             self.folders = EpisodeFolders(_folder_rules(env))
@@ -98,7 +98,7 @@ class ToolPool:
                 count=self._count,
                 scratch=scratch,
             )
-            for spec in self._specs
+            for spec in self.specs
         }
         self.shared = SharedTools(self._config, self._servers, self._count)
         self.tools: list[Tool] = []  # the withheld ones too
@@ -108,7 +108,7 @@ class ToolPool:
         if self._scratch and self._servers:
             self._scratch.mkdir(parents=True, exist_ok=True)
         self._logs.enter_context(masking_sdk_client_logs(self._masker))
-        if any(spec.instance for spec in self._specs):
+        if any(spec.instance for spec in self.specs):
             self._logs.enter_context(sdk_servers_log_to(ServerLog(self._scratch, "in_process", self._masker)))
         try:
             if self.folders:
@@ -120,8 +120,8 @@ class ToolPool:
                 listed,
                 dataclasses.replace(self._config, allow=allowed),
                 self._masker,
-                filters={spec.name: spec.filters for spec in self._specs},
-                users_servers={spec.name for spec in self._specs if spec.is_users},
+                filters={spec.name: spec.filters for spec in self.specs},
+                users_servers={spec.name for spec in self.specs if spec.is_users},
                 mask_exact=self._exact_masker,
             )
         except BaseException:
@@ -151,11 +151,11 @@ class ToolPool:
 
     def open_question(self) -> str:
         """Returns what the user must still decide before a run may use these tools, or ""."""
-        return consent.open_question(self.tools, self._specs, self._config)
+        return consent.open_question(self.tools, self.specs, self._config)
 
     def check_offer(self) -> None:
         """Refuses a run until the user has decided about its tools. The servers must have started."""
-        consent.check_offer(self.tools, self._specs, self._config)
+        consent.check_offer(self.tools, self.specs, self._config)
 
     def state(self) -> dict[str, Any]:
         """Returns the number of calls sent to each server, which a checkpoint keeps for `restore`."""

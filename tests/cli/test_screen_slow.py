@@ -75,6 +75,7 @@ def test_tasks_are_sorted_by_what_they_can_teach_and_a_fault_is_played_again(scr
     assert "changed: rollout.max_turns, --samples" in screen(
         settings | {"rollout.max_turns": 3}, "--samples=5", status=1
     )
+    assert "changed: rollout.episode_timeout" in screen(settings | {"rollout.episode_timeout": 7}, status=1)
     by_kind(tmp_path / "tasks.csv", "easy", "mixed", "impossible", "easy", "crash", "held out")
     (tmp_path / "model" / "model.safetensors").touch()
     assert re.search("changed: the tasks, .*the model's files", screen(settings, status=1))
@@ -164,8 +165,8 @@ def test_the_commands_that_draft_prints_lead_from_a_reference_server_to_a_gain(t
 
     screened = read_lines("drafted/train_screened.jsonl")
     assert [row["pass_rate"] for row in screened] == pytest.approx([0.15, 0.15])
-    assert {episode["task_id"] for episode in episodes("runs/config")} == {row["id"] for row in screened}
-    base, trained = json.loads((tmp_path / "runs/config/evaluations/1/summary.json").read_text())["models"]
+    assert {episode["task_id"] for episode in episodes("runs/drafted")} == {row["id"] for row in screened}
+    base, trained = json.loads((tmp_path / "runs/drafted/evaluations/1/summary.json").read_text())["models"]
     assert trained["gain_in"] == "reward/mean" and "success_rate" not in trained
     assert trained["gain"] == pytest.approx(trained["reward/mean"] - base["reward/mean"])
     assert re.search(r"^gain +[+-]0\.\d{3}$", capsys.readouterr().out, re.M)
