@@ -155,7 +155,7 @@ class _Download:
         state.url, state.run = self._store.name, index.run
         state.save(workdir)
         self._remove_outdated(index, spared)
-        self._remove_replaced_weights(index, due)
+        self._remove_replaced_exports(index, due)
         try:
             arrived = in_parallel(lambda name: self._fetch_file(name, index.files[name]), due)
         finally:
@@ -187,15 +187,14 @@ class _Download:
             if (path := self._workdir / name).is_file() and stamp_of(path.stat()) == stamp:
                 self._remove(name)
 
-    def _remove_replaced_weights(self, index: Index, due: list[str]) -> None:
-        """Removes the old weights of each export that gets new ones, so that it never holds two models' at once.
+    def _remove_replaced_exports(self, index: Index, due: list[str]) -> None:
+        """Removes the old files of each export that gets new weights, so that it never holds two models' at once.
 
         That includes a merged model from `mtgrpo export`, which would be loaded in place of a newer adapter.
         """
-        new_weights = {name for name in due if name.endswith(".safetensors")}
-        for export in {str(layout.part_of(name)) for name in new_weights}:
+        for export in {str(layout.part_of(name)) for name in due if name.endswith(".safetensors")}:
             for name in layout.files_in(self._workdir, export):
-                if name in new_weights or (layout.is_of_whole_model(name) and name not in index.files):
+                if name in due or (layout.is_of_whole_model(name) and name not in index.files):
                     self._remove(name)
 
     def _drop_damaged(self, names: list[str], failed: list[str]) -> set[str]:

@@ -134,6 +134,7 @@ def test_a_cancelled_request_frees_its_row(tiny_model):
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
 def test_long_episodes_that_share_little_get_other_tiles_and_the_same_logprobs(tiny_model, family, monkeypatch):
+    monkeypatch.setattr(cpu_passes, "_MOST_PATIENCE", 0)  # a tiny model would pad these passes to its first shape
     sampler, _ = make_sampler(tiny_model(family), {"rollout.max_episode_tokens": 1024, "rollout.cache_tokens": 4096})
     prompts, widths, extend = RNG.integers(0, VOCAB, (4, 830)).tolist(), set(), decoding.extend
     monkeypatch.setattr(
