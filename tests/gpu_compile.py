@@ -145,8 +145,11 @@ def adapters_report():
 
 
 def checks_report():
-    """The checks that a run makes at its start, for gpt-oss. All that they would run is compiled, in bfloat16."""
-    spec = Programs(resolve(), Architecture.from_hf(MODELS["openai/gpt-oss-20b"][0]), gpus("h100", 1)).spec
+    """The checks that a run makes at its start, for gpt-oss and for Qwen3.5's DeltaNet, compiled in bfloat16."""
+    spec, recurrent = (
+        Programs(resolve(), Architecture.from_hf(MODELS[name][0]), gpus("h100", 1)).spec
+        for name in ("openai/gpt-oss-20b", "Qwen/Qwen3.5-4B")
+    )
     calls = collections.Counter()
 
     def compile_only(spec, kernel, plain, inputs, gradients=True):
@@ -157,7 +160,8 @@ def checks_report():
         calls.update(kernel_calls(jit_with_cublas(functools.partial(results, kernel)).lower(*like).compile()))
         wide = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), inputs)
         shapes = [jax.eval_shape(functools.partial(results, f), *x) for f, x in ((kernel, like), (plain, wide))]
-        return float([x.shape for x in shapes[0]] != [x.shape for x in shapes[1]])
+        got, wanted = ([x.shape for x in jax.tree.leaves(each)] for each in shapes)
+        return float(got != wanted)
 
     comparison.relative_error = compile_only
     kinds = {case.kind: case for (case,) in checks.check_arguments(spec, "product")}
@@ -165,6 +169,7 @@ def checks_report():
     errors = [
         checks.tree_attention.tree_error(spec),
         checks.cache_attention.cache_error(spec),
+        checks.delta_net.delta_error(recurrent),
         *(checks.products.product_error(spec, x) for x in kinds.values()),
     ]
     return {"mismatches": sum(errors), "kernel_calls": calls}
