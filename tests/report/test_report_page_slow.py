@@ -217,10 +217,12 @@ def test_the_keyboard_leads_from_a_curve_to_a_token(page, mixed):
             page.keyboard.press(key)
 
     show(page, mixed)
+    expect(page.locator(".chart circle").first).to_be_visible()
     press(*["Tab"] * 7, "Home", "ArrowRight")  # past the six links
     expect(page.locator("#tip")).to_have_text("step 1training12.5%held-out at 090%")
     press("Enter")
     expect(page.locator("#groups b")).to_have_text(["7", "17"])
+    expect(page.locator("#groups")).to_be_focused()
     press("ArrowDown")
     expect(page.locator("#group-title")).to_contain_text("Task 17")
     press("Tab", "ArrowRight")

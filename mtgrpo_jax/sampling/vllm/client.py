@@ -210,13 +210,14 @@ class Client:
         await self._call("POST", "/v1/load_lora_adapter", body)
 
     async def rounds_adapters_away(self) -> bool:
-        """Whether it computes in a 16-bit type without our extension for adapters."""
-        try:
+        """Whether it lacks our extension for adapters, and is not known to compute in float32."""
+        with contextlib.suppress(ServerError):
             await self._call("POST", "/collective_rpc", {"method": "rounds_once"})
-        except ServerError:
+            return False
+        with contextlib.suppress(ServerError):  # this route lists the packages too, and fails without pip or uv
             info = await self._json("GET", "/server_info?config_format=json")
             return info["vllm_config"]["model_config"]["dtype"] != "torch.float32"
-        return False
+        return True
 
     async def unload_adapter(self, name: str) -> None:
         if any(model["id"] == name for model in (await self._json("GET", "/v1/models"))["data"]):
