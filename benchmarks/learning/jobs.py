@@ -1,9 +1,10 @@
 """The tasks of the learning runs: each one's data, splits and settings."""
 
 import json
+import random
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from envs.search.search_index import Index
 from mtgrpo_jax.rollout.rewards import mentions
 from mtgrpo_jax.tasks import open_tasks
 
-SQL = Path(__file__).resolve().parents[2] / "examples" / "sql"
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+XQUAD_SEED = 31
 
 # Fits a GPU's recipe to a CPU.
 SMALL = {
@@ -42,66 +44,97 @@ class Job(NamedTuple):
     settings: dict[str, Any]
     test: dict[str, Any]  # the settings that turn to the test split
     samples: int = 1  # of each test task
-    program: str = "mtgrpo_jax.cli"
 
 
-def mtgrpo(*arguments: str, program: str = "mtgrpo_jax.cli") -> None:
-    subprocess.run([sys.executable, "-m", program, *arguments], check=True)
+def mtgrpo(*arguments: str) -> None:
+    subprocess.run([sys.executable, "-m", "mtgrpo_jax.cli", *arguments], check=True)
 
 
 def sql(folder: Path, data: Path) -> Job:
-    if not (test := SQL / "data" / "test.jsonl").exists():
-        subprocess.run([sys.executable, str(SQL / "make_data.py")], check=True)
-    return Job(str(SQL / "sql.py"), {"eval.enabled": False}, {"data.eval": test})
+    return _example(EXAMPLES / "sql" / "sql.py")
+
+
+def coding(folder: Path, data: Path) -> Job:
+    return _example(EXAMPLES / "coding" / "shell.py")
+
+
+def _example(config: Path) -> Job:
+    if not (test := config.parent / "data" / "test.jsonl").exists():
+        subprocess.run([sys.executable, str(config.with_name("make_data.py"))], check=True)
+    return Job(str(config), {"eval.enabled": False}, {"data.eval": test})
 
 
 def search(folder: Path, data: Path) -> Job:
-    """XQuAD's 48 articles, in order: 30 to train on, 4 for validation and 14 for the test. All are in the index."""
+    """XQuAD's 48 articles, shuffled: 30 to train on, 4 for validation and 14 for the test. All are in the index.
+
+    SFT and GRPO take only the training questions whose own words find their answer, since the others seldom give a
+    gradient. Validation and the test have all their questions.
+    """
     file = _public(data / "xquad.en.json", "google-deepmind/xquad")
     articles = json.loads(file.read_bytes())["data"]
+    random.Random(XQUAD_SEED).shuffle(articles)
     for split, part in {"train": articles[:30], "validation": articles[30:34], "test": articles[34:]}.items():
         (folder / f"{split}.json").write_text(json.dumps({"data": part}))
     if not (folder / "index").is_dir():
         mtgrpo("index", str(file), "--words", "40", "--out", str(folder / "index"))
+    if not (findable := folder / "findable.jsonl").exists():
+        findable.write_text("".join(_findable(folder / "train.json", Index(folder / "index"))))
     settings = {
-        "data.train": folder / "train.json",
+        "data.train": findable,
         "data.eval": folder / "validation.json",
-        "env.options": f"index={folder / 'index'},results=1,examples={folder / 'train.json'}",
+        "env.options": f"index={folder / 'index'},results=1,examples={findable}",
         "rollout.max_turns": 2,
         "rollout.max_turn_tokens": 64,
         "rollout.max_episode_tokens": 512,
+        "rollout.temperature": 1.2,  # so that a group's answers differ more often
+        "rollout.group_size": 16,
+        "rollout.max_rows": 256,
         "sft.epochs": 1,
         "sft.learning_rate": 1e-3,
-        "train.steps": 30,
-        "train.groups_per_step": 8,
+        "optim.learning_rate": 3e-4,
+        "train.steps": 34,
+        "train.groups_per_step": 16,
     }
-    return Job("search", SMALL | settings, {"data.eval": folder / "test.json"})
+    return Job("search", SMALL | settings, {"data.eval": folder / "test.json"}, samples=4)
 
 
-def search_long(folder: Path, data: Path) -> Job:
-    """From the SFT model of `search`, with a whole pass over the questions and groups of twice the size."""
-    (shared := folder.with_name("search") / "sft").mkdir(parents=True, exist_ok=True)
-    if not (folder / "sft").exists():
-        (folder / "sft").symlink_to(shared)
-    job = search(shared.parent, data)
-    longer = {"rollout.group_size": 16, "train.groups_per_step": 16, "train.steps": 49, "optim.learning_rate": 3e-4}
-    return job._replace(settings=job.settings | longer)
+def _findable(tasks: Path, index: Index) -> Iterator[str]:
+    for task in open_tasks(str(tasks)):
+        question = task.messages[-1]["content"]
+        if mentions("".join(index.search(question, 1)), task.answers):
+            yield json.dumps({"id": task.id, "question": question, "answers": task.answers}) + "\n"
 
 
-def search_twice(folder: Path, data: Path) -> Job:
-    """`search_long` with two passes, over only the training questions whose own words find their answer.
+def credit(folder: Path, data: Path) -> Job:
+    """MT-GRPO's experiment, with the `search` recipe's rewards and a tiny model. `people.py` describes the task."""
+    if not (folder / "index").is_dir():
+        from benchmarks.learning import people  # loads PyTorch
 
-    The other questions seldom give a gradient. The higher temperature makes a group's answers differ more often.
-    """
-    job = search_long(folder, data)
-    index = Index(folder.with_name("search") / "index")
-    with open(findable := folder / "train.jsonl", "w") as file:
-        for task in open_tasks(str(job.settings["data.train"])):
-            question = task.messages[-1]["content"]
-            if mentions("".join(index.search(question, 1)), task.answers):
-                print(json.dumps({"id": task.id, "question": question, "answers": task.answers}), file=file)
-    twice = {"data.train": findable, "train.steps": 67, "rollout.temperature": 1.2, "rollout.max_rows": 256}
-    return job._replace(settings=job.settings | twice, samples=4)
+        people.write_data(folder)
+        people.write_model(folder / "two_layer_qwen3")
+        mtgrpo("index", str(folder / "corpus.jsonl"), "--out", str(folder / "index"))
+    settings = {
+        "model.name": folder / "two_layer_qwen3",
+        "model.lora_rank": 0,
+        "data.train": folder / "train.jsonl",
+        "data.eval": folder / "validation.jsonl",
+        "env.options": f"index={folder / 'index'},results=1",
+        "env.system_prompt": "Search.",
+        "rollout.max_turns": 2,
+        "rollout.max_turn_tokens": 32,
+        "rollout.max_episode_tokens": 512,
+        "sft.data": folder / "demonstrations.jsonl",
+        "sft.epochs": 1,
+        "sft.batch_size": 12,
+        "sft.learning_rate": 5e-3,
+        "sft.warmup_steps": 20,
+        "optim.learning_rate": 3e-4,
+        "optim.decay": "constant",
+        "train.steps": 60,
+        "train.groups_per_step": 8,
+        "checkpoint.every": 0,
+    }
+    return Job("search", SMALL | settings, {"data.eval": folder / "test.jsonl"}, samples=4)
 
 
 def math(folder: Path, data: Path) -> Job:
@@ -141,5 +174,5 @@ def _public(file: Path, repository: str) -> Path:
 
 
 JOBS: dict[str, Callable[[Path, Path], Job]] = {
-    job.__name__: job for job in (sql, search, search_long, search_twice, math, conversation, multi_tool)
+    job.__name__: job for job in (sql, coding, search, credit, math, conversation, multi_tool)
 }

@@ -107,5 +107,6 @@ def test_mini_swe_agent_fixes_a_bug_in_its_folder_and_cannot_read_the_hidden_tes
 def test_smollm2_fixes_ten_points_more_held_out_bugs_than_after_sft(tmp_path):
     flags = ["coding", f"--runs={tmp_path}", f"--results={tmp_path / 'results.json'}"]
     subprocess.run([sys.executable, "-m", "benchmarks.learning", *flags], env=environment(), check=True)
-    (run,) = json.loads((tmp_path / "results.json").read_text())
-    assert run["test_tasks"] == 300 and run["gain"] >= 0.1 and run["gain_interval"][0] > 0
+    (arm,) = json.loads((tmp_path / "results.json").read_text())["arms"]
+    score = arm["sampled"]
+    assert score["test_tasks"] == 300 and score["gain"] >= 0.1 and score["gain_interval"][0] > 0
