@@ -25,7 +25,7 @@ FACTS = {
     "job": "baker nurse pilot judge miner clerk tailor farmer singer driver painter teacher".split(),
     "pet": "cat dog hen goat frog duck pony crab mouse snake parrot rabbit".split(),
 }
-DEMONSTRATIONS = 12_000
+DEMONSTRATIONS = 24_000
 
 Row = dict[str, Any]
 
@@ -90,9 +90,9 @@ def write_model(folder: Path) -> None:
         hidden_size=64,
         intermediate_size=128,
         num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=4,
-        head_dim=16,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=32,
         tie_word_embeddings=True,
         eos_token_id=tokenizer.eos_token_id,
         initializer_range=0.1,
