@@ -44,7 +44,9 @@ _WHOLE = re.compile(rf"({SIGN}?(?:{DIGITS})(?:\.\d+)*|(?<!\S)\.{_LETTER}+)")
 _UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, kana and Han put no space between words
 _KEPT_PUNCTUATION = "()[]{}*/\\#%&@_-:!'\",\u00b7\u2030"
 _OPERATOR = rf"[-+*/^!'\u221a{SIGN}]"
-_ASIDE = re.compile(rf"(?<!{_OPERATOR} )\( ((?:[^\s(),]*\w[^\s(),]* ){{1,40}})\)(?! {_OPERATOR})")
+# A word can match in only one way. Otherwise an unclosed bracket would take time exponential in the words after it.
+_WORD = r"[^\s(),\w]*+\w[^\s(),]*+"
+_ASIDE = re.compile(rf"(?<!{_OPERATOR} )\( ((?:{_WORD} ){{1,40}})\)(?! {_OPERATOR})")
 
 
 class _Spacing(dict[int, str]):

@@ -75,6 +75,12 @@ def test_a_piece_of_an_expression_is_no_mention(text, answer, is_held):
     assert mentions(text, [answer]) == is_held
 
 
+@pytest.mark.parametrize("end", ["", ", or so)", ") + 1", " and more" * 10 + ")"])
+def test_a_bracket_that_starts_no_aside_does_not_hang_the_comparison(end):
+    reply = "Twin primes (" + "which divide evenly " * 12 + end
+    assert mentions(reply, ["twin primes"]) and not matches(reply, ["twin primes"])
+
+
 @pytest.mark.parametrize(("guesses", "answer"), [("Rome, Paris or Oslo", "Paris"), ("41, 42 or 43", "42")])
 def test_expected_tools_pays_a_list_of_guesses_no_more_than_a_wrong_answer(guesses, answer):
     def reward(reply):
