@@ -16,15 +16,13 @@ import transformers
 
 from mtgrpo_jax.model.files.random_model import byte_tokenizer
 
-FIRST_NAMES = "Ada Ben Cleo Dan Eve Finn Gus Hana Ivo June Kai Lena Max Nia Otto Pia Quin Rosa Sam Tess".split()
-LAST_NAMES = """Abel Byrne Cole Diaz Egan Frost Gray Hale Imai Jung Kerr Lund Moss Nash Ortiz Pike Reed Shaw Toth
-    Vega""".split()
-PEOPLE = [f"{first} {last}" for first, last in itertools.product(FIRST_NAMES, LAST_NAMES)]
-FACTS = {
-    "city": "Oslo Lima Rome Cairo Tokyo Quito Paris Delhi Perth Accra Seoul Berne".split(),
-    "job": "baker nurse pilot judge miner clerk tailor farmer singer driver painter teacher".split(),
-    "pet": "cat dog hen goat frog duck pony crab mouse snake parrot rabbit".split(),
-}
+_FIRST_NAMES = "Ada Ben Cleo Dan Eve Finn Gus Hana Ivo June Kai Lena Max Nia Otto Pia Quin Rosa Sam Tess"
+_LAST_NAMES = "Abel Byrne Cole Diaz Egan Frost Gray Hale Imai Jung Kerr Lund Moss Nash Ortiz Pike Reed Shaw Toth Vega"
+PEOPLE = [f"{first} {last}" for first, last in itertools.product(_FIRST_NAMES.split(), _LAST_NAMES.split())]
+_CITIES = "Oslo Lima Rome Cairo Tokyo Quito Paris Delhi Perth Accra Seoul Berne"
+_JOBS = "baker nurse pilot judge miner clerk tailor farmer singer driver painter teacher"
+_PETS = "cat dog hen goat frog duck pony crab mouse snake parrot rabbit"
+FACTS = {"city": _CITIES.split(), "job": _JOBS.split(), "pet": _PETS.split()}
 DEMONSTRATIONS = 24_000
 
 Row = dict[str, Any]
@@ -80,7 +78,7 @@ def write_data(folder: Path) -> None:
 
 def write_model(folder: Path) -> None:
     """A two-layer Qwen3 with random weights, whose tokenizer has a token for each word of the task."""
-    words = [*FIRST_NAMES, *LAST_NAMES, *FACTS, *itertools.chain(*FACTS.values())]
+    words = [*_FIRST_NAMES, *_LAST_NAMES, *FACTS, *itertools.chain(*FACTS.values())]
     plain = byte_tokenizer()
     fixed = '{"name": "search", "arguments": {"query": ""}}\nuser\nassistant\n asks for the of'
     tokenizer = plain.train_new_from_iterator([fixed, *(f"{word}\n {word}" for word in words)], vocab_size=2048)
