@@ -78,7 +78,7 @@ def write_data(folder: Path) -> None:
 
 def write_model(folder: Path) -> None:
     """A two-layer Qwen3 with random weights, whose tokenizer has a token for each word of the task."""
-    words = [*_FIRST_NAMES, *_LAST_NAMES, *FACTS, *itertools.chain(*FACTS.values())]
+    words = [*_FIRST_NAMES.split(), *_LAST_NAMES.split(), *FACTS, *itertools.chain(*FACTS.values())]
     plain = byte_tokenizer()
     fixed = '{"name": "search", "arguments": {"query": ""}}\nuser\nassistant\n asks for the of'
     tokenizer = plain.train_new_from_iterator([fixed, *(f"{word}\n {word}" for word in words)], vocab_size=2048)
