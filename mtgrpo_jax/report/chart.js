@@ -113,8 +113,8 @@ function lineChart(chart, onPick, changes) {
   plot.addEventListener("pointermove", point);
   plot.addEventListener("pointerdown", point);
   plot.addEventListener("pointerleave", leave);
-  // The page scrolls to the chart only after the event.
-  plot.addEventListener("focus", () => requestAnimationFrame(() => plot.matches(":focus-visible") && read(place)));
+  // The page scrolls to the chart only after the event. Keys may come before that frame, so it keeps what they chose.
+  plot.addEventListener("focus", () => requestAnimationFrame(() => plot.matches(":focus-visible") && read(place, undefined, onHeldOut)));
   plot.addEventListener("blur", leave);
   plot.addEventListener("click", () => onPick && pick());
   plot.addEventListener("keydown", (event) => {

@@ -602,6 +602,18 @@ def test_the_keyboard_picks_a_held_out_point_where_a_step_has_both_kinds(page, p
     expect(page.locator("#group-title")).to_contain_text("step 500 · held-out")
 
 
+def test_a_key_in_the_frame_in_which_a_chart_gets_the_focus_is_not_undone(page, programme):
+    page.goto(programme)
+    chart = chart_of(page, "Success").locator("svg")
+    expect(chart.locator(".cursor")).to_be_attached()
+    chart.evaluate("""async (plot) => {
+        plot.focus();
+        plot.dispatchEvent(new KeyboardEvent("keydown", { key: "ArrowDown" }));
+        await new Promise(requestAnimationFrame);
+    }""")
+    assert "Enter shows the held-out episodes" in page.locator("#tip").inner_text()
+
+
 def test_the_second_click_of_a_double_click_selects_no_group(page, programme):
     page.goto(programme)
     page.mouse.click(*centre(page.locator(".sources").get_by_role("link", name="sql")))
