@@ -1,7 +1,6 @@
 """`mtgrpo draft`: its arguments, the config that it writes, and what it prints."""
 
 import argparse
-import asyncio
 import json
 import logging
 import math
@@ -20,6 +19,7 @@ from mtgrpo_jax.rollout.token_estimates import most_tokens
 from mtgrpo_jax.run.drafting.conversation import rubric
 from mtgrpo_jax.run.drafting.files import DraftFiles, draft_files, write_config, write_tasks
 from mtgrpo_jax.run.drafting.writer import ROUNDS_AT_ONCE, TaskWriter, may_call, tools_for_tasks
+from mtgrpo_jax.system.concurrency import run_until_signal
 from mtgrpo_jax.system.files import write_text
 from mtgrpo_jax.tools.catalog import Tool
 from mtgrpo_jax.tools.pool import ToolPool
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
     secrets = [f"url={args.url}", f"api_key={os.environ.get(args.key_variable, '')}"]
     pool = ToolPool(config.tools, arguments=secrets, env=config.env)
     mask_notices(pool.mask)
-    asyncio.run(_draft(args, pool, client, files))
+    run_until_signal(_draft(args, pool, client, files))
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -95,7 +95,7 @@ async def _draft(args: argparse.Namespace, pool: ToolPool, client: ChatClient, f
                 raise UserError(f"{args.model} wrote no task. Try a stronger model, or say more with --about.")
             criteria = await writer.criteria()
         finally:
-            if writer.tasks:  # also after an error or Ctrl-C, since they may have cost money
+            if writer.tasks:  # also after an error or a signal, since they may have cost money
                 held_out = write_tasks(files, writer.tasks, args.model, args.held_out, args.seed)
                 write_text(files.rubric, rubric(criteria, args.model), private=True)
                 write_config(files.config, _run_settings(args, pool, tools, files))

@@ -20,6 +20,7 @@ import anyio
 import anyio.to_thread
 
 from mtgrpo_jax.errors import RunStopped
+from mtgrpo_jax.system.signals import Signals
 
 logger = logging.getLogger(__name__)
 
@@ -211,6 +212,22 @@ async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def run_until_signal(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Like `asyncio.run`. A signal cancels the coroutine, lets it clean up, and then raises `Interrupted`."""
+
+    async def watch(signals: Signals) -> None:
+        task = asyncio.create_task(coroutine)
+        while not task.done() and not signals.received:
+            await asyncio.wait([task], timeout=_TICK)
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    with Signals() as signals:
+        asyncio.run(watch(signals))
+        signals.check()
 
 
 class UserCodeAborted(Exception):

@@ -1,8 +1,11 @@
 """`mtgrpo draft` on a real MCP server, with a scripted model."""
 
 import json
+import os
 import shutil
+import signal
 import sys
+import threading
 
 import pytest
 from chat_server import chat_server, without_usage
@@ -133,6 +136,21 @@ def test_what_was_written_before_an_outage_is_kept_and_no_key_is_saved(draft, tm
     assert len(read_lines(tmp_path / "out" / "train.jsonl")) == 1
     saved = said + "".join(path.read_text() for path in (tmp_path / "out").iterdir())
     assert "hunter2" not in saved and "sk-0123" not in saved and "DRAFT_API_KEY" in saved
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_what_was_written_before_a_signal_is_kept(draft, tmp_path, number):
+    stopped = threading.Event()
+
+    def stop(request):
+        os.kill(os.getpid(), number)
+        stopped.wait(30)
+        return 500, "too late"
+
+    said = draft([writer(PROMPTS[:3]), writer(PROMPTS[:3]), stop], status=128 + number)
+    stopped.set()
+    assert f"Stopped by {number.name}" in said
+    assert [len(read_lines(tmp_path / "out" / name)) for name in ("train.jsonl", "test.jsonl")] == [1, 1]
 
 
 @pytest.mark.parametrize(
