@@ -1,14 +1,18 @@
 """The side-by-side benchmark: its arithmetic, and a whole run with a tiny model."""
 
+import ctypes
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from running import REPOSITORY, environment
 
 from benchmarks.versus.figures import needed_gflop
+from benchmarks.versus.machine import MKL_UNLOCKER
 
 
 def test_needed_products_count_each_distinct_token_once():
@@ -19,6 +23,17 @@ def test_needed_products_count_each_distinct_token_once():
     frozen, trained = 3 * 4 * matrices + 3 * 4 * 10, 3 * (4 * adapters + 9 * 2 * 4)
     assert needed_gflop(episodes, model, backward=False, rank=1) * 1e9 == pytest.approx(2 * (frozen + trained))
     assert needed_gflop(episodes, model, backward=True, rank=1) * 1e9 == pytest.approx(2 * (2 * frozen + 3 * trained))
+
+
+@pytest.mark.slow
+def test_the_mkl_in_pytorch_has_a_function_that_the_unlocker_replaces():
+    """If MKL renames it, PyTorch multiplies at half its speed on an AMD CPU, and every ratio flatters us."""
+    import torch
+
+    if not torch.backends.mkl.is_available():
+        pytest.skip("This PyTorch has no MKL.")
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    assert any(hasattr(library, name) for name in re.findall(r"(\w+)\(void\)", MKL_UNLOCKER))
 
 
 @pytest.mark.slow

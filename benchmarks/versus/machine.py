@@ -22,6 +22,11 @@ import psutil
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # each step's large buffers then take few page faults
+# MKL before 2025 calls the first function. Later ones call the second, and then the function that it returns.
+MKL_UNLOCKER = """
+int mkl_serv_intel_cpu_true(void) { return 1; }
+void *mkl_serv_get_cpu_true(void) { return mkl_serv_intel_cpu_true; }
+"""
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_PER_SEARCH = 20  # finding children reads all of /proc, which takes time from the program
 
@@ -87,8 +92,7 @@ def mkl_unlocker() -> str:
         return ""
     library = Path(tempfile.mkdtemp()) / "intel.so"
     atexit.register(shutil.rmtree, library.parent)
-    source = b"int mkl_serv_intel_cpu_true(void) { return 1; }"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, check=True)
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=MKL_UNLOCKER, text=True, check=True)
     return str(library)
 
 
