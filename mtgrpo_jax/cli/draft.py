@@ -146,7 +146,7 @@ def _run_settings(args: argparse.Namespace, pool: ToolPool, tools: Sequence[Tool
     if left_out := _left_out(pool, tools):
         settings["tools.exclude"] = [*(args.exclude or ()), *(tool.full_name for tool in left_out)]
     settings |= {"env.rewards": (), "env.group_rewards": ("judge",), "judge.model": args.model}
-    settings["judge.rubric"] = files.rubric
+    settings |= {"judge.rubric": files.rubric, "judge.timeout": args.timeout}
     if not _url_has_secret(args, pool):
         settings["judge.url"] = args.url
     # An unset variable must not fall back on JUDGE_API_KEY, which may be the key of another server.

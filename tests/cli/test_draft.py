@@ -94,7 +94,7 @@ def draft(tmp_path, monkeypatch):
 
 
 def test_tasks_are_distinct_split_and_marked_and_come_with_a_rubric_and_a_config(draft, tmp_path):
-    draft([writer(PROMPTS)])
+    draft([writer(PROMPTS)], "--timeout", 900)
     train, test = (read_lines(tmp_path / "out" / name) for name in ("train.jsonl", "test.jsonl"))
     rows = sorted(train + test, key=lambda row: row["id"])
     assert (len(train), len(test)) == (4, 1)
@@ -113,6 +113,7 @@ def test_tasks_are_distinct_split_and_marked_and_come_with_a_rubric_and_a_config
     assert len(open_tasks(config.data.eval)) == 1 and config.tools.servers == str(moved / "out/../servers.json")
     assert (config.env.group_rewards, config.tools.exclude) == (("judge",), ("shop.burn",))
     assert (config.judge.url, config.judge.model, config.judge.key_variable) == (draft.server.url, "big", "")
+    assert config.judge.timeout == 900
     rubric = (moved / "out" / "rubric.md").read_text()
     assert "- 10:" in rubric and rubric.endswith("\n- Prices are given in cents.\n")
 
