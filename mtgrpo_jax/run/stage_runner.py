@@ -14,7 +14,7 @@ class Scope(enum.IntEnum):
     """Which commands need a stage. A command takes the stages of its own scope and of the ones before it."""
 
     MODEL = 1  # needs only the settings and the model's config.json: `plan`, and every host but the first
-    EPISODES = 2  # needs the tasks, the tools or the user's code: `eval`, `collect`, `serve` and `chat`
+    EPISODES = 2  # needs the tasks, the tools or the user's code: `eval`, `collect`, `screen` and `serve`
     TRAINING = 3  # `train` and `doctor`
 
 
