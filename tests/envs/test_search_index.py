@@ -145,6 +145,15 @@ def test_four_times_the_corpus_takes_no_more_memory_to_index_or_open(tmp_path, m
     assert peaks[1] < 1.2 * peaks[0]
 
 
+# A small process starts the command, because ru_maxrss starts at the parent's size.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+"""
+
+
 @pytest.mark.soak
 def test_a_million_passages(tmp_path):
     peaks = []
@@ -153,10 +162,9 @@ def test_a_million_passages(tmp_path):
         with corpus.open("w") as file:
             file.write("id\ttext\n")
             file.writelines(f"{n}\t{text}\n" for n, text in enumerate(made_up(count, (65, 65), 5_000_000)))
-        process = subprocess.Popen([sys.executable, COMMAND, corpus, "--out", out], env=environment())
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
-        peaks.append(usage.ru_maxrss / 1024)
+        command = [sys.executable, "-c", MEASURE, sys.executable, COMMAND, corpus, "--out", out]
+        cpu_seconds, peak = map(float, subprocess.check_output(command, env=environment()).split()[-2:])
+        peaks.append(peak)
 
         def private():
             return (memory := psutil.Process().memory_info()).rss - memory.shared
@@ -167,7 +175,7 @@ def test_a_million_passages(tmp_path):
         seconds, grown = time.process_time() - start, private() - before
         print(
             f"{count:,} passages, {len(np.load(out / 'words.npy', mmap_mode='r')):,} words: "
-            f"{usage.ru_utime + usage.ru_stime:.0f} CPU s, peak {peaks[-1]:.0f} MiB, "
+            f"{cpu_seconds:.0f} CPU s, peak {peaks[-1]:.0f} MiB, "
             f"{sum(file.stat().st_size for file in out.iterdir()) / 2**20:.0f} MiB on disk; "
             f"a search {1000 * seconds / len(queries):.1f} ms, {grown / 2**20:.0f} MiB more private memory"
         )
