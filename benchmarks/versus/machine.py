@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import os
@@ -94,6 +95,13 @@ def mkl_unlocker() -> str:
     atexit.register(shutil.rmtree, library.parent)
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=MKL_UNLOCKER, text=True, check=True)
     return str(library)
+
+
+def unlock_mkl() -> bool:
+    """Loads that library into this process, which must not have imported PyTorch yet. Returns whether there is one."""
+    if library := mkl_unlocker():
+        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+    return bool(library)
 
 
 def hardware() -> dict[str, Any]:

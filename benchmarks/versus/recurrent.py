@@ -16,7 +16,7 @@ import jax
 from benchmarks.steps import read_groups
 from benchmarks.turns import by_turns, warm_up
 from benchmarks.versus import results
-from benchmarks.versus.machine import HUGE_PAGES, REPOSITORY, versions
+from benchmarks.versus.machine import HUGE_PAGES, REPOSITORY, unlock_mkl, versions
 from benchmarks.versus.update import CASES, Case, our_update, random_group, torch_update
 from mtgrpo_jax.episode import Episode
 from mtgrpo_jax.model.files.source import find_model
@@ -62,6 +62,7 @@ def main() -> None:
     if not HUGE_PAGES.items() <= os.environ.items():  # glibc reads it only at a program's start
         os.execve(sys.executable, sys.orig_argv, os.environ | HUGE_PAGES)
     jax.config.update("jax_platforms", "cpu")
+    unlocked = unlock_mkl()
     case, cases = CASES["short_rows"], {}
     with tempfile.TemporaryDirectory() as scratch:
         write_model(model := Path(scratch, "model"), args.small)
@@ -73,7 +74,8 @@ def main() -> None:
         for name, each in cases.items()
         if not math.isclose(each["ours"]["first_grad_norm"], each["pytorch"]["first_grad_norm"], rel_tol=2e-3)
     ]
-    section = {"doubts": doubts, "libraries": versions("jax", "torch", "transformers", "peft"), "cases": cases}
+    libraries = versions("jax", "torch", "transformers", "peft")
+    section = {"doubts": doubts, "libraries": libraries, "mkl_unlocked": unlocked, "cases": cases}
     headlines = {f"recurrent_{name}_speedup_over_pytorch": each["speedup"] for name, each in cases.items()}
     results.write(args, "recurrent", headlines, section)
 

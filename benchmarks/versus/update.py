@@ -1,7 +1,6 @@
 """Our update against the same update in PyTorch, on rows of random ids, which share nothing."""
 
 import argparse
-import ctypes
 import math
 import os
 import sys
@@ -16,7 +15,7 @@ from benchmarks.steps import grpo_step
 from benchmarks.turns import Update, by_turns, warm_up
 from benchmarks.versus import results
 from benchmarks.versus.figures import needed_gflop
-from benchmarks.versus.machine import HUGE_PAGES, ceiling_gflops, mkl_unlocker, versions
+from benchmarks.versus.machine import HUGE_PAGES, ceiling_gflops, unlock_mkl, versions
 from benchmarks.versus.start_model import MODEL
 from benchmarks.versus.workloads import LEARNING_RATE, LORA_RANK
 from mtgrpo_jax.config import resolve
@@ -79,7 +78,7 @@ def our_update(case: Case, source: ModelSource, groups: list[list[Episode]], ada
 
 def torch_update(case: Case, source: ModelSource, groups: list[list[Episode]], adapter: Path) -> Update:
     """As lean as plain PyTorch gets: no mask, no recomputation, and the head only where a token was sampled."""
-    import peft  # only now, after `mkl_unlocker`
+    import peft  # only now, after `unlock_mkl`
     import torch
     from torch.nn.utils.rnn import pad_sequence
     from transformers import AutoModelForCausalLM
@@ -139,8 +138,7 @@ def main() -> None:
     if not HUGE_PAGES.items() <= os.environ.items():  # glibc reads it only at a program's start
         os.execve(sys.executable, sys.orig_argv, os.environ | HUGE_PAGES)
     jax.config.update("jax_platforms", "cpu")
-    if unlocked := not args.stock_mkl and bool(mkl_unlocker()):
-        ctypes.CDLL(mkl_unlocker(), ctypes.RTLD_GLOBAL)
+    unlocked = not args.stock_mkl and unlock_mkl()
     ceiling, cases = ceiling_gflops(args.small), {}
     with tempfile.TemporaryDirectory() as scratch:
         if args.small:
